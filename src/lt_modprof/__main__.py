@@ -1,0 +1,5 @@
+import sys
+
+from lt_modprof.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Pure functions from traces to profiles, and from profiles to comparisons."""

@@ -1,0 +1,225 @@
+"""Gives every host event, and through its launch every GPU event, exactly one owner."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+
+from lt_modprof.analysis.autograd import ForwardIndex
+from lt_modprof.analysis.intervals import innermost, nest, start_of, union
+from lt_modprof.analysis.owners import Owner, Owners
+from lt_modprof.analysis.steps import Steps, find_steps
+from lt_modprof.model import Phase
+from lt_modprof.trace.names import Kind, is_collective_kernel
+from lt_modprof.trace.reader import Span, Trace
+
+_PHASE_OF_RANGE: dict[Kind, Phase] = {
+    Kind.OPTIMIZER: "optimizer",
+    Kind.BACKWARD: "backward",
+    Kind.FETCH: "data",
+    Kind.TRANSFER: "data",
+    Kind.TRAINER: "other",
+    Kind.COMMUNICATION: "communication",
+}
+
+
+@dataclass
+class Attribution:
+    trace: Trace
+    steps: Steps
+    owners: Owners
+    spans: list[Span]  # every host event, in order of start
+    timed: list[Span]  # those whose self time is CPU time of a step
+    launched: list[Span]  # GPU events; `parent` is the launch
+    unlaunched: list[Span]  # GPU events launched before the trace began
+    collectives: list[Span]  # communication that ran on background threads of the host
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.launched)
+
+    def of_kind(self, kind: Kind) -> list[Span]:
+        return [span for span in self.spans if span.kind is kind]
+
+
+def attribute(trace: Trace) -> Attribution:
+    steps = find_steps(trace)
+    _trim_closures(trace)
+    for spans in trace.threads:
+        nest(spans)
+    spans = sorted((span for thread in trace.threads for span in thread), key=start_of)
+    runtime = Kind.RUNTIME
+    launches = {span.args.correlation: span for span in spans if span.kind is runtime}
+    launches.pop(None, None)
+    if steps.cutoff is not None:
+        del spans[bisect_left(spans, steps.cutoff, key=start_of) :]
+    owners = Owners.for_trace(trace, len(steps))
+    _Assigner(trace, steps, owners).assign(spans)
+    timed, collectives = _place_on_timeline(trace, steps, owners, spans)
+    launched, unlaunched = _join_gpu_events(trace, owners, launches)
+    return Attribution(trace, steps, owners, spans, timed, launched, unlaunched, collectives)
+
+
+def _trim_closures(trace: Trace) -> None:
+    """An optimizer's range holds the closure, which is not optimizer time: start it after backward."""
+    optimizer, backward, node = Kind.OPTIMIZER, Kind.BACKWARD, Kind.NODE
+    relevant = [span for spans in trace.threads for span in spans if span.kind in (optimizer, backward, node)]
+    relevant.sort(key=start_of)
+    trimmed: list[tuple[Span, int]] = []
+    for span in relevant:
+        if span.kind is optimizer:
+            first, last = (bisect_left(relevant, time, key=start_of) for time in (span.start, span.end))
+            inside = relevant[first:last]
+            # Where each pass is marked, later closures (L-BFGS) override the optimizer by nesting.
+            ends = [other.end for other in inside if other.kind is backward][:1]
+            ends = ends or [other.end for other in inside if other.kind is node]
+            if ends:
+                trimmed.append((span, min(max(ends), span.end)))
+    for span, start in trimmed:
+        span.start = start
+
+
+class _Assigner:
+    """One pass in time order. Whatever a backward node refers to has been seen by then."""
+
+    def __init__(self, trace: Trace, steps: Steps, owners: Owners) -> None:
+        self._steps = steps
+        self._owners = owners
+        self._ours = trace.metadata is not None
+        self._forwards = ForwardIndex(trace, steps.main_thread)
+        self._outside = owners.get(None, "other")
+        self._previous_nodes: dict[Span | None, Span] = {}
+        self._recomputed = _recomputed_modules(trace)
+        # With `training_step` marked, an operator outside it is the trainer's. Otherwise it may be a loss.
+        marks_forward = any(span.kind is Kind.BACKWARD for spans in trace.threads for span in spans)
+        self._loose_operator = self._outside if marks_forward else owners.get(None, "forward")
+
+    def assign(self, spans: list[Span]) -> None:
+        operator_kind, runtime_kind, outside = Kind.OPERATOR, Kind.RUNTIME, self._outside
+        step_of, recomputed = self._steps.index, self._recomputed
+        for span in spans:
+            span.step = step_of(span.start)
+            parent, kind = span.parent, span.kind
+            if parent is None:
+                owner, operator = outside, None
+            else:
+                owner, operator = parent.owner, parent.operator
+                if operator is None and parent.kind >= Kind.NODE:
+                    operator = parent
+            if kind is operator_kind:
+                if span.args.sequence is not None:
+                    self._forwards.add(span)
+                    if operator in recomputed and not span.args.forward_thread:
+                        # Grad mode is on, so this is the checkpointed function's own code running again.
+                        caller = self._owners.caller_of(recomputed[operator])
+                        owner, operator = self._owners.get(caller, "recompute"), None
+                if owner is outside:
+                    owner = self._loose_operator
+            elif kind is runtime_kind:
+                if owner is outside and "Launch" in span.name:
+                    owner = self._loose_operator
+            else:
+                inherited, owner = owner, self._owner_of_range(span, owner)
+                if owner is not inherited or kind is Kind.NODE or kind is Kind.MODULE:
+                    operator = None
+            span.owner, span.operator = owner, operator
+
+    def _owner_of_range(self, span: Span, inherited: Owner) -> Owner:
+        if span.kind is Kind.NODE:
+            return self._owner_of_node(span)
+        if span.kind is Kind.MODULE:
+            if inherited.phase == "backward":
+                return self._owners.get(self._owners.reenter(span.name), "recompute")
+            phase: Phase = "recompute" if inherited.phase == "recompute" else "forward"
+            return self._owners.get(self._owners.enter(inherited.call, span.name), phase)
+        if span.kind in _PHASE_OF_RANGE:
+            return self._owners.get(None, _PHASE_OF_RANGE[span.kind])
+        return inherited
+
+    def _owner_of_node(self, node: Span) -> Owner:
+        enclosing = _enclosing(node, (Kind.NODE,))
+        if not node.name.endswith("AccumulateGrad"):
+            self._previous_nodes[enclosing] = node
+            node.forward = self._forwards.find(node)
+            source = node.forward
+        else:
+            # It has no number, but the engine runs it right after the node that completed its gradient.
+            source = self._previous_nodes.get(enclosing) if self._ours else None
+        if source is None:
+            return self._owners.get(None, "backward")
+        owner: Owner = source.owner
+        return owner if owner.phase == "communication" else self._owners.get(owner.call, "backward")
+
+
+def _enclosing(span: Span, kinds: tuple[Kind, ...]) -> Span | None:
+    parent = span.parent
+    while parent is not None and parent.kind not in kinds:
+        parent = parent.parent
+    return parent
+
+
+def _recomputed_modules(trace: Trace) -> dict[Span | None, str]:
+    """For each backward node that runs modules again (checkpointing), the first of them."""
+    recomputed: dict[Span | None, str] = {}
+    for spans in trace.threads if trace.module_types else ():
+        for span in spans:
+            if span.kind is Kind.MODULE:
+                around = _enclosing(span, (Kind.MODULE, Kind.NODE))
+                if around is not None and around.kind is Kind.NODE:
+                    recomputed.setdefault(around, span.name)
+    return recomputed
+
+
+def _place_on_timeline(
+    trace: Trace, steps: Steps, owners: Owners, spans: list[Span]
+) -> tuple[list[Span], list[Span]]:
+    """Pick the spans that make up a step's CPU time, so that waiting for another thread counts once."""
+    main_thread = steps.main_thread
+    main = trace.threads[main_thread]
+    begin, end = steps.bounds[0][0], steps.bounds[-1][1]
+    timed: list[Span] = []
+    collectives: list[Span] = []
+    counted_until = [begin - 1] * len(trace.threads)
+    for span in spans[bisect_left(spans, begin, key=start_of) : bisect_right(spans, end, key=start_of)]:
+        if span.thread == main_thread or span.start < counted_until[span.thread]:
+            timed.append(span)
+        elif span.kind is Kind.NODE or span.kind is Kind.MODULE:
+            counted_until[span.thread] = span.end
+            timed.append(span)
+            waiting, _ = innermost(main, span.start)
+            if waiting is not None:
+                waiting.self_ns = max(waiting.self_ns - (span.end - span.start), 0)
+        elif span.name.startswith("gloo:"):
+            collectives.append(span)
+    # The host waited for a collective if it was between operators, and stayed so until that finished.
+    for start, finish in union((span.start, min(span.end, end)) for span in collectives):
+        waiting, since = innermost(main, finish)
+        if waiting is not None and (waiting.kind >= Kind.NODE or waiting.operator is not None):
+            continue
+        start = max(start, begin if since is None else since)
+        waited = finish - start if waiting is None else min(finish - start, waiting.self_ns)
+        if waiting is not None:
+            waiting.self_ns -= waited
+        wait = Span(finish - waited, finish, Kind.RANGE, "", thread=main_thread, self_ns=waited)
+        wait.owner, wait.step = owners.get(None, "communication"), steps.index(wait.start)
+        timed.append(wait)
+    return timed, collectives
+
+
+def _join_gpu_events(
+    trace: Trace, owners: Owners, launches: dict[int | None, Span]
+) -> tuple[list[Span], list[Span]]:
+    communication, other = owners.get(None, "communication"), owners.get(None, "other")
+    collective_names = set(filter(is_collective_kernel, {event.name for event in trace.gpu}))
+    launched: list[Span] = []
+    unlaunched: list[Span] = []
+    for event in sorted(trace.gpu, key=lambda event: (event.start, event.end, event.name)):
+        launch = launches.get(event.args.correlation)
+        if launch is None:
+            unlaunched.append(event)
+        elif launch.owner is not None:  # else it was launched after the last whole step
+            event.parent, event.step = launch, launch.step
+            if event.name in collective_names:
+                event.owner = communication
+            else:  # packing buckets is neither a module's work nor time on the wire
+                event.owner = other if launch.owner is communication else launch.owner
+            launched.append(event)
+    return launched, unlaunched

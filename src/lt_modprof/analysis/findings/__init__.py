@@ -1,0 +1,31 @@
+"""Advice. Each rule reads a finished profile, so it can run again once ranks or the clock are added."""
+
+from msgspec.structs import replace
+
+from lt_modprof.analysis.findings import (
+    cold_step,
+    exposed_communication,
+    host_sync,
+    incomplete_trace,
+    input_bound,
+    launch_bound,
+    outlier_instance,
+    straggler,
+)
+from lt_modprof.model import ProfileData
+
+_RULES = (
+    cold_step,
+    exposed_communication,
+    host_sync,
+    incomplete_trace,
+    input_bound,
+    launch_bound,
+    outlier_instance,
+    straggler,
+)
+
+
+def with_findings(profile: ProfileData) -> ProfileData:
+    findings = [finding for rule in _RULES for finding in rule.find(profile)]
+    return replace(profile, findings=tuple(sorted(findings, key=lambda finding: -finding.cost_ms)))

@@ -1,0 +1,36 @@
+"""A one-off cost fell inside the window, so its numbers are not those of a steady step."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from lt_modprof.model import Finding, ProfileData, label
+
+MIN_SHARE = 0.1
+FIRST_STEP_RATIO = 3.0
+FIRST_STEP_MIN_MS = 50.0
+_ADVICE = "Raise wait, so that it is over before the window begins."
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    start_up = sum(each.duration_ms for each in profile.start_ups) / profile.steps
+    first, *later = (row.wall_ms for row in profile.step_rows)
+    if profile.start_ups and start_up >= MIN_SHARE * profile.totals.wall_ms:
+        worst = profile.start_ups[0]
+        place = "" if worst.module is None else f" in {label(worst.module)}"
+        kernel = f" for a kernel of {worst.kernel_ms * 1e3:,.0f} us" if worst.kernel_ms else ""
+        yield Finding(
+            code="cold-step",
+            module=worst.module,
+            op=worst.op,
+            count=len(profile.start_ups) / profile.steps,
+            cost_ms=start_up,
+            message=f"The window holds one-off start-up work: {worst.op}{place} took "
+            f"{worst.duration_ms:,.1f} ms{kernel}. {_ADVICE}",
+        )
+    elif later and first > FIRST_STEP_RATIO * max(later) and first - max(later) > FIRST_STEP_MIN_MS:
+        yield Finding(
+            code="cold-step",
+            cost_ms=(first - median(later)) * profile.step_rows[0].weight,
+            message=f"The window's first step took {first:,.1f} ms, and the others {median(later):,.1f} ms. "
+            f"{_ADVICE}",
+        )

@@ -1,0 +1,39 @@
+"""One rank arrives late, so it is the one that does not wait in collectives."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from lt_modprof.model import Finding, ProfileData, label
+
+MIN_SHARE = 0.15
+MIN_MS = 1.0
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    if len(profile.ranks) < 2:
+        return
+    late, *others = sorted(profile.ranks, key=lambda row: row.communication_wait_ms)
+    usual_wait = median(row.communication_wait_ms for row in others)
+    cost = usual_wait - late.communication_wait_ms
+    if cost < max(MIN_SHARE * profile.totals.wall_ms, MIN_MS):
+        return
+    extra_data = (late.totals.data_wait_ms or 0) - median(row.totals.data_wait_ms or 0 for row in others)
+    # The mean over ranks includes the late one, which hides part of its excess.
+    extra_module = late.slow_module_extra_ms * len(profile.ranks) / len(others)
+    module = None
+    if extra_data > max(extra_module, cost / 4):
+        advice = f"It waits {extra_data:.3g} ms longer for data: check its shard and its storage."
+    elif extra_module > cost / 4:
+        module = late.slow_module
+        advice = (
+            f"It spends {extra_module:.3g} ms more in {label(module)}: check its input sizes and its device."
+        )
+    else:
+        advice = "No module explains it: check what else runs on its host, such as logging."
+    yield Finding(
+        code="straggler",
+        module=module,
+        cost_ms=cost,
+        message=f"Rank {late.rank} holds the others up: it spends {late.communication_wait_ms:.3g} ms a step "
+        f"in collectives, and they spend {usual_wait:.3g} ms. {advice}",
+    )

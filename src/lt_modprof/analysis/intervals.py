@@ -1,0 +1,78 @@
+"""Nesting of spans, and arithmetic on sets of time intervals."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from operator import attrgetter
+
+from lt_modprof.trace.reader import Span
+
+Interval = tuple[int, int]
+start_of = attrgetter("start")
+
+
+def nest(spans: list[Span]) -> None:
+    """Sort one thread's spans outermost first, and set their parents and self times.
+
+    Ranges do not nest strictly. One that straddles the end of another becomes its child if it lies
+    mostly inside, and its successor otherwise; either way one of the two loses the overlap.
+    """
+    spans.sort(key=lambda span: (span.start, -span.end, span.kind, span.args.external_id or 0, span.name))
+    parent: Span | None = None
+    for span in spans:
+        start, end = span.start, span.end
+        while parent is not None and end > parent.end:
+            inside = parent.end - start
+            if inside > end - parent.end:
+                end = span.end = parent.end
+                break
+            if inside > 0:
+                parent.end = start
+                parent.self_ns -= inside
+                if parent.parent is not None:
+                    parent.parent.self_ns += inside
+            parent = parent.parent
+        span.self_ns = end - start
+        if parent is not None:
+            span.parent = parent
+            parent.self_ns -= end - start
+        parent = span
+
+
+def innermost(nested: list[Span], time: int) -> tuple[Span | None, int | None]:
+    """The innermost span open at a time, and when the thread last entered or left a span before it."""
+    index = bisect_right(nested, time, key=start_of)
+    if index == 0:
+        return None, None
+    span: Span | None = nested[index - 1]
+    since = nested[index - 1].start
+    while span is not None and span.end < time:
+        since, span = span.end, span.parent
+    return span, since
+
+
+def union(intervals: Iterable[Interval]) -> list[Interval]:
+    merged: list[Interval] = []
+    for start, end in sorted(intervals):
+        if not merged or start > merged[-1][1]:
+            merged.append((start, end))
+        elif end > merged[-1][1]:
+            merged[-1] = (merged[-1][0], end)
+    return merged
+
+
+def subtract(intervals: list[Interval], holes: list[Interval]) -> list[Interval]:
+    """Both arguments are unions."""
+    left: list[Interval] = []
+    index = 0
+    for start, end in intervals:
+        while index < len(holes) and holes[index][0] < end:
+            hole_start, hole_end = holes[index]
+            if hole_start > start:
+                left.append((start, hole_start))
+            start = max(start, hole_end)
+            if hole_end > end:
+                break
+            index += 1
+        if start < end:
+            left.append((start, end))
+    return left

@@ -1,0 +1,96 @@
+"""From owners' times to one row for each module that ran, and for the containers above it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.analysis.folding import group_names
+from lt_modprof.analysis.owners import Call, Owner
+from lt_modprof.analysis.steps import to_ms
+from lt_modprof.model import ModuleRow, Times
+from lt_modprof.trace.names import Kind, is_compiled_region
+
+_COLUMNS = {"forward": 0, "backward": 1, "recompute": 2}
+
+
+def module_rows(
+    attribution: Attribution, memory: dict[str, list[float]], flops: dict[str | None, list[float]]
+) -> tuple[ModuleRow, ...]:
+    steps, infos, on_gpu = attribution.steps, attribution.owners.modules, attribution.on_gpu
+    owners_of: dict[str, list[Owner]] = defaultdict(list)
+    for owner in attribution.owners.all.values():
+        if owner.call is not None:
+            owners_of[owner.call.module].append(owner)
+    calls = _count_calls(attribution)
+    compiled = _compiled_modules(attribution)
+    cpu = _times(attribution, lambda owner: owner.cpu_ns)
+    cuda = _times(attribution, lambda owner: owner.cuda_ns) if on_gpu else None
+    groups = group_names(infos.values())
+    listed = {call.module for call in attribution.owners.calls.values()}
+    for info in reversed(infos.values()):
+        if info.name in listed and info.parent is not None:
+            listed.add(info.parent)
+
+    def by_step(owners: list[Owner], forward: bool) -> tuple[float, ...]:
+        series = [o.cuda_ns if on_gpu else o.cpu_ns for o in owners if (o.phase == "forward") == forward]
+        return tuple(to_ms(sum(column)) for column in zip([0] * len(steps), *series, strict=True))
+
+    def row(name: str) -> ModuleRow:
+        info, owners = infos[name], owners_of[name]
+        allocated, held = memory.get(name, (None, None))
+        flop_count, flop_ns = flops.get(name, (None, None))
+        return ModuleRow(
+            name=name,
+            type=info.type,
+            parent=info.parent,
+            group=groups[name],
+            parameters=info.parameters,
+            compiled=info.compiled or name in compiled,
+            calls=round(calls[name], 6),
+            cpu=Times(*map(to_ms, cpu[name])),
+            cuda=None if cuda is None else Times(*map(to_ms, cuda[name])),
+            forward_by_step_ms=by_step(owners, forward=True),
+            backward_by_step_ms=by_step(owners, forward=False),
+            kernels=round(sum(owner.kernels for owner in owners), 6) if on_gpu else None,
+            gpu_idle_ms=to_ms(sum(steps.mean(owner.idle_ns) for owner in owners)) if on_gpu else None,
+            allocated_bytes=allocated,
+            held_bytes=held,
+            flops=flop_count,
+            flops_ms=None if flop_ns is None else to_ms(flop_ns),
+        )
+
+    return tuple(row(name) for name in infos if name in listed)
+
+
+def _times(attribution: Attribution, series: Callable[[Owner], list[int]]) -> dict[str, list[float]]:
+    """For each module, the fields of `Times` in ns. Inclusive time follows the calls, not the tree."""
+    times: dict[str, list[float]] = defaultdict(lambda: [0.0] * 6)
+    below: dict[Call | None, list[float]] = defaultdict(lambda: [0.0] * 3)
+    for owner in attribution.owners.all.values():
+        if owner.call is not None:
+            column, mean = _COLUMNS[owner.phase], attribution.steps.mean(series(owner))
+            below[owner.call][column] += mean
+            times[owner.call.module][3 + column] += mean
+    for call in reversed(attribution.owners.calls.values()):
+        for column, ns in enumerate(below[call]):
+            below[call.above][column] += ns
+            if not call.recursive:
+                times[call.module][column] += ns
+    return times
+
+
+def _count_calls(attribution: Attribution) -> dict[str, float]:
+    calls: dict[str, float] = defaultdict(float)
+    for span in attribution.of_kind(Kind.MODULE):
+        is_wrapped = span.parent is not None and span.parent.owner is span.owner
+        if span.owner.phase == "forward" and not is_wrapped:
+            calls[span.name] += attribution.steps.weights[span.step]
+    return calls
+
+
+def _compiled_modules(attribution: Attribution) -> set[str | None]:
+    """Those that ran compiled code themselves, which also finds a `torch.compile` of a plain function."""
+    if not attribution.owners.calls:
+        return set()
+    regions = set(filter(is_compiled_region, {span.name for span in attribution.spans}))
+    return {span.owner.module for span in attribution.spans if span.name in regions} if regions else set()

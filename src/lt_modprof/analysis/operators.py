@@ -1,0 +1,136 @@
+"""Each module's operators, with the inner operators and kernels they ran."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.analysis.autograd import node_name
+from lt_modprof.analysis.flops import COUNTED, count_flops
+from lt_modprof.analysis.stacks import Stacks
+from lt_modprof.analysis.steps import to_ms
+from lt_modprof.model import OperatorRow, Part, Phase
+from lt_modprof.trace.names import Kind
+from lt_modprof.trace.reader import Span
+
+# module, phase, name, shapes, source, forward operator
+_Key = tuple[str | None, Phase, str, bytes, str | None, str | None]
+_Parts = dict[str, list[float]]  # name: [calls, ns]
+
+
+def _parts() -> _Parts:
+    return defaultdict(lambda: [0.0, 0.0])
+
+
+@dataclass(slots=True)
+class _Tally:
+    calls: float = 0.0
+    own_ns: float = 0.0
+    flops: float = 0.0
+    inner: _Parts = field(default_factory=_parts)
+    kernels: _Parts = field(default_factory=_parts)
+
+
+class OperatorTable:
+    def __init__(self, attribution: Attribution, stacks: Stacks) -> None:
+        self._attribution = attribution
+        self._stacks = stacks
+        self._tallies: dict[_Key, _Tally] = defaultdict(_Tally)
+        self._tally_of: dict[Span, _Tally] = {}
+        self._add_host_time()
+        self._add_kernels()
+        # For each module: FLOPs, and the ns that the counted operators took.
+        self.flops = self._add_flops() if attribution.trace.with_flops else {}
+
+    def rows(self) -> tuple[OperatorRow, ...]:
+        on_gpu = self._attribution.on_gpu
+        rows = [
+            OperatorRow(
+                module=module,
+                phase=phase,
+                name=name,
+                calls=round(tally.calls, 6),
+                cpu_ms=to_ms(tally.own_ns + sum(ns for _, ns in tally.inner.values())),
+                cuda_ms=to_ms(sum(ns for _, ns in tally.kernels.values())) if on_gpu else None,
+                shapes=_shapes_text(shapes),
+                source=source,
+                forward_op=forward_op,
+                flops=tally.flops or None,
+                inner=_part_rows(tally.inner, leave_out=name),
+                kernels=_part_rows(tally.kernels),
+            )
+            for (module, phase, name, shapes, source, forward_op), tally in self._tallies.items()
+        ]
+        return tuple(sorted(rows, key=lambda row: (-row.ms, -row.cpu_ms, row.name, row.module or "")))
+
+    def _tally(self, operator: Span) -> _Tally:
+        """Counts the call too, the first time an operator is seen."""
+        tally = self._tally_of.get(operator)
+        if tally is None:
+            forward = operator.forward
+            key = (
+                operator.owner.module,
+                operator.owner.phase,
+                node_name(operator),
+                bytes((forward or operator).args.dims).translate(None, b" \t\r\n"),
+                self._stacks.source(operator),
+                forward.name if forward else None,
+            )
+            tally = self._tally_of[operator] = self._tallies[key]
+            tally.calls += self._attribution.steps.weights[operator.step]
+        return tally
+
+    def _add_host_time(self) -> None:
+        weights, tally_of, first_operator_kind = self._attribution.steps.weights, self._tally_of, Kind.NODE
+        for span in self._attribution.timed:
+            weight = weights[span.step]
+            if span.operator is not None:
+                part = (tally_of.get(span.operator) or self._tally(span.operator)).inner[span.name]
+                part[0] += weight
+                part[1] += span.self_ns * weight
+            elif span.kind >= first_operator_kind:
+                self._tally(span).own_ns += span.self_ns * weight
+
+    def _add_kernels(self) -> None:
+        weights = self._attribution.steps.weights
+        for event in self._attribution.launched:
+            launch = event.parent
+            assert launch is not None
+            if event.owner is launch.owner:
+                tally = self._tally(launch.operator or launch)
+            else:
+                name = node_name(launch.operator or launch)
+                tally = self._tallies[None, event.owner.phase, name, b"", None, None]
+                if event.owner.phase == "communication":
+                    tally.calls += weights[event.step]
+            part = tally.kernels[event.name]
+            part[0] += weights[event.step]
+            part[1] += (event.end - event.start) * weights[event.step]
+
+    def _add_flops(self) -> dict[str | None, list[float]]:
+        attribution, weights = self._attribution, self._attribution.steps.weights
+        by_module: dict[str | None, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        counted: set[Span] = set()  # with everything inside them
+        for span in attribution.timed:
+            if span.parent in counted:
+                counted.add(span)
+            elif span.name in COUNTED and (flops := count_flops(span)):
+                counted.add(span)
+                self._tally(span.operator or span).flops += flops * weights[span.step]
+                by_module[span.owner.module][0] += flops * weights[span.step]
+                if not attribution.on_gpu:
+                    by_module[span.owner.module][1] += (span.end - span.start) * weights[span.step]
+        for event in attribution.launched:
+            if event.parent in counted:
+                by_module[event.owner.module][1] += (event.end - event.start) * weights[event.step]
+        return by_module
+
+
+def _part_rows(parts: _Parts, leave_out: str | None = None) -> tuple[Part, ...]:
+    ordered = sorted(parts.items(), key=lambda item: (-item[1][1], item[0]))
+    return tuple(Part(name, round(calls, 6), to_ms(ns)) for name, (calls, ns) in ordered if name != leave_out)
+
+
+def _shapes_text(dims: bytes) -> str | None:
+    """`[[8,4],[4],[]]` as `[8,4] [4]`: scalars and other arguments have no shape worth showing."""
+    text = dims.decode(errors="replace")[1:-1].replace("[],", "").replace(",[]", "").removeprefix("[]")
+    return text.replace("],[", "] [") if text.startswith("[") else None

@@ -1,0 +1,105 @@
+"""Call stacks of a `with_stack` trace: the user's functions, then modules, then the operator."""
+
+import re
+import sys
+from functools import cache
+
+from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.analysis.autograd import node_name
+from lt_modprof.analysis.intervals import innermost, nest
+from lt_modprof.analysis.steps import to_ms
+from lt_modprof.model import StackFrame, label
+from lt_modprof.trace.names import Kind
+from lt_modprof.trace.reader import Span
+
+_FRAMEWORK = re.compile(
+    r"(^|/)(torch|lightning|pytorch_lightning|lightning_\w+|lt_modprof)/|^<(?!ipython|stdin)"
+)
+_NO_FRAME = -1
+
+
+@cache
+def _is_users(frame: str) -> bool:
+    package = re.split(r"/|\.py\(", frame, maxsplit=1)[0]
+    return not _FRAMEWORK.search(frame) and package not in sys.stdlib_module_names
+
+
+class Stacks:
+    def __init__(self, attribution: Attribution) -> None:
+        self._attribution = attribution
+        self._nodes: dict[tuple[int, str], int] = {}
+        self._threads: list[list[Span]] = []
+        self._places: dict[Span, tuple[int, str | None]] = {}  # the tree node, and the nearest function
+        trace = attribution.trace
+        self.recorded = any(trace.frames)
+        for frames, spans in zip(trace.frames, trace.threads, strict=True) if self.recorded else ():
+            levels = [frame for frame in frames if _is_users(frame.name)]
+            levels += [Span(s.start, s.end, s.kind, label(s.name)) for s in spans if s.kind is Kind.MODULE]
+            nest(levels)
+            for level in levels:
+                parent, source = self._places[level.parent] if level.parent else (_NO_FRAME, None)
+                source = level.name if level.kind is Kind.FRAME else source
+                self._places[level] = (self._child(parent, level.name), source)
+            self._threads.append(levels)
+
+    def source(self, span: Span) -> str | None:
+        """The user's function that ran an operator, or the forward operator of a backward node."""
+        return self._place(span)[1] if self.recorded else None
+
+    def tree(self) -> tuple[StackFrame, ...]:
+        if not self.recorded:
+            return ()
+        weights = self._attribution.steps.weights
+        cpu: dict[int, float] = {}
+        cuda: dict[int, float] = {}
+        leaves: dict[Span, int] = {}
+
+        def leaf(span: Span) -> int:
+            outer = span.operator or span
+            if outer not in leaves:
+                leaves[outer] = self._leaf(outer)
+            return leaves[outer]
+
+        for span in self._attribution.timed:
+            if span.owner.phase != "other" or span.operator or span.kind >= Kind.NODE:
+                node = leaf(span)
+                cpu[node] = cpu.get(node, 0) + span.self_ns * weights[span.step]
+        for event in self._attribution.launched:
+            assert event.parent is not None
+            node = leaf(event.parent)
+            cuda[node] = cuda.get(node, 0) + (event.end - event.start) * weights[event.step]
+        return self._used_nodes(cpu, cuda)
+
+    def _child(self, parent: int, name: str) -> int:
+        return self._nodes.setdefault((parent, name), len(self._nodes))
+
+    def _place(self, span: Span) -> tuple[int, str | None]:
+        while span.forward is not None:
+            span = span.forward.operator or span.forward
+        level, _ = innermost(self._threads[span.thread], span.start)
+        while level is not None and level.end < span.end and level.parent is not None:
+            level = level.parent
+        return self._places[level] if level else (_NO_FRAME, None)
+
+    def _leaf(self, span: Span) -> int:
+        node, _ = self._place(span)
+        if span.kind is Kind.MODULE:
+            return node
+        if span.owner.phase != "forward":
+            node = self._child(node, f"[{span.owner.phase}]")
+        if span.kind >= Kind.NODE:
+            return self._child(node, node_name(span))
+        return node if node != _NO_FRAME else self._child(node, "[forward]")
+
+    def _used_nodes(self, cpu: dict[int, float], cuda: dict[int, float]) -> tuple[StackFrame, ...]:
+        nodes = list(self._nodes)
+        used = {*cpu, *cuda}
+        for index in reversed(range(len(nodes))):
+            if index in used:
+                used.add(nodes[index][0])
+        kept = sorted(used - {_NO_FRAME})
+        renumbered = {_NO_FRAME: _NO_FRAME} | {old: new for new, old in enumerate(kept)}
+        return tuple(
+            StackFrame(renumbered[nodes[i][0]], nodes[i][1], to_ms(cpu.get(i, 0)), to_ms(cuda.get(i, 0)))
+            for i in kept
+        )

@@ -1,0 +1,163 @@
+"""Adds an attributed trace up into a profile."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.analysis.findings import with_findings
+from lt_modprof.analysis.gpu import gpu_timeline
+from lt_modprof.analysis.intervals import union
+from lt_modprof.analysis.loaders import loader_ranges
+from lt_modprof.analysis.memory import measure_memory
+from lt_modprof.analysis.modules import module_rows
+from lt_modprof.analysis.operators import OperatorTable
+from lt_modprof.analysis.owners import Owner
+from lt_modprof.analysis.stacks import Stacks
+from lt_modprof.analysis.steps import to_ms
+from lt_modprof.analysis.waits import find_start_ups, find_syncs
+from lt_modprof.model import Breakdown, ProfileData, StepRow, Totals
+from lt_modprof.trace.names import Kind
+from lt_modprof.trace.reader import Span
+
+_PHASES = ("forward", "backward", "optimizer", "communication", "data", "other")
+_Series = dict[str, list[int]]  # a field of Breakdown: its ns in each step
+
+
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """The analysis makes millions of objects and no garbage; collections would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def summarise(attribution: Attribution) -> ProfileData:
+    steps, on_gpu = attribution.steps, attribution.on_gpu
+    _charge_owners(attribution)
+    timeline = gpu_timeline(attribution) if on_gpu else None
+    stacks = Stacks(attribution)
+    operators = OperatorTable(attribution, stacks)
+    memory, memory_peak = measure_memory(attribution)
+    runtime = attribution.of_kind(Kind.RUNTIME)
+    syncs = find_syncs(attribution, stacks, runtime)
+
+    host_wall = [end - start for start, end in steps.bounds]
+    wall = [ns * (timeline.stretch if timeline else 1) for ns in host_wall]
+    cpu = _series(attribution, lambda owner: owner.cpu_ns, at_least=host_wall)
+    cuda = _series(attribution, lambda owner: owner.cuda_ns)
+    fetches = [span for span in attribution.of_kind(Kind.FETCH) if span.thread == steps.main_thread]
+    data_wait = steps.spread(union((span.start, span.end) for span in fetches)) if fetches else None
+    in_flight = [span for span in attribution.timed if span.owner.phase == "communication"]
+    in_flight += attribution.collectives
+    totals = Totals(
+        wall_ms=steps.mean_ms(wall),
+        data_wait_ms=steps.mean_ms(data_wait) if data_wait else None,
+        communication_ms=steps.mean_ms(steps.spread(union((span.start, span.end) for span in in_flight))),
+        exposed_communication_ms=steps.mean_ms(cpu["communication_ms"]),
+        cpu=_breakdown(cpu, steps.mean),
+    )
+    if timeline:
+        launches, lost = _count_launches(attribution, runtime)
+        gpu = _breakdown(cuda, steps.mean)
+        totals = replace(
+            totals,
+            cuda=gpu,
+            cuda_ms=gpu.total_ms,
+            communication_cuda_ms=gpu.communication_ms,
+            no_launch_cuda_ms=to_ms(sum(e.end - e.start for e in attribution.unlaunched) / len(steps)),
+            gpu_idle=_breakdown(_series(attribution, lambda owner: owner.idle_ns), steps.mean),
+            host_syncs=round(sum(sync.count for sync in syncs), 6),
+            launches=launches,
+            lost_launches=lost,
+        )
+        if not attribution.collectives:  # with gloo, communication is the host's even on a GPU
+            exposed = steps.mean_ms(steps.spread(timeline.exposed_communication))
+            totals = replace(totals, communication_ms=gpu.communication_ms, exposed_communication_ms=exposed)
+
+    def step_row(index: int) -> StepRow:
+        return StepRow(
+            wall_ms=to_ms(wall[index]),
+            data_wait_ms=to_ms(data_wait[index]) if data_wait else None,
+            weight=steps.weights[index],
+            phases=_breakdown(cuda if on_gpu else cpu, lambda by_step: by_step[index]),
+        )
+
+    run = attribution.trace.run
+    return with_findings(
+        ProfileData(
+            device="cuda" if on_gpu else "cpu",
+            steps=len(steps),
+            totals=totals,
+            modules=module_rows(attribution, memory, operators.flops),
+            run=replace(
+                run,
+                step=steps.first_number if run.step is None else run.step,
+                gpu_in_use=run.gpu_in_use or bool(attribution.trace.gpu) or any(map(_is_launch, runtime)),
+            ),
+            step_rows=tuple(map(step_row, range(len(steps)))),
+            syncs=syncs,
+            start_ups=find_start_ups(attribution, runtime, timeline.idle if timeline else []),
+            loader_ranges=loader_ranges(attribution),
+            memory_peak=memory_peak,
+            operators=operators.rows(),
+            stacks=stacks.tree(),
+        )
+    )
+
+
+def _charge_owners(attribution: Attribution) -> None:
+    weights = attribution.steps.weights
+    for span in attribution.timed:
+        span.owner.cpu_ns[span.step] += span.self_ns
+    for event in attribution.launched:
+        event.owner.cuda_ns[event.step] += event.end - event.start
+        event.owner.kernels += weights[event.step]
+
+
+def _series(
+    attribution: Attribution, times: Callable[[Owner], list[int]], at_least: list[int] | None = None
+) -> _Series:
+    """With `at_least`, "other" is whatever the named phases leave of that length."""
+    count = len(attribution.steps)
+    series: _Series = {name: [0] * count for name in Breakdown.__struct_fields__}
+    for owner in attribution.owners.all.values():
+        phase = "backward" if owner.phase == "recompute" else owner.phase
+        names = [f"{phase}_ms"]
+        if owner.call is None and phase in ("forward", "backward"):
+            names.append(f"unattributed_{phase}_ms")
+        for name in names:
+            series[name] = [a + b for a, b in zip(series[name], times(owner), strict=True)]
+    for step in range(count):
+        named = sum(series[f"{phase}_ms"][step] for phase in _PHASES if phase != "other")
+        if at_least is not None:
+            series["other_ms"][step] = max(at_least[step] - named, 0)
+        series["total_ms"][step] = named + series["other_ms"][step]
+    return series
+
+
+def _breakdown(series: _Series, reduce: Callable[[Sequence[int]], float]) -> Breakdown:
+    return Breakdown(**{name: to_ms(reduce(by_step)) for name, by_step in series.items()})
+
+
+def _is_launch(call: Span) -> bool:
+    return "Launch" in call.name and "HostFunc" not in call.name
+
+
+def _count_launches(attribution: Attribution, runtime: list[Span]) -> tuple[float, float]:
+    weights = attribution.steps.weights
+    answered = {event.parent for event in attribution.launched}
+    answered |= {call.parent for call in answered if call}  # a runtime call around the driver's
+    launches = list(filter(_is_launch, runtime))
+    lost = [call for call in launches if call not in answered and not _is_inside_launch(call)]
+    return round(sum(weights[c.step] for c in launches), 6), round(sum(weights[c.step] for c in lost), 6)
+
+
+def _is_inside_launch(call: Span) -> bool:
+    return call.parent is not None and call.parent.kind is Kind.RUNTIME

@@ -1,0 +1,191 @@
+"""`lt-modprof report` and `lt-modprof diff`. Exit status: 0 fine, 1 regression, 2 bad input or usage."""
+
+import argparse
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import PurePath
+
+import msgspec
+from msgspec.structs import replace
+
+from lt_modprof.analysis.diff import compare
+from lt_modprof.errors import InputError
+from lt_modprof.loading import OpenTrace, Progress, load_path, newest_window
+from lt_modprof.model import ProfileData
+from lt_modprof.outputs import operator_text, text
+from lt_modprof.outputs.diff_text import diff_report
+from lt_modprof.outputs.stacks import folded_stacks
+from lt_modprof.outputs.tables import to_csv
+from lt_modprof.outputs.terminal import printable
+from lt_modprof.progress import status_line
+from lt_modprof.trace import layout, storage
+from lt_modprof.trace.content import DEFAULT_MAX_BYTES
+
+FINE, REGRESSION, BAD_INPUT = 0, 1, 2
+_PATH_HELP = "a trace, a saved profile, or a folder (its newest window, ranks merged)"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        with status_line(sys.stderr) as progress:
+            output, status = options.run(options, progress)
+        _write(output, None if options.format == "tensorboard" else options.output)
+    except InputError as error:
+        print(f"lt-modprof: {printable(str(error))}", file=sys.stderr)
+        return BAD_INPUT
+    except OSError as error:
+        where = options.output or "standard output"
+        print(f"lt-modprof: cannot write {printable(where)}: {error.strerror or error}", file=sys.stderr)
+        return BAD_INPUT
+    return int(status)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lt-modprof", description="Per-module times from torch.profiler traces.")
+    commands = parser.add_subparsers(required=True, metavar="{report,diff}")
+
+    report = commands.add_parser("report", help="where the time of a step goes")
+    report.set_defaults(run=_report)
+    report.add_argument("path", metavar="PATH", help=_PATH_HELP)
+    formats = ["text", "json", "csv", "html", "stacks", "tensorboard"]
+    report.add_argument("--format", choices=formats, default="text")
+    focus = report.add_mutually_exclusive_group()
+    focus.add_argument("--module", metavar="GLOB", help="show these modules' operators and kernels")
+    focus.add_argument("--operator", metavar="GLOB", help="show the modules that run these operators")
+    report.add_argument("--weight", choices=["cpu", "cuda"], help="for stacks (default: cuda if measured)")
+
+    diff = commands.add_parser("diff", help="what changed between two runs")
+    diff.set_defaults(run=_diff)
+    diff.add_argument("before", metavar="BEFORE", help=_PATH_HELP)
+    diff.add_argument("after", metavar="AFTER")
+    diff.add_argument("--format", choices=["text", "json", "html"], default="text")
+    diff.add_argument(
+        "--fail-above", type=_percent, metavar="PCT", help="exit 1 on a significant slowdown above this"
+    )
+
+    for command in (report, diff):
+        command.add_argument("-o", "--output", metavar="OUT", help="a file, or for tensorboard a folder")
+        command.add_argument(
+            "--top", type=_positive, default=10, metavar="K", help="rows in text tables (10)"
+        )
+        command.add_argument(
+            "--max-size",
+            type=_size,
+            default=DEFAULT_MAX_BYTES,
+            metavar="SIZE",
+            help="largest unpacked file (4GiB)",
+        )
+    return parser
+
+
+def _percent(value: str) -> float:
+    if not re.fullmatch(r"\d+(\.\d+)?%?", value):
+        raise argparse.ArgumentTypeError(f"{value!r} is not a percentage such as 10%")
+    return float(value.removesuffix("%"))
+
+
+def _positive(value: str) -> int:
+    if not value.isdecimal() or int(value) < 1:
+        raise argparse.ArgumentTypeError(f"{value!r} is not a whole number of 1 or more")
+    return int(value)
+
+
+def _size(value: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", value, re.IGNORECASE)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{value!r} is not a size such as 500MiB or 8GiB")
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+
+
+def _report(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
+    for flag, formats in (
+        ("module", ("text", "json", "csv")),
+        ("operator", ("text",)),
+        ("weight", ("stacks",)),
+    ):
+        if getattr(options, flag) is not None and options.format not in formats:
+            raise InputError(f"--{flag} goes only with --format {' or '.join(formats)}")
+    if options.format == "tensorboard":
+        return _convert_for_tensorboard(options, progress), FINE
+    profile = load_path(options.path, options.max_size, progress)
+    progress("writing the report")
+    if options.format == "text":
+        if options.module is not None:
+            return operator_text.module_report(profile, options.module, options.top), FINE
+        if options.operator is not None:
+            return operator_text.operator_report(profile, options.operator, options.top), FINE
+        return text.report(profile, options.top), FINE
+    if options.format == "stacks":
+        return folded_stacks(profile, options.weight), FINE
+    if options.format == "html":
+        from lt_modprof import page  # Jinja2 is slow to import
+
+        return page.report_html(profile, options.path), FINE
+    if options.module is not None:
+        profile = _only(profile, operator_text.selected_modules(profile, options.module))
+    return (to_csv(profile) if options.format == "csv" else _json(profile)), FINE
+
+
+def _only(profile: ProfileData, names: set[str]) -> ProfileData:
+    modules = [row for row in profile.modules if row.name in names]
+    return replace(
+        profile,
+        modules=tuple(row if row.parent in names else replace(row, parent=None) for row in modules),
+        operators=tuple(row for row in profile.operators if row.module in names),
+    )
+
+
+def _convert_for_tensorboard(options: argparse.Namespace, progress: Progress) -> str:
+    if not options.output:
+        raise InputError("--format tensorboard needs -o FOLDER")
+    paths = [options.path]
+    if storage.is_folder(options.path):
+        newest = {each.worker: each.trace for each in reversed(newest_window(options.path).recordings)}
+        paths = [path for path in newest.values() if path]
+        if not paths:
+            raise InputError(f"{options.path}: its newest window has a saved profile but no trace")
+    for path in paths:
+        progress(f"converting {os.path.basename(path)}")
+        trace = OpenTrace.read(path, options.max_size)
+        stem = re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?$", "", PurePath(path).name)
+        target = storage.join(options.output, stem + layout.TRACE_SUFFIX)
+        if os.path.realpath(target) == os.path.realpath(path):
+            raise InputError(f"{path}: the result would replace it; choose another folder with -o")
+        with storage.write_whole(target) as file:
+            trace.write_for_tensorboard(file)
+    return f"tensorboard --logdir {shlex.quote(options.output)}"
+
+
+def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
+    before, after = (load_path(path, options.max_size, progress) for path in (options.before, options.after))
+    result = compare(before, after)
+    limit = options.fail_above
+    status = (
+        REGRESSION if limit is not None and any(c.increase_pct > limit for c in result.regressions) else FINE
+    )
+    if options.format == "html":
+        from lt_modprof import page
+
+        return page.diff_html(before, after), status
+    return (_json(result) if options.format == "json" else diff_report(result, options.top)), status
+
+
+def _json(data: msgspec.Struct) -> str:
+    return msgspec.json.format(msgspec.json.encode(data)).decode()
+
+
+def _write(output: str, path: str | None) -> None:
+    content = (output if output.endswith("\n") else f"{output}\n").encode(errors="backslashreplace")
+    if path is not None:
+        with storage.write_whole(path) as file:
+            file.write(content)
+        return
+    try:
+        sys.stdout.buffer.write(content)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has what it wanted; keep the flush at exit quiet too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

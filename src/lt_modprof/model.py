@@ -1,0 +1,275 @@
+"""What a profile holds: frozen data, and the JSON it is saved as (docs/formats.md).
+
+Times are in ms and, like counts, are means per step. None means "not measured".
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+SCHEMA_VERSION = 1
+ROOT = ""  # the model itself, as in `named_modules()`
+
+Device = Literal["cpu", "cuda"]
+Phase = Literal["forward", "backward", "recompute", "optimizer", "communication", "data", "other"]
+
+
+def label(module: str | None) -> str:
+    """A module's name as people read it."""
+    return "(no module)" if module is None else module or "(root)"
+
+
+class Times(Struct, frozen=True):
+    forward_ms: float
+    backward_ms: float
+    recompute_ms: float
+    self_forward_ms: float
+    self_backward_ms: float
+    self_recompute_ms: float
+
+    @property
+    def total_ms(self) -> float:
+        return self.forward_ms + self.backward_ms + self.recompute_ms
+
+    @property
+    def self_ms(self) -> float:
+        return self.self_forward_ms + self.self_backward_ms + self.self_recompute_ms
+
+
+class ModuleRow(Struct, frozen=True, kw_only=True):
+    name: str
+    type: str
+    parent: str | None
+    calls: float
+    cpu: Times
+    cuda: Times | None = None
+    group: str  # the name under which it is folded with its equal siblings
+    instances: int = 1  # above 1 in folded rows only
+    parameters: int | None = None
+    compiled: bool = False
+    # Self time in each step, on the profile's device. Recompute counts as backward.
+    forward_by_step_ms: tuple[float, ...] = ()
+    backward_by_step_ms: tuple[float, ...] = ()
+    kernels: float | None = None
+    gpu_idle_ms: float | None = None  # the GPU had nothing to do while the host was in this module
+    allocated_bytes: float | None = None  # during forward, children included
+    held_bytes: float | None = None  # of those, still alive when forward returned
+    flops: float | None = None  # partial: own operators with a known formula
+    flops_ms: float | None = None  # the time of those operators
+    slowest_rank: int | None = None
+    slowest_rank_ms: float | None = None
+
+    @property
+    def times(self) -> Times:
+        """GPU time where it was measured, else CPU time."""
+        return self.cuda or self.cpu
+
+    @property
+    def flops_per_second(self) -> float | None:
+        return self.flops / self.flops_ms * 1e3 if self.flops and self.flops_ms else None
+
+
+class Part(Struct, frozen=True):
+    """An inner operator (self CPU time) or a kernel (GPU time) of an operator."""
+
+    name: str
+    calls: float
+    ms: float
+
+
+class OperatorRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An outermost operator or backward node, with everything it ran."""
+
+    module: str | None
+    phase: Phase
+    name: str
+    calls: float
+    cpu_ms: float
+    cuda_ms: float | None = None
+    shapes: str | None = None
+    source: str | None = None
+    forward_op: str | None = None
+    flops: float | None = None
+    inner: tuple[Part, ...] = ()
+    kernels: tuple[Part, ...] = ()
+
+    @property
+    def ms(self) -> float:
+        return self.cpu_ms if self.cuda_ms is None else self.cuda_ms
+
+
+class Breakdown(Struct, frozen=True, kw_only=True):
+    """One device's time in a step. The six phases add up to `total_ms`."""
+
+    total_ms: float
+    forward_ms: float
+    backward_ms: float  # recompute included
+    optimizer_ms: float
+    communication_ms: float
+    data_ms: float
+    other_ms: float
+    # The parts of forward and backward that belong to no module.
+    unattributed_forward_ms: float = 0.0
+    unattributed_backward_ms: float = 0.0
+
+    @property
+    def remainder_ms(self) -> float:
+        """What is left after modules, optimizer, communication and data."""
+        return self.other_ms + self.unattributed_forward_ms + self.unattributed_backward_ms
+
+    @property
+    def attributed_share(self) -> float | None:
+        """The share of forward and backward that is charged to a module."""
+        both = self.forward_ms + self.backward_ms
+        return 1 - (self.unattributed_forward_ms + self.unattributed_backward_ms) / both if both else None
+
+
+class Totals(Struct, frozen=True, kw_only=True):
+    wall_ms: float
+    cuda_ms: float | None = None
+    communication_cuda_ms: float | None = None
+    no_launch_cuda_ms: float | None = None
+    data_wait_ms: float | None = None
+    communication_ms: float = 0.0  # in flight, hidden or not
+    exposed_communication_ms: float = 0.0
+    host_syncs: float | None = None
+    launches: float | None = None
+    lost_launches: float | None = None  # launches whose kernel is not in the trace
+    cpu: Breakdown
+    cuda: Breakdown | None = None
+    gpu_idle: Breakdown | None = None  # by what the host was doing meanwhile
+
+
+class StepRow(Struct, frozen=True, kw_only=True):
+    """One recorded step. The phases are on the profile's device."""
+
+    wall_ms: float
+    data_wait_ms: float | None
+    weight: float  # its share in every mean; unequal under gradient accumulation
+    phases: Breakdown
+
+
+class Clock(Struct, frozen=True, kw_only=True):
+    """Medians of the steps that ran without the profiler."""
+
+    steps: int
+    wall_ms: float
+    data_wait_ms: float | None = None
+    # The distance between the first and third quartiles.
+    wall_spread_ms: float = 0.0
+    data_wait_spread_ms: float = 0.0
+
+
+class Sync(Struct, frozen=True, kw_only=True):
+    """A place where the host waited for the GPU."""
+
+    module: str | None
+    phase: Phase
+    op: str
+    source: str | None
+    count: float
+    blocked_ms: float
+
+
+class StartUp(Struct, frozen=True, kw_only=True):
+    """A one-off cost inside the window. Its times are for the whole window, not per step."""
+
+    module: str | None
+    op: str
+    duration_ms: float
+    kernel_ms: float | None = None
+
+
+class LoaderRange(Struct, frozen=True, kw_only=True):
+    """A range inside data loading, per batch fetched."""
+
+    loader: int | None  # None in the training process
+    name: str
+    calls: float
+    ms: float
+
+
+class MemoryPeak(Struct, frozen=True, kw_only=True):
+    bytes: int
+    module: str | None
+    phase: Phase
+
+
+class StackFrame(Struct, frozen=True, array_like=True):
+    """A node of the call tree with its self time. `parent` indexes an earlier node, or is -1."""
+
+    parent: int
+    name: str
+    cpu_ms: float
+    cuda_ms: float
+
+
+class RankRow(Struct, frozen=True, kw_only=True):
+    rank: int
+    totals: Totals
+    communication_wait_ms: float  # the median step's time in collectives
+    # The folded module that this rank spends the most extra time in, against the mean.
+    slow_module: str | None = None
+    slow_module_extra_ms: float = 0.0
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    code: str
+    module: str | None = None
+    op: str | None = None
+    count: float | None = None
+    cost_ms: float
+    message: str
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    """Where and when the window was recorded."""
+
+    epoch: int | None = None
+    step: int | None = None  # the first recorded training batch, counted over the run
+    rank: int = 0  # in a merged profile, the rank whose operators and stacks it holds
+    world_size: int = 1
+    expected_ranks: tuple[int, ...] | None = None  # None: all of them
+    gpu: str | None = None
+    torch_version: str | None = None
+    batch_shape: str | None = None
+    gpu_in_use: bool = False
+    cold: bool = False  # the run's very first step was measured
+    eager: bool = False  # compiled code was made to run eagerly
+
+
+class ProfileData(Struct, frozen=True, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    device: Device
+    steps: int
+    totals: Totals
+    modules: tuple[ModuleRow, ...] = ()  # parents before children
+    findings: tuple[Finding, ...] = ()
+    run: Run = Run()
+    step_rows: tuple[StepRow, ...] = ()
+    clock: Clock | None = None
+    overhead_ms: float | None = None
+    syncs: tuple[Sync, ...] = ()
+    start_ups: tuple[StartUp, ...] = ()
+    loader_ranges: tuple[LoaderRange, ...] = ()
+    memory_peak: MemoryPeak | None = None
+    ranks: tuple[RankRow, ...] = ()  # empty unless several were merged
+    missing_ranks: tuple[int, ...] = ()
+    operators: tuple[OperatorRow, ...] = ()
+    stacks: tuple[StackFrame, ...] = ()
+
+    @property
+    def phases(self) -> Breakdown:
+        """The step on the profile's device."""
+        return self.totals.cuda or self.totals.cpu
+
+    @property
+    def wall_ms(self) -> float:
+        """The step's true length: from unprofiled steps when there are any."""
+        return self.clock.wall_ms if self.clock else self.totals.wall_ms
+
+    @property
+    def data_wait_ms(self) -> float | None:
+        if self.clock and self.clock.data_wait_ms is not None:
+            return self.clock.data_wait_ms
+        return self.totals.data_wait_ms

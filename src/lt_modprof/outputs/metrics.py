@@ -1,0 +1,71 @@
+"""A profile as metric keys and values (docs/metrics.md)."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from lt_modprof.analysis.folding import fold, select
+from lt_modprof.model import ROOT, ProfileData
+
+REGRESSION_KEY = "modprof/max_regression_pct"
+_ROOT_KEY = "_root"
+_MAX_NAME = 100 - len("modprof/backward_cuda_ms/")
+# MLflow also refuses names that read as a path going up or nowhere.
+_PLAIN = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
+
+
+def step_quantities(profile: ProfileData) -> dict[str, float]:
+    """The whole step, in ms. What was not measured is left out."""
+    phases, on_gpu = profile.phases, profile.device == "cuda"
+    values = {
+        "wall": profile.wall_ms,
+        "cuda": profile.totals.cuda_ms,
+        "forward": phases.forward_ms,
+        "backward": phases.backward_ms,
+        "optimizer": phases.optimizer_ms,
+        "communication": phases.communication_ms,
+        "data_wait": profile.data_wait_ms,
+        "other": phases.other_ms + (phases.data_ms if on_gpu else 0),
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def metrics(profile: ProfileData, modules: Sequence[str], watch: Sequence[str] = ()) -> dict[str, float]:
+    """`modules` are folded names. One that did not run in this window took no time."""
+    rows = {row.name: row for row in fold(profile.modules)}
+    keys = key_names({*rows, *modules, *(row.name for row in profile.modules)})
+    device = profile.device
+    values = {f"modprof/step/{name}_ms": value for name, value in step_quantities(profile).items()}
+    for name in modules:
+        times = rows[name].times if name in rows else None
+        forward = times.self_forward_ms if times else 0.0
+        backward = times.self_backward_ms + times.self_recompute_ms if times else 0.0
+        values[f"modprof/{device}_ms/{keys[name]}"] = forward + backward
+        values[f"modprof/forward_{device}_ms/{keys[name]}"] = forward
+        values[f"modprof/backward_{device}_ms/{keys[name]}"] = backward
+    for pattern in watch:
+        for row in select(profile.modules, pattern):
+            values[f"modprof/total_{device}_ms/{keys[row.name]}"] = row.times.total_ms
+    if profile.totals.host_syncs is not None:
+        values["modprof/step/host_syncs"] = float(profile.totals.host_syncs)
+    if profile.overhead_ms is not None:
+        values["modprof/overhead_ms"] = profile.overhead_ms
+    return values
+
+
+def key_names(names: Iterable[str]) -> dict[str, str]:
+    """Names that every tracker keeps whole and apart. One that has to change gets a hash of the original."""
+    names = set(names)
+    spellings = Counter((name or _ROOT_KEY).lower() for name in names | {ROOT})  # W&B ignores case
+
+    def key(name: str) -> str:
+        if name == ROOT:
+            return _ROOT_KEY
+        if _PLAIN.fullmatch(name) and len(name) <= _MAX_NAME and spellings[name.lower()] == 1:
+            return name
+        digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+        readable = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-(_MAX_NAME - 9) :].strip(".")
+        return f"{readable}-{digest}"
+
+    return {name: key(name) for name in names}

@@ -1,0 +1,79 @@
+"""From a file as people bring it to JSON in UTF-8."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from typing import IO
+
+from lt_modprof.errors import InputError
+from lt_modprof.trace import storage
+
+DEFAULT_MAX_BYTES = 4 << 30
+Content = bytes | bytearray
+
+_CHUNK = 1 << 20
+_KEPT_WHILE_UNSURE = 512 << 20
+_CONTROL_TO_SPACE = bytes.maketrans(bytes(range(32)), b" " * 32)
+_BARE_WORD = re.compile(rb"(?<=[:\[,]) *(?:N/A|-?nan|-?inf|NaN|-?Infinity)(?= *[,}\]])")
+_ESCAPE = re.compile(rb'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
+
+
+def read(path: str, max_bytes: int = DEFAULT_MAX_BYTES) -> Content:
+    try:
+        with storage.open_file(path) as file:
+            content = _unpack(file if file.seekable() else io.BytesIO(file.read(max_bytes + 1)), max_bytes)
+    except EOFError:
+        raise InputError("it is cut off: the gzip stream ends early") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"its gzip data is damaged ({error})") from None
+    except OSError as error:
+        reason = "no such file or folder" if isinstance(error, FileNotFoundError) else error.strerror
+        raise InputError(f"cannot be read: {reason or error}") from None
+    encoding = json.detect_encoding(bytes(content[:4]))
+    if encoding == "utf-8-sig":
+        content = content[len(codecs.BOM_UTF8) :]
+    elif encoding != "utf-8":
+        content = content.decode(encoding, "replace").encode()
+    if not content or content.isspace():
+        raise InputError("it is empty")
+    return content
+
+
+def repair(content: Content) -> bytes:
+    """Mend what Kineto is known to write: bad UTF-8, raw control characters, bare words and backslashes."""
+    mended = content.decode("utf-8", "replace").encode().translate(_CONTROL_TO_SPACE)
+    return _ESCAPE.sub(lambda match: match[1] or b"/", _BARE_WORD.sub(b"null", mended))
+
+
+def _unpack(file: IO[bytes], max_bytes: int) -> Content:
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    packed = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    if not packed:
+        _check_size(size, max_bytes)
+        return file.read(size)
+    # Only unpacking tells the size. Past a point, count without keeping: a bomb must not fill the memory.
+    content = bytearray()
+    size = 0
+    with gzip.GzipFile(fileobj=file) as stream:
+        while chunk := stream.read(_CHUNK):
+            size += len(chunk)
+            _check_size(size, max_bytes)
+            if size <= _KEPT_WHILE_UNSURE:
+                content += chunk
+        if size > len(content):
+            stream.seek(len(content))
+            while chunk := stream.read(_CHUNK):
+                content += chunk
+    return content
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise InputError(
+            f"it unpacks to more than the limit of {max_bytes:,} bytes; raise it with --max-size or max_bytes"
+        )

@@ -1,0 +1,144 @@
+"""Typed decoding of a trace or a saved profile. Fields we have no use for are skipped unread."""
+
+import gzip
+import re
+from decimal import Decimal
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct, field
+
+from lt_modprof.errors import InputError
+from lt_modprof.model import SCHEMA_VERSION, ProfileData
+from lt_modprof.trace import storage
+from lt_modprof.trace.content import Content, repair
+from lt_modprof.trace.metadata import check_version
+
+ADDED_MARK = "modprof added"
+_KINETO_SCHEMA_VERSION = 1
+_Microseconds = Annotated[float, Meta(ge=-1e20, le=1e20)]
+_EventT = TypeVar("_EventT")
+
+
+class Args(Struct, gc=False, frozen=True):
+    correlation: int | None = None
+    sequence: int | None = field(name="Sequence number", default=None)
+    forward_thread: int | None = field(name="Fwd thread id", default=None)
+    external_id: int | None = field(name="External id", default=None)
+    dims: Raw = field(name="Input Dims", default=Raw())
+    concrete_inputs: Raw = field(name="Concrete Inputs", default=Raw())
+    size: int | None = field(name="Bytes", default=None)
+    address: int | None = field(name="Addr", default=None)
+    total_allocated: int | None = field(name="Total Allocated", default=None)
+    device_type: int | None = field(name="Device Type", default=None)
+    added: bool = field(name=ADDED_MARK, default=False)
+
+
+class Event(Struct, gc=False):
+    ph: str | None = None
+    cat: str | None = None
+    name: str | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: _Microseconds | None = None
+    dur: _Microseconds | None = None
+    id: int | str | None = None
+    args: Args | None = None
+
+
+class _Gpu(Struct):
+    name: str | None = None
+
+
+class _Distributed(Struct):
+    rank: Annotated[int, Meta(ge=0)] = 0
+    world_size: Annotated[int, Meta(ge=0, le=1 << 20)] = 1
+
+
+class Document(Struct, Generic[_EventT]):
+    events: list[_EventT] | None = field(name="traceEvents", default=None)
+    kineto_version: int = field(name="schemaVersion", default=1)
+    base_ns: int = field(name="baseTimeNanoseconds", default=0)
+    gpus: list[_Gpu] | None = field(name="deviceProperties", default=None)
+    distributed: _Distributed | None = field(name="distributedInfo", default=None)
+    with_flops: int = 0
+    modprof: Raw = Raw()
+    schema_version: int | None = None  # only saved profiles have it
+
+
+class _ExactTime(Struct, gc=False):
+    ts: Decimal | None = None
+
+
+def decode(content: Content) -> tuple[Document[Event], Content]:
+    """The document, and the content it came from, which may have needed mending."""
+    try:
+        try:
+            document = _decode_as(content, Event)
+        except msgspec.ValidationError:
+            raise
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            content = repair(content)
+            document = _decode_as(content, Event)
+    except RecursionError:
+        raise InputError("it is not a trace: its JSON is nested too deeply") from None
+    except msgspec.ValidationError as error:
+        raise InputError(f"it is not a torch.profiler trace ({error})") from None
+    except msgspec.DecodeError as error:
+        if "truncated" in str(error):
+            raise InputError("it is cut off: the JSON ends early") from None
+        raise InputError(f"it is not a trace or a saved profile ({error})") from None
+    check_version("schema", document.kineto_version, _KINETO_SCHEMA_VERSION)
+    if document.events is None and document.schema_version is None:
+        raise InputError("it is not a trace or a saved profile: it has no traceEvents")
+    return document, content
+
+
+def exact_times(content: Content) -> list[Decimal | None]:
+    """Each event's `ts`, for traces whose stamps have more digits than a float holds."""
+    return [event.ts for event in _decode_as(content, _ExactTime).events or ()]
+
+
+def _decode_as(content: Content, event: type[_EventT]) -> Document[_EventT]:
+    if is_bare_array(content):
+        return Document(events=msgspec.json.decode(content, type=list[event], strict=False))  # type: ignore[valid-type]
+    return msgspec.json.decode(content, type=Document[event], strict=False)  # type: ignore[valid-type]
+
+
+def is_bare_array(content: Content) -> bool:
+    return re.match(rb"\s*\[", content) is not None
+
+
+def decode_profile(content: Content, version: int = SCHEMA_VERSION) -> ProfileData:
+    check_version("schema", version, SCHEMA_VERSION)
+    try:
+        profile = msgspec.json.decode(content, type=ProfileData)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"it is a damaged profile ({error})") from None
+    damage = _inconsistency(profile)
+    if damage:
+        raise InputError(f"it is a damaged profile ({damage})")
+    return profile
+
+
+def _inconsistency(profile: ProfileData) -> str | None:
+    if profile.steps < 1 or len(profile.step_rows) != profile.steps:
+        return "its step rows do not match its step count"
+    if (profile.device == "cuda") != (profile.totals.cuda is not None):
+        return "its totals do not match its device"
+    seen: set[str | None] = {None}
+    for row in profile.modules:
+        if row.parent not in seen or row.name in seen:
+            return f"module {row.name!r} is listed twice or before its parent"
+        if not len(row.forward_by_step_ms) == len(row.backward_by_step_ms) == profile.steps:
+            return f"module {row.name!r} has no time for some steps"
+        seen.add(row.name)
+    if any(not -1 <= frame.parent < index for index, frame in enumerate(profile.stacks)):
+        return "a stack frame comes before its parent"
+    return None
+
+
+def save_profile(profile: ProfileData, path: str) -> None:
+    content = msgspec.json.encode(profile)
+    with storage.write_whole(path) as file:
+        file.write(gzip.compress(content, compresslevel=3, mtime=0) if path.endswith(".gz") else content)

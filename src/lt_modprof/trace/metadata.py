@@ -1,0 +1,67 @@
+"""What our traces say about themselves, under the top-level key `modprof` (docs/formats.md)."""
+
+from collections.abc import Callable
+from urllib.parse import unquote
+
+import msgspec
+from msgspec import Struct
+
+from lt_modprof.errors import InputError
+from lt_modprof.model import Run
+from lt_modprof.trace.names import escape
+
+KEY = "modprof"
+VERSION = 1
+
+
+class ModuleInfo(Struct, frozen=True, array_like=True):
+    name: str
+    type: str
+    parent: str | None
+    signature: str = ""  # equal for modules with equal classes and parameter shapes throughout
+    parameters: int | None = None
+    compiled: bool = False
+
+
+class WorkerLane(Struct, frozen=True):
+    loader: int
+    worker: int
+    spans: tuple[tuple[str, int, int], ...]  # name, start and end in ns since the Unix epoch
+
+
+class Metadata(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    run: Run = Run()
+    step_weights: tuple[float, ...]  # one for each step that ran to its end
+    modules: tuple[ModuleInfo, ...] = ()  # parents before children
+    workers: tuple[WorkerLane, ...] = ()
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def encode(metadata: Metadata) -> str:
+    return msgspec.json.encode(_map_text(msgspec.to_builtins(metadata), escape)).decode()
+
+
+def decode(raw: msgspec.Raw) -> Metadata:
+    check_version("trace format", msgspec.json.decode(raw, type=_Versioned).version, VERSION)
+    return msgspec.convert(_map_text(msgspec.json.decode(raw), unquote), Metadata)
+
+
+def check_version(what: str, found: int, supported: int) -> None:
+    if found > supported:
+        raise InputError(
+            f"its {what} version {found} is newer than this release reads ({supported}); upgrade lt-modprof"
+        )
+
+
+def _map_text(value: object, convert: Callable[[str], str]) -> object:
+    if isinstance(value, str):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        return [_map_text(item, convert) for item in value]
+    if isinstance(value, dict):
+        return {key: _map_text(item, convert) for key, item in value.items()}
+    return value

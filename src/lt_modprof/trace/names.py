@@ -1,0 +1,137 @@
+"""The range names we write, and what each event name in a trace means."""
+
+import re
+from enum import IntEnum
+from urllib.parse import quote, unquote
+
+from lt_modprof.model import ROOT
+
+OUR_PREFIX = "modprof::"
+MODULE_PREFIX = "modprof::module "
+FETCH_RANGE = "modprof::fetch"
+TRANSFER_RANGE = "modprof::transfer"
+BACKWARD_RANGE = "modprof::backward"
+OPTIMIZER_RANGE = "modprof::optimizer"
+STEP_PREFIX = "ProfilerStep#"
+NODE_PREFIX = "autograd::engine::evaluate_function: "
+TORCH_MODULE_PREFIX = "nn.Module: "
+LIGHTNING_MODULE_PREFIX = "[pl][module]"
+LIGHTNING_ACTION_PREFIX = "[pl][profile]"
+
+WORKER_BATCH = "(whole batch)"
+WORKER_ITEMS = "(fetch items)"
+WORKER_COLLATE = "(collate)"
+
+
+class Kind(IntEnum):
+    """Of two host events that cover the same time, the lower kind is the outer one."""
+
+    STEP = 0
+    OPTIMIZER = 1
+    BACKWARD = 2
+    FETCH = 3
+    TRANSFER = 4
+    TRAINER = 5  # a callback or another hook of Lightning's
+    MODULE = 6
+    LIGHTNING_MODULE = 7
+    TORCH_MODULE = 8
+    RANGE = 9  # anyone's record_function
+    COMPILE = 10
+    NODE = 11
+    COMMUNICATION = 12
+    OPERATOR = 13
+    RUNTIME = 14
+    FRAME = 15
+    GPU = 16
+    RECORDING = 17  # the time for which the profiler ran
+    IGNORED = 18
+
+
+_GPU_CATEGORIES = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}
+_RUNTIME_CATEGORIES = {"cuda_runtime", "cuda_driver", "runtime"}
+OPERATOR_CATEGORIES = {"cpu_op", "operator"}
+_KIND_BY_PREFIX: tuple[tuple[str | tuple[str, ...], Kind], ...] = (
+    (NODE_PREFIX, Kind.NODE),
+    (MODULE_PREFIX, Kind.MODULE),
+    (LIGHTNING_MODULE_PREFIX, Kind.LIGHTNING_MODULE),
+    (STEP_PREFIX, Kind.STEP),
+    ((FETCH_RANGE, "enumerate(DataLoader)#"), Kind.FETCH),
+    (TRANSFER_RANGE, Kind.TRANSFER),
+    (BACKWARD_RANGE, Kind.BACKWARD),
+    ((OPTIMIZER_RANGE, "Optimizer.step#", "Optimizer.zero_grad#"), Kind.OPTIMIZER),
+    (("c10d::", "_c10d_functional::", "nccl:", "gloo:", "record_param_comms", "FSDP::"), Kind.COMMUNICATION),
+    (("torch::distributed::reducer", "torch.distributed.ddp.reducer"), Kind.COMMUNICATION),
+)
+_LIGHTNING_ACTIONS = (
+    (re.compile(r"\[Strategy\].*\.training_step$"), Kind.LIGHTNING_MODULE),
+    (re.compile(r"\[Strategy\].*\.backward$"), Kind.BACKWARD),
+    (re.compile(r"\.train_dataloader_next$"), Kind.FETCH),
+    (re.compile(r"\.batch_to_device$"), Kind.TRANSFER),
+    (re.compile(r"\[Callback\]"), Kind.TRAINER),
+)
+_BARE_NODE = re.compile(r"(?!aten::).*(Backward\d*|AccumulateGrad|CopySlices|CopyBackwards)$")
+_COLLECTIVE_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl)", re.IGNORECASE)
+
+
+def escape(text: str) -> str:
+    """Kineto writes text into JSON unescaped, and turns backslashes into slashes."""
+    return quote(text, safe=" !#$&'()*+,/:;<=>?@[]^{|}", errors="replace")
+
+
+def module_range(path: str) -> str:
+    return MODULE_PREFIX + escape(path)
+
+
+def classify(category: str, name: str) -> Kind:
+    category = category.lower()
+    if category in _GPU_CATEGORIES:
+        return Kind.GPU
+    if category in _RUNTIME_CATEGORIES:
+        return Kind.RUNTIME
+    if category == "trace":
+        return Kind.RECORDING
+    if category == "python_function":
+        return Kind.TORCH_MODULE if name.startswith(TORCH_MODULE_PREFIX) else Kind.FRAME
+    if category != "user_annotation" and category not in OPERATOR_CATEGORIES:
+        return Kind.IGNORED
+    for prefixes, kind in _KIND_BY_PREFIX:
+        if name.startswith(prefixes):
+            return kind
+    if name.startswith(LIGHTNING_ACTION_PREFIX):
+        return next((kind for pattern, kind in _LIGHTNING_ACTIONS if pattern.search(name)), Kind.IGNORED)
+    if name.endswith("(dynamo_timed)"):
+        return Kind.COMPILE
+    return Kind.RANGE if category == "user_annotation" else Kind.OPERATOR
+
+
+def module_of(kind: Kind, name: str) -> tuple[str, str]:
+    """The module's name and, where the range tells it, its class."""
+    if kind is Kind.MODULE:
+        return unquote(name.removeprefix(MODULE_PREFIX)), ""
+    if kind is Kind.TORCH_MODULE:
+        torch_label = name.removeprefix(TORCH_MODULE_PREFIX)
+        return torch_label, torch_label.rpartition("_")[0] or torch_label
+    if name.startswith(LIGHTNING_ACTION_PREFIX):
+        return ROOT, "LightningModule"
+    class_path, _, path = name.removeprefix(LIGHTNING_MODULE_PREFIX).partition(": ")
+    return without_wrappers(path), class_path.rpartition(".")[2]
+
+
+WRAPPER_SEGMENTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+
+
+def without_wrappers(path: str) -> str:
+    return ".".join(segment for segment in path.split(".") if segment not in WRAPPER_SEGMENTS)
+
+
+def is_bare_node(name: str) -> bool:
+    """Before torch 1.10, no `evaluate_function` range surrounded a backward node."""
+    return _BARE_NODE.match(name) is not None
+
+
+def is_collective_kernel(name: str) -> bool:
+    return _COLLECTIVE_KERNEL.match(name) is not None
+
+
+def is_compiled_region(name: str) -> bool:
+    return name.startswith("Torch-Compiled Region") or name == "CompiledFunction"
