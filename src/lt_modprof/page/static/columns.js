@@ -1,0 +1,57 @@
+// The columns of the module table. `value` sorts a column, and `cell` draws it.
+
+function matchesSearch(node, query) {
+  return node.label.toLowerCase().includes(query) || node.type.toLowerCase().includes(query);
+}
+
+function numberColumn(key, title, value, format, width = 72) {
+  return { key, title, value, width, kind: "number", cell: (node) => format(value(node)) };
+}
+
+function shareCell(split, whole) {
+  if (!split) return UNMEASURED;
+  const parts = [FORWARD, RECOMPUTE, BACKWARD].map((phase) =>
+    h("i", { class: PHASES[phase], style: { width: percentOf(split[phase], whole) } }),
+  );
+  return [h("span", { class: "meter" }, parts), h("span", { class: "share" }, percent(split[ALL] / whole))];
+}
+
+function reportColumns(store) {
+  const { measure, scope } = store.state;
+  const { nodes } = store.tree;
+  const split = (node) => node.times[measure]?.[scope];
+  const phase = (index, title, width) => numberColumn(`phase${index}`, title, (n) => split(n)?.[index], time, width);
+  const whole = store.measure.busy_ms;
+  const series = (node) => store.trends.get(node.name)?.[scope];
+  return [
+    numberColumn("calls", "Calls", (node) => node.calls, count, 54),
+    phase(FORWARD, "Forward"),
+    phase(BACKWARD, "Backward", 80),
+    nodes.some((node) => split(node)?.[RECOMPUTE]) && phase(RECOMPUTE, "Recompute", 88),
+    { ...phase(ALL, scope === "own" ? "Self" : "Total", 66), key: "main", kind: "number strong" },
+    { title: "Share", width: 112, kind: "bar-cell", cell: (node) => shareCell(split(node), whole) },
+    nodes.some((node) => node.held_bytes) && numberColumn("held", "Memory", (node) => node.held_bytes, bytes, 80),
+    // The trend is on the profile's device only.
+    store.view.trend?.device === store.measure.device && {
+      title: "Trend",
+      width: 64,
+      cell: (node) => series(node) && sparkline(series(node)),
+    },
+  ];
+}
+
+function diffColumns({ state: { scope } }) {
+  const side = (key, title) => numberColumn(key, title, (node) => node.times[key]?.[scope][ALL], time);
+  return [
+    side("before", "Before"),
+    side("after", "After"),
+    { ...numberColumn("main", "Change", (node) => node.change[scope][0], signedTime, 80), kind: "number strong" },
+    numberColumn("percent", "%", (node) => (node.times.after ? node.change[scope][1] : null), signedPercent),
+    { title: "Verdict", width: 124, cell: (node) => verdict(node.change.tones[ALL]) },
+  ];
+}
+
+function moduleColumns(store) {
+  const name = { key: "name", title: "Module", value: (node) => node.label };
+  return [name, ...(store.view.kind === "diff" ? diffColumns(store) : reportColumns(store))].filter(Boolean);
+}

@@ -1,0 +1,133 @@
+// What the chosen module, or phase of the step, consists of.
+
+function factList(facts) {
+  const known = facts.filter(([, text]) => text);
+  return h("dl", {}, known.map(([name, text, title]) => h("div", { title }, h("dt", {}, name), h("dd", {}, text))));
+}
+
+function moduleFacts(node) {
+  const given = (value, format) => value != null && format(value);
+  return factList([
+    ["Calls", given(node.calls, count)],
+    ["Parameters", given(node.parameters, compactFormat.format)],
+    ["Kernels", given(node.kernels, count)],
+    ["GPU idle", given(node.gpu_idle_ms, ms), "The GPU had nothing to do while the host was in this module"],
+    ["Allocated", given(node.allocated_bytes, bytes), "During forward, children included"],
+    ["Still held", given(node.held_bytes, bytes), "Allocated during forward and alive when it returned"],
+    ["Counted work", node.flops && flops(node.flops), "Partial: its own operators with a known formula"],
+    ["Rate", node.flops_per_second && `${flops(node.flops_per_second)}/s`],
+    ["Slowest rank", given(node.slowest_rank, (rank) => `${rank} (${ms(node.slowest_rank_ms)})`)],
+  ]);
+}
+
+/** `lines` holds [title, split]. */
+function passTable(corner, lines) {
+  const passes = [FORWARD, BACKWARD, ...(lines.some(([, split]) => split?.[RECOMPUTE]) ? [RECOMPUTE] : [])];
+  const titles = [...passes.map((phase) => [swatch(PHASES[phase]), PHASES[phase]]), "together"];
+  const rows = lines.map(([title, split]) => [title, ...[...passes, ALL].map((phase) => time(split?.[phase]))]);
+  return table([[corner], ...titles.map((title) => [title, "number"])], rows);
+}
+
+function workTables(store, work) {
+  const { texts } = store.view;
+  const { device } = store.measure;
+  const onGpu = device === "GPU";
+  const lines = work.operators
+    .map(([name, phase, explanation, shapes, source, calls, cpu, cuda]) => ({
+      texts: [name, phase, explanation, shapes, source].map((index) => texts[index]),
+      calls,
+      cost: onGpu ? cuda : cpu,
+    }))
+    .sort((a, b) => b.cost - a.cost);
+  const rows = lines.map(({ texts: [name, phase, explanation, shapes, source], calls, cost }) => [
+    [
+      h("div", { class: "operator" }, h("code", {}, name), h("span", { class: "phase" }, swatch(phase), phase)),
+      explanation && h("div", { class: "aside" }, explanation),
+      shapes && h("div", { class: "aside" }, "shapes ", h("code", {}, shapes)),
+      source && h("div", { class: "aside" }, "at ", h("code", {}, source)),
+    ],
+    count(calls),
+    time(cost),
+  ]);
+  if (work.rest) rows.push([h("span", { class: "muted" }, `${count(work.rest[0])} more`), "", time(work.rest[onGpu ? 2 : 1])]);
+  const parts = (title, unit, entries) =>
+    entries &&
+    table(
+      [[title], ["Calls", "number"], [unit, "number"]],
+      entries.map(([name, calls, cost]) => [
+        h("code", { class: "clipped", title: texts[name] }, texts[name]),
+        count(calls),
+        time(cost),
+      ]),
+    );
+  return [
+    table([["Operator"], ["Calls", "number"], [`${device} ms`, "number strong"]], rows),
+    parts("Costliest kernels", "GPU ms", work.kernels),
+    !onGpu && parts("Costliest inner operators", "CPU ms", work.inner),
+  ];
+}
+
+function moduleDetails(store, node) {
+  const { view, state, measure } = store;
+  const times = node.times[state.measure];
+  const nested = node.children.length > 0;
+  const lines = nested ? [["With children", times?.total], ["Self", times?.own]] : [["Self", times?.own]];
+  const work = view.work[state.scope === "own" ? node.own_work : node.total_work];
+  const series = store.trends.get(node.name)?.[state.scope];
+  const scope = nested ? (state.scope === "own" ? ", without children" : ", with children") : "";
+  return [
+    passTable(`${measure.device} ms`, lines),
+    moduleFacts(node),
+    h("h3", {}, `What it runs${scope}`),
+    work ? workTables(store, work) : h("p", { class: "muted" }, "No operators were recorded."),
+    series && [h("h3", {}, `Trend in ${view.trend.device} ms${scope}`), lineChart(view.trend, series)],
+  ];
+}
+
+function changeDetails(store, node) {
+  const { change, times } = node;
+  const sides = (scope, suffix) => ["Before", "After"].map((side) => [side + suffix, times[side.toLowerCase()]?.[scope]]);
+  const lines = node.children.length ? [...sides("total", ", with children"), ...sides("own", ", self")] : sides("own", "");
+  const delta = ([by, share]) => `${signedTime(by)} ms ${signedPercent(share)}`;
+  const rows = change.operators.map(([name, phase, before, after, [by]]) => [
+    h("div", { class: "operator" }, h("code", {}, name), h("span", { class: "phase" }, swatch(phase), phase)),
+    time(before),
+    time(after),
+    signedTime(by),
+  ]);
+  return [
+    factList([
+      ["Verdict", verdict(change.tones[ALL])],
+      ["Self", delta(change.own)],
+      ["With children", node.children.length && delta(change.total)],
+    ]),
+    passTable(`${store.measure.device} ms`, lines),
+    rows.length && [
+      h("h3", {}, "Its own operators that changed most"),
+      table([["Operator"], ["Before", "number"], ["After", "number"], ["Change", "number strong"]], rows),
+    ],
+  ];
+}
+
+function detailsCard(store) {
+  const { view, state } = store;
+  const element = h("section", { class: "card details", "aria-label": "Details", tabindex: 0, "data-focus": "details" });
+  store.watch(["module", "phase", "measure", "grouping", "scope"], () => {
+    const node = store.chosen;
+    if (node) {
+      const kind = [node.type, node.instances > 1 && `${node.instances} instances, summed`, node.compiled && "compiled"];
+      const header = h("header", {}, h("h2", {}, node.label), h("span", { class: "muted" }, kind.filter(Boolean).join(" · ")));
+      put(element, header, view.kind === "diff" ? changeDetails(store, node) : moduleDetails(store, node));
+    } else {
+      const work = view.work[view.phase_work[state.phase ?? "step"]];
+      const header = h("header", {}, h("h2", {}, state.phase ? `Operators: ${state.phase}` : "Operators of the step"));
+      put(element, header, work ? workTables(store, work) : h("p", { class: "muted" }, "No operators were recorded."));
+    }
+    element.scrollTop = 0;
+  });
+  store.showDetails = () => {
+    element.scrollIntoView({ block: "nearest" });
+    element.focus({ preventScroll: true });
+  };
+  return element;
+}

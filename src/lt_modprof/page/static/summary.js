@@ -1,0 +1,98 @@
+// The top of the page: where the step goes, and what to do about it.
+
+const FINDINGS_SHOWN = 3;
+
+/** `scale` is the time that fills the whole width, so that several bars can be compared. */
+function stepBar(bar, scale = bar.total_ms) {
+  const parts = bar.segments.filter((part) => part.ms > 0);
+  const describe = (part) => `${part.label} ${ms(part.ms)}`;
+  const segments = parts.map((part) =>
+    h(
+      "div",
+      { class: `segment ${part.key}`, title: `${describe(part)}. ${part.hint}.`, style: { flexGrow: 100 * part.share } },
+      h("span", {}, part.label),
+    ),
+  );
+  const style = { width: percentOf(bar.total_ms, scale) };
+  return h("div", { class: "bar", role: "img", "aria-label": parts.map(describe).join(", "), style }, segments);
+}
+
+function legendEntry(store, part) {
+  const content = [
+    h("span", { class: "name" }, swatch(part.key), part.label),
+    h("span", { class: "value" }, ms(part.ms)),
+    h("span", { class: "muted" }, percent(part.share)),
+  ];
+  const attributes = { class: part.ms ? "entry" : "entry empty", title: part.hint, "data-part": part.key };
+  if (!(part.key in store.view.phase_work)) return h("div", attributes, content);
+  const onclick = () => {
+    store.set({ phase: part.key });
+    store.showDetails();
+  };
+  return h("button", { ...attributes, title: `${part.hint}. Show its operators.`, onclick }, content);
+}
+
+function stepCard(store) {
+  const body = h("div");
+  store.watch(["measure"], () => {
+    const { bar, device, remarks, wall_ms } = store.measure;
+    put(
+      body,
+      h("p", { class: "headline" }, h("strong", {}, ms(wall_ms)), ` a step, as the ${device} spends it`),
+      stepBar(bar),
+      h("div", { class: "legend" }, bar.segments.map((part) => legendEntry(store, part))),
+      remarks.length && h("p", { class: "remark" }, remarks.join(" ")),
+    );
+  });
+  return card("step", "Where the step goes", null, body);
+}
+
+function stepChangeCard({ view }) {
+  const sides = [...view.measures].reverse();
+  const scale = Math.max(...sides.map((side) => side.bar.total_ms));
+  const bars = sides.map((side) => [
+    h("span", { class: "muted" }, side.label),
+    h("div", {}, stepBar(side.bar, scale)),
+    h("strong", {}, ms(side.wall_ms)),
+  ]);
+  const rows = view.step_changes.map(({ label, before_ms, after_ms, change, tone }) => [
+    label,
+    time(before_ms),
+    time(after_ms),
+    signedTime(change[0]),
+    signedPercent(change[1]),
+    verdict(tone),
+  ]);
+  const columns = [["Median, ms"], ...["Before", "After", "Change", "%"].map((title) => [title, "number"]), ["Verdict"]];
+  const title = `The step, as the ${sides[0].device} spends it`;
+  return card("step", title, null, h("div", { class: "bar-pair" }, bars), table(columns, rows));
+}
+
+function adviceItem(store, { title, cost_ms, message, module }) {
+  const cost = store.view.kind === "diff" ? `${signedTime(cost_ms)} ms` : ms(cost_ms);
+  const link = store.knows(module) && moduleLink(store, module);
+  return h(
+    "li",
+    {},
+    h("div", { class: "advice-head" }, h("strong", {}, cost), h("span", { class: "tag" }, title), link),
+    h("p", {}, message),
+  );
+}
+
+function noAdvice(store) {
+  const { kind, first_choice } = store.view;
+  if (kind === "diff") return h("p", { class: "calm" }, "No significant slowdown.");
+  const start = store.knows(first_choice) && [" The most self time is in ", moduleLink(store, first_choice), "."];
+  return h("p", { class: "calm" }, "No known problem was found.", start);
+}
+
+function adviceCard(store) {
+  const { advice, kind } = store.view;
+  const list = (entries) => h("ol", {}, entries.map((entry) => adviceItem(store, entry)));
+  const rest = advice.slice(FINDINGS_SHOWN);
+  // A comparison of large models can hold thousands, so the rest is built when it is asked for.
+  const more = h("details", {}, h("summary", {}, `${count(rest.length)} more`));
+  more.addEventListener("toggle", () => more.append(list(rest)), { once: true });
+  const content = advice.length ? [list(advice.slice(0, FINDINGS_SHOWN)), rest.length && more] : noAdvice(store);
+  return card("advice", kind === "diff" ? "What got slower" : "What to do", null, content);
+}

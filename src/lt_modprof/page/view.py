@@ -1,0 +1,174 @@
+"""What the page draws. Python fills these in; the scripts only lay them out, sort and filter.
+
+Times are in ms per step. A *measure* is one set of times for the same modules: "cuda" or "cpu" in a
+report, "after" or "before" in a comparison.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Tone = Literal["same", "slower", "faster", "holds-slower", "holds-faster", "added", "removed"]
+
+
+def short(ms: float) -> float:
+    """Five digits are more than the page shows, and keep a large model's file small."""
+    return float(f"{ms:.5g}")
+
+
+class Split(Struct, frozen=True, array_like=True):
+    forward: float
+    backward: float
+    recompute: float
+    all: float
+
+    @classmethod
+    def of(cls, forward: float, backward: float, recompute: float) -> "Split":
+        return cls(short(forward), short(backward), short(recompute), short(forward + backward + recompute))
+
+
+class NodeTimes(Struct, frozen=True):
+    own: Split
+    total: Split
+    # Self times summed down the tree. Totals follow calls, so with shared modules they would not nest.
+    area: Split
+
+
+class Delta(Struct, frozen=True, array_like=True):
+    ms: float
+    percent: float | None
+
+
+class NodeChange(Struct, frozen=True, kw_only=True):
+    own: Delta
+    total: Delta
+    # By forward, backward, recompute and all together, as in `Split`.
+    areas: tuple[Delta, ...]
+    tones: tuple[Tone, ...]
+    operators: tuple[tuple[str, str, float, float, Delta], ...] = ()  # name, phase, before, after, change
+
+
+class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str | None  # None for the node that joins several top-level modules
+    label: str
+    leaf: str  # the label without its parent's
+    type: str
+    parent: int  # an earlier node, or -1
+    times: dict[str, NodeTimes]
+    group: str | None = None
+    instances: int = 1
+    calls: float | None = None
+    compiled: bool = False
+    parameters: int | None = None
+    kernels: float | None = None
+    gpu_idle_ms: float | None = None
+    allocated_bytes: float | None = None
+    held_bytes: float | None = None
+    flops: float | None = None
+    flops_per_second: float | None = None
+    slowest_rank: int | None = None
+    slowest_rank_ms: float | None = None
+    # Indexes into `View.work`.
+    own_work: int | None = None
+    total_work: int | None = None
+    change: NodeChange | None = None
+
+
+class OperatorLine(Struct, frozen=True, array_like=True):
+    """Its texts are indexes into `View.texts`: a model repeats the same long names thousands of times."""
+
+    name: int
+    phase: int
+    explanation: int
+    shapes: int
+    source: int
+    calls: float
+    cpu_ms: float
+    cuda_ms: float | None
+
+
+class Work(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The costliest operators of a module or a phase, and what they ran."""
+
+    operators: list[OperatorLine]
+    rest: tuple[int, float, float | None] | None = None  # how many are left out, their CPU and GPU time
+    kernels: tuple[tuple[int, float, float], ...] = ()  # text, calls, ms
+    inner: tuple[tuple[int, float, float], ...] = ()
+
+
+class Segment(Struct, frozen=True):
+    key: str
+    label: str
+    ms: float | None
+    share: float | None
+    hint: str
+
+
+class Bar(Struct, frozen=True):
+    total_ms: float
+    segments: list[Segment]
+
+
+class Measure(Struct, frozen=True, kw_only=True):
+    key: str
+    label: str
+    device: str  # "GPU" or "CPU"
+    wall_ms: float
+    busy_ms: float  # what a module's share is a share of
+    bar: Bar
+    remarks: list[str]
+
+
+class Advice(Struct, frozen=True, kw_only=True):
+    title: str
+    cost_ms: float
+    message: str
+    module: str | None = None
+
+
+class RankLine(Struct, frozen=True, kw_only=True):
+    rank: int
+    wall_ms: float
+    bars: dict[str, Bar]
+    exposed_communication_ms: float
+    data_wait_ms: float | None
+    slow_module: str | None
+    slow_module_extra_ms: float
+
+
+class Trend(Struct, frozen=True, kw_only=True):
+    device: str
+    windows: list[str]
+    current: int | None
+    wall_ms: list[float | None]
+    # Name, self times, and times with children where those differ.
+    modules: list[tuple[str, list[float | None], list[float | None] | None]]
+    featured: list[str]
+
+
+class StepChange(Struct, frozen=True):
+    label: str
+    before_ms: float
+    after_ms: float
+    change: Delta
+    tone: Tone
+
+
+class View(Struct, frozen=True, kw_only=True):
+    kind: Literal["report", "diff"]
+    title: str
+    subtitles: list[str]
+    notes: list[str]
+    measures: list[Measure]
+    advice: list[Advice]
+    folded: list[Node]
+    instances: list[Node] | None  # None when folding changes nothing
+    first_choice: str | None
+    texts: list[str] = []
+    work: list[Work] = []
+    phase_work: dict[str, int] = {}
+    loaders: list[tuple[str, str, float, float]] = []  # where, name, calls, ms per batch
+    ranks: list[RankLine] = []
+    memory_peak: str | None = None
+    trend: Trend | None = None
+    step_changes: list[StepChange] = []

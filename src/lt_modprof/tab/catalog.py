@@ -1,0 +1,134 @@
+"""The windows in TensorBoard's log folders. A request can name only what is listed here, never a path."""
+
+import hashlib
+import os
+import threading
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lt_modprof.trace import layout, storage
+from lt_modprof.trace.layout import Recording, Window
+
+# Walking a large or remote folder is slow, and every open tab polls.
+_MIN_SECONDS_BETWEEN_SCANS = 1.0
+_REST_PER_SECOND_OF_SCAN = 10
+# `find_windows` falls back to any JSON file, and in a log folder those are configurations.
+_SUFFIXES = (layout.TRACE_SUFFIX, layout.RAW_TRACE_SUFFIX, layout.PROFILE_SUFFIX, ".modprof.json")
+
+
+@dataclass(frozen=True)
+class Root:
+    """A folder that TensorBoard was started on."""
+
+    name: str
+    folder: str
+
+    def holds(self, path: str) -> bool:
+        """Whether the path is a plain file that is inside the folder once links are resolved."""
+        if storage.is_remote(self.folder):
+            return ".." not in path.removeprefix(self.folder).split("/")
+        real = os.path.realpath(path)
+        return real.startswith(os.path.join(os.path.realpath(self.folder), "")) and os.path.isfile(real)
+
+    def confine(self, window: Window) -> Window:
+        def allowed(path: str | None) -> str | None:
+            return path if path and path.endswith(_SUFFIXES) and self.holds(path) else None
+
+        kept = (replace(r, trace=allowed(r.trace), profile=allowed(r.profile)) for r in window.recordings)
+        return replace(window, recordings=tuple(recording for recording in kept if recording.path))
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    root: Root
+    windows: dict[str, Window]  # by id, oldest first
+    revision: str  # changes when a window is added, pruned or rewritten
+
+
+def roots(logdir: str | None, logdir_spec: str | None) -> list[Root]:
+    if logdir:
+        return [Root("", _normal(logdir))]
+    found = []
+    for entry in filter(None, (logdir_spec or "").split(",")):
+        name, colon, folder = entry.partition(":")
+        is_named = colon and not folder.startswith("//") and not os.path.isabs(entry)
+        found.append(Root(name, _normal(folder)) if is_named else Root(entry, _normal(entry)))
+    return found
+
+
+def _normal(folder: str) -> str:
+    if storage.is_remote(folder):
+        scheme, _, path = folder.partition("://")
+        if scheme not in ("file", "local"):  # those two have links, which only a local path can resolve
+            return folder.rstrip("/")
+        folder = path
+    return os.path.abspath(os.path.expanduser(folder))
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def fingerprint(window: Window) -> str:
+    """A saved profile is rewritten at the end of its epoch, so its name does not identify its content."""
+    return digest(*((recording.path, _stat(recording)) for recording in window.recordings))
+
+
+def _stat(recording: Recording) -> Any:
+    try:
+        if storage.is_remote(recording.path):
+            import fsspec
+
+            filesystem, inner = fsspec.core.url_to_fs(recording.path)
+            return filesystem.ukey(inner)
+        status = os.stat(recording.path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+class Catalog:
+    def __init__(self, folders: list[Root]) -> None:
+        self._roots = folders
+        self._lock = threading.Lock()
+        self._runs: dict[str, Run] = {}
+        self._fresh_until = float("-inf")
+
+    def runs(self) -> dict[str, Run]:
+        """By id. The run with the newest window comes first."""
+        with self._lock:
+            start = time.monotonic()
+            if start >= self._fresh_until:
+                found = [run for root in self._roots for run in _scan(root)]
+                found.sort(key=lambda run: -next(reversed(run.windows.values())).recordings[0].stamp)
+                self._runs = {digest(run.root.folder, run.name): run for run in found}
+                end = time.monotonic()
+                rest = max(_MIN_SECONDS_BETWEEN_SCANS, _REST_PER_SECOND_OF_SCAN * (end - start))
+                self._fresh_until = end + rest
+            return self._runs
+
+    def find(self, window_id: str) -> tuple[Run, Window] | None:
+        for run in self.runs().values():
+            if window_id in run.windows:
+                # A file may have been replaced by a link since the scan.
+                window = run.root.confine(run.windows[window_id])
+                return (run, window) if window.recordings else None
+        return None
+
+
+def _scan(root: Root) -> list[Run]:
+    by_folder: dict[str, dict[str, Window]] = {}
+    for window in map(root.confine, layout.find_windows(root.folder)):
+        if window.recordings:
+            by_folder.setdefault(window.run_folder, {})[digest(window.run_folder, window.name)] = window
+    runs = []
+    for folder, windows in by_folder.items():
+        below = folder.removeprefix(root.folder).strip("/" + os.sep)
+        name = "/".join(filter(None, (root.name, below))) or "."
+        ordered = list(windows.values())
+        # Only recent windows are still being written to.
+        revision = digest(ordered, *map(fingerprint, ordered[-2:]))
+        runs.append(Run(name, root, windows, revision))
+    return runs
