@@ -117,7 +117,8 @@ def module_of(kind: Kind, name: str) -> tuple[str, str]:
     return without_wrappers(path), class_path.rpartition(".")[2]
 
 
-WRAPPER_SEGMENTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+COMPILED_SEGMENT = "_orig_mod"
+WRAPPER_SEGMENTS = {COMPILED_SEGMENT, "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
 
 
 def without_wrappers(path: str) -> str:

@@ -22,6 +22,16 @@ def join(folder: str, name: str) -> str:
     return f"{folder.removesuffix('/')}/{name}" if is_remote(folder) else os.path.join(folder, name)
 
 
+def absolute(path: str) -> str:
+    """The same place, also after the working directory has changed."""
+    return path if is_remote(path) else os.path.abspath(path)
+
+
+def shortest(path: str) -> str:
+    """For showing: relative to the working directory, if it lies below it."""
+    return path.removeprefix(os.getcwd() + os.sep)
+
+
 def is_folder(path: str) -> bool:
     if not is_remote(path):
         return os.path.isdir(path)

@@ -1,0 +1,112 @@
+"""Every private name of torch's that we use, each with what happens where it is missing."""
+
+import gc
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+
+from lt_modprof.capture.patches import Patches
+
+CALL_OVERRIDE = "_compiled_call_impl"
+_STEP_COUNTER = "ProfilerStep"
+
+
+def range_class() -> Callable[[str], Any]:
+    """The fast class costs a tenth of `record_function`, and is no operator for dispatch modes to see."""
+    fast = getattr(getattr(torch._C, "_profiler", None), "_RecordFunctionFast", None)
+    return fast or torch.profiler.record_function
+
+
+def overridable_call(module: nn.Module) -> Callable[..., Any] | None:
+    """What calling the module runs, if setting CALL_OVERRIDE replaces that. Else hooks have to do."""
+    if not hasattr(nn.Module, CALL_OVERRIDE):
+        return None
+    return vars(module).get(CALL_OVERRIDE) or getattr(module, "_call_impl", None)
+
+
+def compiled_in_place(module: nn.Module) -> bool:
+    """By `module.compile()`, or by Lightning for a compiled LightningModule."""
+    return vars(module).get(CALL_OVERRIDE) is not None or vars(module).get("_compiler_ctx") is not None
+
+
+def hide_from_dynamo(code: CodeType) -> None:
+    """After a graph break, dynamo would compile our function as a frame of its own."""
+    skip = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None)
+    if skip is not None:
+        skip(code)
+
+
+def _step_counters() -> dict[str, int] | None:
+    return getattr(getattr(torch.autograd.profiler, "KinetoStepTracker", None), "_step_dict", None)
+
+
+def new_profiler(**options: Any) -> torch.profiler.profile:
+    """A profiler that leaves no mark for `another_profiler_is_open` to follow up."""
+    counters = _step_counters()
+    had_counter = counters is None or _STEP_COUNTER in counters
+    profiler = torch.profiler.profile(**options)
+    if counters is not None and not had_counter:
+        counters.pop(_STEP_COUNTER, None)
+    return profiler
+
+
+def another_profiler_is_open() -> bool:
+    """Two at once crash the process, even while one of them is only warming up."""
+    if getattr(torch.autograd, "_profiler_enabled", bool)():
+        return True
+    counters = _step_counters()
+    if counters is not None and _STEP_COUNTER not in counters:
+        return False  # no torch.profiler.profile is alive, so spare the search
+    kind = torch.autograd.profiler.profile
+    return any(
+        type(each) is kind and getattr(each, "entered", False) and getattr(each, "kineto_results", None) is None
+        for each in gc.get_referrers(kind)
+    )
+
+
+def before_another_profiler(patches: Patches, give_way: Callable[[], None]) -> None:
+    """Have `give_way` called just before anyone else opens a profiler."""
+    owner: type = torch.autograd.profiler.profile
+    name = "_prepare_trace"
+    if name not in vars(owner):
+        owner, name = torch.profiler.profile, "start"
+    original = getattr(owner, name)
+
+    def open_profiler(*args: Any, **kwargs: Any) -> Any:
+        give_way()
+        return original(*args, **kwargs)
+
+    patches.set(owner, name, open_profiler)
+
+
+def stop_recording_in_this_process() -> None:
+    """For a forked child, which inherits the profiler and would collect events without end."""
+    with suppress(AttributeError):
+        torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
+    sys.setprofile(None)
+
+
+def loader_iterator_class() -> type | None:
+    """Without it, `profile()` knows the data wait of the window only."""
+    return getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
+
+
+def on_new_fetcher(adapt: Callable[[Any], None]) -> None:
+    """In a DataLoader worker: pass on each object that fetches batches. Without it, workers go unreported."""
+    kinds: Any = getattr(torch.utils.data, "_DatasetKind", None)
+    create = getattr(kinds, "create_fetcher", None)
+    if create is None:
+        return
+
+    def create_fetcher(*args: Any, **kwargs: Any) -> Any:
+        fetcher = create(*args, **kwargs)
+        if hasattr(fetcher, "fetch") and hasattr(fetcher, "collate_fn"):
+            adapt(fetcher)
+        return fetcher
+
+    kinds.create_fetcher = staticmethod(create_fetcher)

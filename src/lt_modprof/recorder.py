@@ -1,0 +1,272 @@
+"""The life of a window, for the callback and for `profile()` alike.
+
+Where a window lies depends only on the calls made here, never on what failed or which rank this is.
+So all ranks agree on when there is a result to exchange.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+from msgspec.structs import replace
+
+from lt_modprof.analysis.findings import with_findings
+from lt_modprof.analysis.findings.incomplete_trace import NO_KERNELS
+from lt_modprof.arguments import RecordingOptions
+from lt_modprof.capture.clock import StepClock
+from lt_modprof.capture.distributed import rank_and_world_size
+from lt_modprof.capture.loaders import WorkerTap
+from lt_modprof.capture.module_tree import describe_batch
+from lt_modprof.capture.schedule import Outlook, Plan, plan_window, step_weights
+from lt_modprof.capture.window import ProfilerBusy, Subject, Window
+from lt_modprof.delivery import Delivery
+from lt_modprof.errors import describe, warn, warn_on_failure
+from lt_modprof.model import ProfileData, Run
+from lt_modprof.outputs.notes import COLD
+from lt_modprof.trace.names import FETCH_RANGE
+
+_FAILURES_BEFORE_GIVING_UP = 3
+_DELIVERIES_AT_ONCE = 2
+PATIENCE_AFTER_EXCEPTION_S = 5.0
+
+
+class Recorder:
+    def __init__(
+        self, subject: Subject, options: RecordingOptions, dirpath: str, workers: WorkerTap | None, step: int = 0
+    ) -> None:
+        self.clock = StepClock()
+        self.step_number = step  # of the batch that runs now or next
+        self.epoch: int | None = None
+        self.plan: Plan | None = None
+        self.flowing = False  # batches follow one another, with no validation or epoch end between
+        self.has_result = False  # a window has ended, and `collect` has not been called since
+        self.plan_was_cut = False  # batches ran out before a window's first recorded step
+        self.dirpath = dirpath
+        self._subject = subject
+        self._options = options
+        self._workers = workers
+        self._first_step = step
+        self._rank, self._world_size = rank_and_world_size()
+        self._records_here = options.ranks is None or self._rank in options.ranks
+        self._window: Window | None = None
+        self._filling: Delivery | None = None  # of the open window
+        self._result: Delivery | None = None  # of the window that ended last
+        self._deliveries: list[Delivery] = []
+        self._failures = 0
+        self._fetch_range: object = None
+        self._result_own_ms = 0.0
+        self._result_steps_ms: list[float] = []
+        self._start_counting(Outlook())
+
+    def schedule(self, outlook: Outlook, wait: int | None = None) -> None:
+        options = self._options
+        wanted = Plan(options.wait if wait is None else wait, options.warmup, options.active)
+        self.follow(plan_window(wanted, outlook), outlook)
+
+    def follow(self, plan: Plan, outlook: Outlook) -> None:
+        self._discard_window()
+        self.plan = plan
+        self._start_counting(outlook)
+        if self.flowing:
+            self._begin_step()
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether the batch that runs now is one of the plan's active ones."""
+        return self.plan is not None and self._position >= self.plan.first_active
+
+    def resume(self) -> None:
+        self.flowing = True
+        self.clock.begin()
+        if self.plan is not None:
+            self._begin_step()
+
+    def begin_fetch(self) -> None:
+        self.clock.begin_fetch()
+        if self._window is not None and self._window.ranges is not None:
+            self._fetch_range = self._window.ranges.begin(FETCH_RANGE)
+
+    def end_fetch(self) -> None:
+        self.clock.end_fetch()
+        if self._window is not None and self._window.ranges is not None:
+            self._window.ranges.end(self._fetch_range)
+
+    def note_batch(self, batch: object) -> None:
+        if self._window is not None and self._batch_shape is None:
+            with warn_on_failure("read the batch's shape"):
+                self._batch_shape = describe_batch(batch)
+
+    def step(self, pausing: bool = False) -> None:
+        """A batch has ended. With `pausing`, something other than a batch comes next."""
+        plan = self.plan
+        profiled = plan is not None and self._position >= plan.wait
+        elapsed_ms = self.clock.lap(profiled)
+        self.step_number += 1
+        if plan is not None:
+            if profiled:
+                self._profiled_ms.append(elapsed_ms)
+            if self.is_recording and self.flowing:
+                self._stepped.append(self._outlook.steps_optimizer(self._position))
+                if self._window is not None:
+                    self._window.end_step()
+            self._position += 1
+            if self._position == plan.length:
+                self._finish()
+            elif not pausing:
+                self._begin_step()
+        if pausing:
+            self.pause()
+
+    def pause(self) -> None:
+        """Nothing but training may be recorded: end the window early, or put it off."""
+        self.flowing = False
+        if self.plan is not None and any(self._stepped):
+            self._finish()
+        else:  # it holds no optimizer step yet, so record the rest of the plan afterwards
+            self._discard_window()
+            self._stepped = []
+
+    def end_window(self) -> None:
+        """No more batches will come for this plan. Keep whatever whole steps it has."""
+        if self.plan is not None and self._stepped:
+            self._finish()
+        self._discard_window()
+        self.plan_was_cut |= self.plan is not None
+        self.plan = None
+
+    @property
+    def result_is_ready(self) -> bool:
+        return self._result is None or self._result.answered
+
+    def collect(self) -> ProfileData | None:
+        """This rank's profile of the window that ended last. Waits for the helper, for a bounded time."""
+        self.has_result = False
+        if self._result is None:
+            return None
+        with self.holding_up():
+            profile = self._result.profile()
+        if profile is None:
+            self._count_failure()
+            return None
+        self._failures = 0
+        if profile.run.gpu_in_use and profile.device != "cuda":
+            warn(NO_KERNELS)
+        if profile.run.cold:
+            warn(f"{COLD} More batches, or a larger wait, would avoid that.")
+        return profile
+
+    @contextmanager
+    def holding_up(self) -> Iterator[None]:
+        """Count the time towards the last window's overhead."""
+        began = perf_counter()
+        yield
+        self._result_own_ms += (perf_counter() - began) * 1e3
+
+    def overhead_ms(self) -> float:
+        """Our own calls, and how much longer the profiled steps took than the others."""
+        clock = self.clock.summary()
+        stretch = sum(self._result_steps_ms) - len(self._result_steps_ms) * clock.wall_ms if clock else 0.0
+        return self._result_own_ms + max(stretch, 0.0)
+
+    def complete(self, profile: ProfileData) -> ProfileData:
+        """Add what only the steps around the window could tell, to the saved profile too."""
+        profile = with_findings(replace(profile, clock=self.clock.summary(), overhead_ms=self.overhead_ms()))
+        if self._result is not None:
+            self._result.save_again(profile)
+        return profile
+
+    def close(self, patience_s: float | None = None) -> None:
+        self.plan = None
+        self.flowing = False
+        self._discard_window()
+        while self._deliveries:
+            with warn_on_failure("finish writing a window"):
+                self._deliveries.pop(0).close(patience_s)
+
+    def _start_counting(self, outlook: Outlook) -> None:
+        self._outlook = outlook
+        self._position = 0
+        self._stepped: list[bool] = []  # for each recorded batch, whether it ran the optimizer
+        self._skipping = not self._records_here
+        self._batch_shape: str | None = None
+        self._own_ms = 0.0
+        self._profiled_ms: list[float] = []
+
+    def _begin_step(self) -> None:
+        if self.plan is None or self._position < self.plan.wait or self._skipping:
+            return
+        with self._own_work():
+            if self._window is None:
+                self._make_room()
+                self._window = Window(self._subject, self._options, self._give_way)
+                self._filling = Delivery(self.dirpath, self._options.keep_last)
+            if self.is_recording:
+                self._window.begin_step(self.step_number)
+
+    def _finish(self) -> None:
+        self.plan, self.has_result, self._result = None, True, None
+        window, delivery = self._window, self._filling
+        if window is not None and delivery is not None:
+            with self._own_work():
+                run = window.describe(self._describe_run())
+                lanes = self._workers.lanes(window.began_ns) if self._workers else []
+                window.export(delivery.raw_trace, run, step_weights(self._stepped, self._outlook.cycle), lanes)
+                window = self._window = None  # frees torch's events, at a cost that is ours
+                delivery.send(run)
+                self._result, self._filling = delivery, None
+                self._deliveries.append(delivery)
+        self._result_own_ms, self._result_steps_ms = self._own_ms, self._profiled_ms
+
+    def _describe_run(self) -> Run:
+        first, cycle, ranks = self.step_number - len(self._stepped), self._outlook.cycle, self._options.ranks
+        if cycle > 1 and len(set(self._stepped)) == 1:
+            warn(
+                f"the optimizer runs once in {cycle} batches, but the window could hold only batches "
+                f"{'with' if self._stepped[0] else 'without'} it, so its cost is not spread over them."
+            )
+        return Run(
+            epoch=self.epoch,
+            step=first,
+            rank=self._rank,
+            world_size=self._world_size,
+            expected_ranks=ranks and tuple(rank for rank in ranks if rank < self._world_size),
+            batch_shape=self._batch_shape,
+            cold=first == self._first_step,
+        )
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """Timed as overhead and kept off the step clock. A failure costs this window only."""
+        began = perf_counter()
+        try:
+            yield
+        except Exception as error:
+            self._skip(error)
+        self._own_ms += (perf_counter() - began) * 1e3
+        self.clock.begin()
+
+    def _give_way(self) -> None:
+        self._skip(ProfilerBusy())
+
+    def _skip(self, error: Exception) -> None:
+        self._skipping = True
+        self._discard_window()
+        warn(f"skipped a window ({describe(error)}). Training goes on.")
+        if not isinstance(error, ProfilerBusy):
+            self._count_failure()
+
+    def _count_failure(self) -> None:
+        self._failures += 1
+        if self._failures == _FAILURES_BEFORE_GIVING_UP:
+            self._records_here = False
+            warn(f"{self._failures} windows in a row failed, so this process records no more of them.")
+
+    def _discard_window(self) -> None:
+        window, delivery, self._window, self._filling = self._window, self._filling, None, None
+        for part in filter(None, (window, delivery)):
+            with warn_on_failure("close the profiler"):
+                part.close()
+
+    def _make_room(self) -> None:
+        while self._deliveries and (self._deliveries[0].finished or len(self._deliveries) >= _DELIVERIES_AT_ONCE):
+            self._deliveries.pop(0).close()

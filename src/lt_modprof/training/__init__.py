@@ -1,0 +1,1 @@
+"""What the callback does during a fit. It drives the Trainer without importing Lightning."""

@@ -1,0 +1,233 @@
+"""One call of `Trainer.fit`: when windows open, and when their results are exchanged and published.
+
+Nothing that leads to a collective may depend on a rank's own luck or speed.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lt_modprof.arguments import RecordingOptions
+from lt_modprof.capture.clock import RECENT_STEPS
+from lt_modprof.capture.distributed import gather
+from lt_modprof.capture.schedule import Outlook, Plan
+from lt_modprof.errors import warn, warn_on_failure
+from lt_modprof.model import Clock, ProfileData
+from lt_modprof.recorder import Recorder
+from lt_modprof.training import exchange, slowdown, trainer_internals
+from lt_modprof.training.monitor import Monitor
+from lt_modprof.training.publisher import Publisher
+from lt_modprof.training.slowdown import SlowdownWatch
+
+
+class Fit:
+    def __init__(
+        self,
+        trainer: Any,
+        recorder: Recorder,
+        monitor: Monitor,
+        options: RecordingOptions,
+        every_n_epochs: int,
+        profile_slowdowns: bool,
+        keep: Callable[[ProfileData], None],
+    ) -> None:
+        self.recorder = recorder
+        self.has_profile = False
+        self._trainer = trainer
+        self._monitor = monitor
+        self._period = options.every_n_train_steps
+        self._every_n_epochs = every_n_epochs
+        self._keep = keep
+        self._publisher = Publisher(trainer)
+        self._watch = SlowdownWatch() if profile_slowdowns else None
+        self._in_epoch = False
+        self._index = 0  # batches finished in this epoch
+        self._last_epoch_length: int | None = None
+        self._is_due = True  # with every_n_train_steps
+        self._batches_since_window = 0
+        self._unpublished = False  # a window was collected, though it may have brought no profile
+        self._own: ProfileData | None = None
+        self._merged: ProfileData | None = None
+        self._slowdown: tuple[float, float] | None = None  # why the current window is an extra one
+        self._steps_before_profiling: list[float] | None = None
+        self._has_judged_profiling = False
+
+    def fetch_began(self) -> None:
+        if not self.recorder.flowing:
+            self._resume()
+        self.recorder.begin_fetch()
+
+    def batch_started(self, batch: object) -> None:
+        recorder = self.recorder
+        if not recorder.flowing:
+            self._resume()
+        if recorder.plan is not None:
+            # Only now does an epoch of unknown length turn out to be shorter than the schedule.
+            if self._trainer.is_last_batch and not recorder.is_recording and not self._period:
+                recorder.follow(Plan(0, 0, 1), replace(self._outlook(), epoch_length=self._index + 1))
+            recorder.note_batch(batch)
+            if self._steps_before_profiling is None and recorder.is_recording:
+                self._steps_before_profiling = list(recorder.clock.recent)
+                recorder.clock.recent.clear()
+
+    def batch_ended(self) -> None:
+        recorder, trainer = self.recorder, self._trainer
+        self._index += 1
+        recorder.step(pausing=trainer.is_last_batch)
+        if self._period and recorder.step_number % self._period == 0:
+            self._is_due = True
+        if recorder.plan is not None:
+            self._batches_since_window = 0
+            return
+        self._batches_since_window += 1
+        count = self._batches_since_window
+        # Asking the other ranks costs a collective, so ask after 1, 2, 4, 8... batches.
+        if recorder.has_result and (self._period or self._watch) and count & (count - 1) == 0:
+            if all(gather(recorder.result_is_ready)):
+                self.settle(after_batch=True)
+            recorder.clock.begin()
+        if self._watch and count % RECENT_STEPS == 1 and count > 1:
+            self._look_for_slowdown(self._watch)
+        if recorder.flowing:
+            self._schedule_if_due()
+
+    def pause(self) -> None:
+        self.recorder.pause()
+
+    def validation_ended(self) -> None:
+        """EarlyStopping and ModelCheckpoint may look for the metrics now, before the epoch is over."""
+        if self.recorder.has_result:
+            self._collect()
+            if self._period or self._slowdown:
+                self._publish(after_batch=False)
+            else:
+                profile = exchange.share_clock(self._merged, *self._clock_and_overhead())
+                with warn_on_failure("log the profile"):
+                    if profile is not None:
+                        self._publisher.show_to_callbacks(self._monitor.preview(profile))
+
+    def epoch_ended(self) -> None:
+        recorder = self.recorder
+        if not self._period:
+            recorder.end_window()
+        recorder.pause()
+        if self._in_epoch:
+            self._in_epoch, self._last_epoch_length = False, self._index
+        self.settle()
+
+    def training_ended(self) -> None:
+        self.recorder.end_window()
+        self.recorder.pause()
+        self.settle()
+        if self.recorder.plan_was_cut and not self.has_profile and self._trainer.is_global_zero:
+            warn("training ended before the first window began, so nothing was recorded. Lower wait or warmup.")
+
+    def settle(self, after_batch: bool = False) -> None:
+        """Publish the last window, waiting for it if need be."""
+        if self.recorder.has_result:
+            self._collect()
+        if self._unpublished:
+            self._publish(after_batch)
+
+    def _resume(self) -> None:
+        if not self._in_epoch:  # not at on_train_epoch_start, which a resumed epoch goes without
+            self._begin_epoch()
+        self._schedule_if_due()
+        self.recorder.resume()
+
+    def _begin_epoch(self) -> None:
+        self._in_epoch = True
+        self._index, _ = trainer_internals.finished_batches(self._trainer)
+        self.recorder.epoch = self._trainer.current_epoch
+        if not (self._period or self._watch):  # those publish early, with the steps since they last did
+            self.recorder.clock.reset()
+        if not self._period and self._trainer.current_epoch % self._every_n_epochs == 0:
+            self._slowdown = None
+            self.recorder.schedule(self._outlook())
+
+    def _schedule_if_due(self) -> None:
+        if self._period and self._is_due and self.recorder.plan is None:
+            self.settle(after_batch=self.recorder.flowing)
+            self._is_due = False
+            self.recorder.clock.begin()
+            self.recorder.schedule(self._outlook())
+
+    def _outlook(self) -> Outlook:
+        trainer, accumulate = self._trainer, self._trainer.accumulate_grad_batches
+        known_length = _finite(trainer.num_training_batches)
+        length = known_length or self._last_epoch_length
+        limits = [self._period] if self._period else []
+        if length and not self._period:
+            limits.append(length - self._index)
+        elif length and trainer.max_epochs not in (None, -1):
+            limits.append(length * (trainer.max_epochs - trainer.current_epoch) - self._index)
+        if trainer.max_steps != -1:
+            steps_a_batch = 1 if trainer.lightning_module.automatic_optimization else max(len(trainer.optimizers), 1)
+            steps_left = math.ceil((trainer.max_steps - trainer.global_step) / steps_a_batch)
+            limits.append(steps_left * accumulate - self._index % accumulate)
+        return Outlook(
+            left=min(limits, default=None),
+            index=self._index,
+            epoch_length=length,
+            validate_every=_finite(getattr(trainer, "val_check_batch", None)) if trainer.enable_validation else None,
+            since_validation=self.recorder.step_number if trainer.check_val_every_n_epoch is None else None,
+            accumulate=accumulate,
+        )
+
+    def _collect(self) -> None:
+        self._own = None
+        with warn_on_failure("collect the profile"):
+            self._own = self.recorder.collect()
+        with self.recorder.holding_up():
+            self._merged = exchange.share_profile(self._own)
+        self._unpublished = True
+
+    def _clock_and_overhead(self) -> tuple[Clock | None, float]:
+        return self.recorder.clock.summary(), self.recorder.overhead_ms()
+
+    def _publish(self, after_batch: bool) -> None:
+        profile = exchange.share_clock(self._merged, *self._clock_and_overhead())
+        own, reason = self._own, self._slowdown
+        self._unpublished, self._own, self._merged, self._slowdown = False, None, None, None
+        with warn_on_failure("save the profile"):
+            if own is not None:
+                self.recorder.complete(own)
+        self.recorder.clock.reset()
+        if profile is None:
+            return
+        with warn_on_failure("log the profile"):
+            self.has_profile = True
+            self._keep(profile)
+            step = trainer_internals.logging_step(self._trainer, after_batch)
+            good = self._monitor.last_good
+            self._publisher.publish(self._monitor.review(profile, is_extra=reason is not None), step)
+            if reason and good:
+                self._publisher.announce([(None, slowdown.explain(good, profile, *reason))], step)
+            self._judge_profiling(profile)
+
+    def _judge_profiling(self, profile: ProfileData) -> None:
+        after = list(self.recorder.clock.recent)
+        if self._has_judged_profiling or len(after) < RECENT_STEPS or not self._trainer.is_global_zero:
+            return
+        self._has_judged_profiling = True
+        if advice := slowdown.lasting_cost_of_profiling(self._steps_before_profiling or [], after, profile):
+            warn(advice)
+
+    def _look_for_slowdown(self, watch: SlowdownWatch) -> None:
+        recorder = self.recorder
+        is_slow = len(recorder.clock.recent) == RECENT_STEPS and watch.is_slow(recorder.clock.recent)
+        if not (watch.may_catch(recorder.step_number) and recorder.flowing):
+            return
+        wanted = is_slow and self._monitor.last_good is not None
+        reasons = [each for each in gather((watch.usual_ms or 0.0, watch.slow_ms) if wanted else None) if each]
+        if reasons:
+            self.settle(after_batch=True)
+            self._slowdown = reasons[0]
+            watch.caught(recorder.step_number)
+            recorder.clock.reset()
+            recorder.schedule(self._outlook(), wait=0)
+
+
+def _finite(count: float | None) -> int | None:
+    return None if count is None or math.isinf(count) else int(count)

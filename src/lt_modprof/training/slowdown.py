@@ -1,0 +1,75 @@
+"""Notices on the every-step clock that training has become slower, and says why."""
+
+from collections.abc import Sequence
+from statistics import median, quantiles
+
+from msgspec.structs import replace
+
+from lt_modprof.alerts import AlertEvent, event
+from lt_modprof.analysis.changes import Change, Changes
+from lt_modprof.model import ProfileData
+
+SLOWER = 1.2
+BLOCKS_TO_LAST = 2
+FIRST_REST = 100  # batches
+SLOWER_AFTER_FIRST_WINDOW = 1.08
+_STEP_CULPRITS = ("data_wait", "communication", "optimizer")
+
+
+class SlowdownWatch:
+    """Is shown the step times block by block. The rest after each catch doubles, which bounds their number."""
+
+    def __init__(self) -> None:
+        self.usual_ms: float | None = None
+        self.slow_ms = 0.0
+        self._slow_blocks = 0
+        self._rest = FIRST_REST
+        self._resting_until = 0
+
+    def is_slow(self, block_ms: Sequence[float]) -> bool:
+        self.slow_ms = median(block_ms)
+        if self.usual_ms is not None and quantiles(block_ms)[0] > SLOWER * self.usual_ms:
+            self._slow_blocks += 1
+        else:
+            self._slow_blocks = 0
+            self.usual_ms = min(self.usual_ms or self.slow_ms, self.slow_ms)
+        return self._slow_blocks >= BLOCKS_TO_LAST
+
+    def may_catch(self, step: int) -> bool:
+        return step >= self._resting_until
+
+    def caught(self, step: int) -> None:
+        """The new pace is the usual one from here on, so one slowdown opens one window."""
+        self._resting_until = step + self._rest
+        self._rest *= 2
+        self._slow_blocks = 0
+        self.usual_ms = None
+
+
+def explain(good: ProfileData, slow: ProfileData, usual_ms: float, slow_ms: float) -> AlertEvent:
+    changes = Changes([replace(good, clock=None)], [replace(slow, clock=None)])
+    suspects = changes.culprits() + [c for c in changes.step if c.significant and c.quantity in _STEP_CULPRITS]
+    step = Change(module=None, quantity="wall", before_ms=usual_ms, after_ms=slow_ms)
+    opening = f"steps slowed from {usual_ms:.4g} to {slow_ms:.4g} ms before step {slow.run.step}"
+    culprit = max(suspects, key=lambda change: change.increase_ms, default=None)
+    if culprit is None:
+        return event(slow, step, f"{opening}, but no module, data loading or communication stands out.")
+    stragglers = [finding.message for finding in slow.findings if finding.code == "straggler"]
+    return event(slow, culprit, " ".join([f"{opening}: {culprit}.", *stragglers]))
+
+
+def lasting_cost_of_profiling(before_ms: Sequence[float], after_ms: Sequence[float], first: ProfileData) -> str | None:
+    """CUPTI stays attached after a window, and is reported to slow every launch from then on."""
+    idle = first.totals.gpu_idle
+    if idle is None or len(before_ms) < 2 or len(after_ms) < 10:
+        return None
+    # In the first steps the host may run ahead of the GPU, and look quicker than it is.
+    before = max(median(before_ms), max(before_ms[-2:]), first.totals.wall_ms - idle.total_ms)
+    if quantiles(after_ms)[0] <= SLOWER_AFTER_FIRST_WINDOW * before:
+        return None
+    return (
+        f"steps took {before:.4g} ms before the first window and {median(after_ms):.4g} ms since. CUPTI stays "
+        f"attached after profiling and may be the cause. This rests on {len(before_ms)} early steps: confirm it "
+        "with wait=25. If it holds, set TEARDOWN_CUPTI=1 (unsafe with CUDA graphs), or profile short runs only; "
+        "fewer windows will not help."
+    )
