@@ -29,8 +29,9 @@ def report_html(profile: ProfileData, path: str) -> str:
         return _document(report_view(profile), text.report(profile))
     # Training may have added a window since the profile was loaded.
     step = f"step{profile.run.step or 0:06d}"
-    current = next((window for window in windows[::-1] if step in window.name.split("-")), windows[-1])
-    return _document(report_view(profile, *trend(profile, current, windows)), text.report(profile))
+    run = [window for window in windows if window.run_folder == windows[-1].run_folder]
+    current = next((window for window in run[::-1] if step in window.name.split("-")), run[-1])
+    return _document(report_view(profile, *trend(profile, current, run)), text.report(profile))
 
 
 def diff_html(before: ProfileData, after: ProfileData) -> str:

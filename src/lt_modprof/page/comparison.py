@@ -32,7 +32,9 @@ _PHASE_SHARE = 0.2
 
 def diff_view(before: ProfileData, after: ProfileData) -> View:
     diff = compare(before, after)
-    is_folded = any(row.name != row.group for row in (*before.modules, *after.modules))
+    instances = []
+    if any(row.name != row.group for row in (*before.modules, *after.modules)):
+        instances = _tree(before.modules, after.modules, diff.instances, diff.regressions)
     culprits = [change.module for change in diff.regressions if change.module is not None]
     return View(
         kind="diff",
@@ -44,10 +46,8 @@ def diff_view(before: ProfileData, after: ProfileData) -> View:
             measure(before, diff.device, "before", "Before"),
         ],
         advice=[_advice(change, diff) for change in diff.regressions],
-        folded=_tree(fold(before.modules), fold(after.modules), diff.modules, diff.regressions),
-        instances=_tree(before.modules, after.modules, diff.instances, diff.regressions)
-        if is_folded
-        else None,
+        folded=_tree(fold(before.modules), fold(after.modules), diff.modules, diff.regressions, instances),
+        instances=instances or None,
         first_choice=next(iter([*culprits, *(row.name for row in diff.modules)]), None),
         step_changes=[
             StepChange(
@@ -67,9 +67,7 @@ def _advice(change: Change, diff: DiffData) -> Advice:
     rows = () if change.with_children else (*diff.modules, *diff.instances)
     behind = next((row.operators[:1] for row in rows if row.name == change.module), ())
     detail = "".join(f", mostly in {op.name} ({op.after_ms - op.before_ms:+.3g} ms)" for op in behind)
-    return Advice(
-        title="slower", cost_ms=change.increase_ms, message=f"{change}{detail}.", module=change.module
-    )
+    return Advice(cost_ms=change.increase_ms, message=f"{change}{detail}.", module=change.module)
 
 
 def _delta(before: float, after: float) -> Delta:
@@ -85,6 +83,7 @@ def _tree(
     after: Sequence[ModuleRow],
     diffs: Sequence[ModuleDiff],
     regressions: Sequence[Change],
+    instances: Sequence[Node] = (),
 ) -> list[Node]:
     old, new = ({row.name: row.times for row in rows} for rows in (before, after))
     nodes = tree.nodes(
@@ -94,6 +93,11 @@ def _tree(
     slower_with_children = {change.module for change in regressions if change.with_children}
     # For each node and phase, the sum of the significant changes in and below it.
     held = [[0.0] * 4 for _ in nodes]
+    # One instance's change can drown in the noise of its group, which must still lead the reader to it.
+    places = {node.name: index for index, node in enumerate(nodes)}
+    for instance in instances:
+        if instance.group is not None and not by_name[instance.group].significant:
+            held[places[instance.group]] = _plus(held[places[instance.group]], _marked(instance))
     for index in reversed(range(len(nodes))):
         node = nodes[index]
         was, now = (node.times.get(key, _NOTHING) for key in ("before", "after"))
@@ -120,8 +124,19 @@ def _tree(
         )
         nodes[index] = replace(node, change=change)
         if node.parent >= 0:
-            held[node.parent] = list(map(sum, zip(held[node.parent], held[index], moved, strict=True)))
+            held[node.parent] = _plus(held[node.parent], held[index], moved)
     return nodes
+
+
+def _plus(*rows: list[float]) -> list[float]:
+    return [sum(column) for column in zip(*rows, strict=True)]
+
+
+def _marked(node: Node) -> list[float]:
+    """A finished node's change in the phases that are coloured for it."""
+    assert node.change is not None
+    pairs = zip(node.change.areas, node.change.tones, strict=True)
+    return [delta.ms if tone in ("slower", "faster") else 0.0 for delta, tone in pairs]
 
 
 def _significant(before: Split, after: Split) -> list[float]:

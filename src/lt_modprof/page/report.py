@@ -8,9 +8,10 @@ from lt_modprof.outputs.notes import heading, notes
 from lt_modprof.outputs.terminal import size
 from lt_modprof.page import tree
 from lt_modprof.page.step import DEVICE_NAMES, measure, step_bar
-from lt_modprof.page.view import Advice, Node, RankLine, Trend, View
+from lt_modprof.page.view import Advice, Node, RankLine, Trend, View, short
 from lt_modprof.page.work import WorkIndex
 
+_COSTLIEST_SHOWN = 5
 _LOADER_RANGES_SHOWN = 100
 
 
@@ -22,6 +23,7 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
     if any(row.name != row.group for row in profile.modules):
         instances = index.attach(_tree(profile.modules), {row.name: row.name for row in profile.modules})
     phase_work = index.by_phase()
+    costliest = [(row.name, short(row.times.self_ms)) for row in top(profile.modules, _COSTLIEST_SHOWN)]
     peak = profile.memory_peak
     return View(
         kind="report",
@@ -30,12 +32,13 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
         notes=[*notes(profile), *more_notes],
         measures=[measure(profile, device, device, DEVICE_NAMES[device]) for device in devices],
         advice=[
-            Advice(title=each.code, cost_ms=each.cost_ms, message=each.message, module=each.module)
+            Advice(code=each.code, cost_ms=each.cost_ms, message=each.message, module=each.module)
             for each in profile.findings
         ],
         folded=folded,
         instances=instances,
-        first_choice=next((row.name for row in top(profile.modules, 1)), None),
+        first_choice=costliest[0][0] if costliest else None,
+        costliest=costliest,
         texts=index.texts,
         work=index.work,
         phase_work=phase_work,

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from lt_modprof.analysis.folding import fold, top
-from lt_modprof.errors import InputError
 from lt_modprof.loading import load_window
 from lt_modprof.model import Device, ProfileData
 from lt_modprof.page.step import DEVICE_NAMES
@@ -69,7 +68,7 @@ def trend(
     for window in chosen:
         try:
             point = point_of(profile) if window.name == current.name else read(window)
-        except (InputError, OSError):
+        except (ValueError, LookupError, OSError):
             damaged.append(window_label(window))
             continue
         if point.device == profile.device:

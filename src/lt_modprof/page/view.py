@@ -75,13 +75,9 @@ class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class OperatorLine(Struct, frozen=True, array_like=True):
-    """Its texts are indexes into `View.texts`: a model repeats the same long names thousands of times."""
-
-    name: int
-    phase: int
-    explanation: int
-    shapes: int
-    source: int
+    # Name, phase, explanation, shapes and source, as indexes into `View.texts`: a model repeats the same
+    # long names thousands of times.
+    texts: tuple[int, ...]
     calls: float
     cpu_ms: float
     cuda_ms: float | None
@@ -90,8 +86,9 @@ class OperatorLine(Struct, frozen=True, array_like=True):
 class Work(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The costliest operators of a module or a phase, and what they ran."""
 
-    operators: list[OperatorLine]
-    rest: tuple[int, float, float | None] | None = None  # how many are left out, their CPU and GPU time
+    operators: list[OperatorLine]  # enough for either device
+    # By device: how many operators to show, how many that leaves out, and their time.
+    cuts: dict[str, tuple[int, int, float]] = {}
     kernels: tuple[tuple[int, float, float], ...] = ()  # text, calls, ms
     inner: tuple[tuple[int, float, float], ...] = ()
 
@@ -120,7 +117,7 @@ class Measure(Struct, frozen=True, kw_only=True):
 
 
 class Advice(Struct, frozen=True, kw_only=True):
-    title: str
+    code: str | None = None
     cost_ms: float
     message: str
     module: str | None = None
@@ -164,6 +161,7 @@ class View(Struct, frozen=True, kw_only=True):
     folded: list[Node]
     instances: list[Node] | None  # None when folding changes nothing
     first_choice: str | None
+    costliest: list[tuple[str, float]] = []  # folded modules by self time, on the first measure
     texts: list[str] = []
     work: list[Work] = []
     phase_work: dict[str, int] = {}

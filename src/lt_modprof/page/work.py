@@ -15,6 +15,7 @@ _OPERATORS_SHOWN = 12
 _PARTS_SHOWN = 8
 WHOLE_STEP = "step"
 
+_OperatorKey = tuple[str, str, str, str, str]  # name, forward operator, phase, shapes, source
 _Key = TypeVar("_Key")
 _Sums = dict[_Key, tuple[float, float, float]]  # calls, CPU ms, GPU ms
 
@@ -26,7 +27,7 @@ def _add(sums: _Sums[_Key], key: _Key, values: tuple[float, float, float]) -> No
 
 class _Tally:
     def __init__(self, rows: Iterable[OperatorRow] = ()) -> None:
-        self.operators: _Sums[tuple[str, str, str, str, str]] = {}
+        self.operators: _Sums[_OperatorKey] = {}
         self.kernels: _Sums[str] = {}
         self.inner: _Sums[str] = {}
         for row in rows:
@@ -104,26 +105,23 @@ class WorkIndex:
         if not tally.operators:
             return None
         on_gpu, sums = self._profile.device == "cuda", tally.operators
-        shown = dict.fromkeys(heapq.nlargest(_OPERATORS_SHOWN, sums, key=lambda key: sums[key][1]))
-        if on_gpu:  # the page can show either device, and their costliest operators differ
-            shown |= dict.fromkeys(heapq.nlargest(_OPERATORS_SHOWN, sums, key=lambda key: sums[key][2]))
+        shown: dict[_OperatorKey, None] = {}
+        cuts = {}
+        # The page can show either device, and their costliest operators differ.
+        for device, column in [("cuda", 2), ("cpu", 1)] if on_gpu else [("cpu", 1)]:
+            ranked = sorted(sums.items(), key=lambda item: -item[1][column])
+            shown |= dict.fromkeys(key for key, _ in ranked[:_OPERATORS_SHOWN])
+            if rest := ranked[_OPERATORS_SHOWN:]:
+                cuts[device] = (_OPERATORS_SHOWN, len(rest), short(sum(times[column] for _, times in rest)))
         lines = []
         for key in shown:
             name, forward_op, phase, shapes, source = key
             title = f"{name} \N{LEFTWARDS ARROW} {forward_op}" if forward_op else name
             calls, cpu_ms, cuda_ms = map(short, sums[key])
-            a, b, c, d, e = map(self._text, (title, phase, explain(name) or "", shapes, source))
-            lines.append(OperatorLine(a, b, c, d, e, calls, cpu_ms, cuda_ms if on_gpu else None))
-        left_out = [values for key, values in sums.items() if key not in shown]
-        cpu_ms, cuda_ms = (short(sum(values[column] for values in left_out)) for column in (1, 2))
-        self.work.append(
-            Work(
-                operators=lines,
-                rest=(len(left_out), cpu_ms, cuda_ms if on_gpu else None) if left_out else None,
-                kernels=self._parts(tally.kernels),
-                inner=self._parts(tally.inner),
-            )
-        )
+            texts = tuple(map(self._text, (title, phase, explain(name) or "", shapes, source)))
+            lines.append(OperatorLine(texts, calls, cpu_ms, cuda_ms if on_gpu else None))
+        kernels, inner = self._parts(tally.kernels), self._parts(tally.inner)
+        self.work.append(Work(operators=lines, cuts=cuts, kernels=kernels, inner=inner))
         return len(self.work) - 1
 
     def _parts(self, sums: _Sums[str]) -> tuple[tuple[int, float, float], ...]:

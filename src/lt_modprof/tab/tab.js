@@ -16,6 +16,11 @@ async function ask(route, query) {
   }
 }
 
+/** TensorBoard keeps the frames of the other tabs alive, and only hides them. */
+function isOnScreen() {
+  return !document.hidden && window.frameElement?.checkVisibility?.({ visibilityProperty: true }) !== false;
+}
+
 function message(title, ...content) {
   return h("section", { class: "card message" }, h("h1", {}, title), content);
 }
@@ -43,7 +48,10 @@ function picker(label, onchange) {
       if (listing === listed) return; // rebuilding would close an open list
       listed = listing;
       const before = select.value;
-      put(select, options.map(({ id, label }) => h("option", { value: id }, label)));
+      put(
+        select,
+        options.map(({ id, label }) => h("option", { value: id }, label)),
+      );
       if (options.some(({ id }) => id === before)) select.value = before;
     },
   };
@@ -53,8 +61,8 @@ export function render() {
   const main = h("main");
   const status = h("span", { class: "muted status", role: "status" });
   const download = h("a", { class: "link", download: "" }, "Download trace");
-  const [run, shown, baseRun, base, trace] = ["Run", "Window", "Compare with", "Its window", "Trace"].map((label) =>
-    picker(label, update),
+  const [run, shown, baseRun, base, trace] = ["Run", "Window", "Compare with", "Its window", "Trace"].map(
+    (label) => picker(label, update),
   );
   const pickers = [run, shown, baseRun, base].map((each) => each.element);
   const toolbar = h("div", { class: "toolbar", hidden: "" }, pickers, status, trace.element, download);
@@ -70,7 +78,10 @@ export function render() {
     const newest = found.windows.at(-1);
     const follow = { id: NEWEST, label: `Newest (${newest.label})` };
     windowPicker.offer(newestFirst ? [follow, ...[...found.windows].reverse()] : found.windows);
-    return { ...(found.windows.find(({ id }) => id === windowPicker.select.value) ?? newest), revision: found.revision };
+    return {
+      ...(found.windows.find(({ id }) => id === windowPicker.select.value) ?? newest),
+      revision: found.revision,
+    };
   }
 
   function offerDownload({ id, traces }) {
@@ -99,7 +110,9 @@ export function render() {
     if (request === wanted) return;
     wanted = request;
     put(status, "Loading…");
-    const reply = await (before.id ? ask("diff", { before: before.id, after: after.id }) : ask("report", { window: after.id }));
+    const reply = await (before.id
+      ? ask("diff", { before: before.id, after: after.id })
+      : ask("report", { window: after.id }));
     if (request !== wanted) return; // the reader has moved on
     put(status);
     if (reply.unreachable) wanted = "";
@@ -107,14 +120,16 @@ export function render() {
       states[reply.view.kind] = mount(main, reply.view, states[reply.view.kind]);
     } else {
       const title = before.id ? "These windows cannot be compared" : "This window cannot be shown";
-      put(main, message(title, h("p", { role: "alert" }, reply.error), h("p", {}, "Choose another window above.")));
+      put(
+        main,
+        message(title, h("p", { role: "alert" }, reply.error), h("p", {}, "Choose another window above.")),
+      );
     }
   }
 
   async function poll() {
     setTimeout(poll, POLL_SECONDS * 1000);
-    // TensorBoard hides the frames of other tabs, and then they have no width.
-    if (isPolling || (revision && (document.hidden || !window.innerWidth))) return;
+    if (isPolling || (revision && !isOnScreen())) return;
     isPolling = true;
     const reply = await ask("runs", { known: revision });
     isPolling = false;

@@ -14,21 +14,43 @@ function pageHeader(store) {
   );
 }
 
+/** Focus the control that has taken the place of `old`. */
+function handOverFocus(old, element) {
+  const key = old.closest("[data-focus]")?.dataset.focus;
+  const heir = element.querySelector(`[data-focus="${key}"]`);
+  (heir?.querySelector(".frame") ?? heir)?.focus({ preventScroll: true });
+  if (heir instanceof HTMLInputElement) {
+    heir.value = old.value;
+    heir.setSelectionRange(old.selectionStart, old.selectionEnd);
+  }
+}
+
 /** Draw a view, and return the reader's choices, which a later `mount` can start from. */
 function mount(element, view, earlier) {
   const store = createStore(view, earlier);
   const hasModules = view.folded.length > 0;
   const icicle = hasModules ? icicleCard(store) : null;
   const tree = hasModules ? treeCard(store) : null;
-  const focused = element.contains(document.activeElement) && document.activeElement.dataset.focus;
+  const focused = element.contains(document.activeElement) ? document.activeElement : null;
   const { scrollX, scrollY } = window;
   put(
     element,
     pageHeader(store),
-    view.notes.length && h("ul", { class: "notes" }, view.notes.map((note) => h("li", {}, note))),
-    h("div", { class: "pair first" }, view.kind === "diff" ? stepChangeCard(store) : stepCard(store), adviceCard(store)),
+    view.notes.length &&
+      h(
+        "ul",
+        { class: "notes" },
+        view.notes.map((note) => h("li", {}, note)),
+      ),
+    h(
+      "div",
+      { class: "pair first" },
+      view.kind === "diff" ? stepChangeCard(store) : stepCard(store),
+      adviceCard(store),
+    ),
     icicle?.element,
-    (hasModules || view.kind === "report") && h("div", { class: tree ? "pair second" : null }, tree?.element, detailsCard(store)),
+    (hasModules || view.kind === "report") &&
+      h("div", { class: tree ? "pair second" : null }, tree?.element, detailsCard(store)),
     view.loaders.length && loaderCard(store),
     view.ranks.length && rankCard(store),
     view.trend && trendCard(store),
@@ -37,6 +59,6 @@ function mount(element, view, earlier) {
   tree?.settle();
   // A new window of a running job must not move the reader.
   if (earlier) window.scrollTo(scrollX, scrollY);
-  if (focused) element.querySelector(`[data-focus="${focused}"]`)?.focus({ preventScroll: true });
+  if (focused) handOverFocus(focused, element);
   return store.state;
 }

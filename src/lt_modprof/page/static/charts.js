@@ -6,8 +6,14 @@ function plot(values) {
     value == null ? null : [(100 * index) / (values.length - 1), 100 - (100 * value) / highest],
   );
   // A window without the module breaks the line.
-  const path = points.map((point, index) => (point ? `${points[index - 1] ? "L" : "M"}${point}` : "")).join("");
-  const line = svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true }, svg("path", { d: path }));
+  const path = points
+    .map((point, index) => (point ? `${points[index - 1] ? "L" : "M"}${point}` : ""))
+    .join("");
+  const line = svg(
+    "svg",
+    { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true },
+    svg("path", { d: path }),
+  );
   return { points, line, highest };
 }
 

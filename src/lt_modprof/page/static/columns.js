@@ -8,10 +8,10 @@ function numberColumn(key, title, value, format, width = 72) {
   return { key, title, value, width, kind: "number", cell: (node) => format(value(node)) };
 }
 
-function shareCell(split, whole) {
+function shareCell(split, whole, longest) {
   if (!split) return UNMEASURED;
   const parts = [FORWARD, RECOMPUTE, BACKWARD].map((phase) =>
-    h("i", { class: PHASES[phase], style: { width: percentOf(split[phase], whole) } }),
+    h("i", { class: PHASES[phase], style: { width: percentOf(split[phase], longest) } }),
   );
   return [h("span", { class: "meter" }, parts), h("span", { class: "share" }, percent(split[ALL] / whole))];
 }
@@ -20,8 +20,10 @@ function reportColumns(store) {
   const { measure, scope } = store.state;
   const { nodes } = store.tree;
   const split = (node) => node.times[measure]?.[scope];
-  const phase = (index, title, width) => numberColumn(`phase${index}`, title, (n) => split(n)?.[index], time, width);
+  const phase = (index, title, width) =>
+    numberColumn(`phase${index}`, title, (n) => split(n)?.[index], time, width);
   const whole = store.measure.busy_ms;
+  const longest = nodes.reduce((most, node) => Math.max(most, split(node)?.[ALL] ?? 0), 0);
   const series = (node) => store.trends.get(node.name)?.[scope];
   return [
     numberColumn("calls", "Calls", (node) => node.calls, count, 54),
@@ -29,8 +31,9 @@ function reportColumns(store) {
     phase(BACKWARD, "Backward", 80),
     nodes.some((node) => split(node)?.[RECOMPUTE]) && phase(RECOMPUTE, "Recompute", 88),
     { ...phase(ALL, scope === "own" ? "Self" : "Total", 66), key: "main", kind: "number strong" },
-    { title: "Share", width: 112, kind: "bar-cell", cell: (node) => shareCell(split(node), whole) },
-    nodes.some((node) => node.held_bytes) && numberColumn("held", "Memory", (node) => node.held_bytes, bytes, 80),
+    { title: "Share", width: 132, kind: "bar-cell", cell: (node) => shareCell(split(node), whole, longest) },
+    nodes.some((node) => node.held_bytes) &&
+      numberColumn("held", "Memory", (node) => node.held_bytes, bytes, 80),
     // The trend is on the profile's device only.
     store.view.trend?.device === store.measure.device && {
       title: "Trend",
@@ -45,7 +48,10 @@ function diffColumns({ state: { scope } }) {
   return [
     side("before", "Before"),
     side("after", "After"),
-    { ...numberColumn("main", "Change", (node) => node.change[scope][0], signedTime, 80), kind: "number strong" },
+    {
+      ...numberColumn("main", "Change", (node) => node.change[scope][0], signedTime, 80),
+      kind: "number strong",
+    },
     numberColumn("percent", "%", (node) => (node.times.after ? node.change[scope][1] : null), signedPercent),
     { title: "Verdict", width: 124, cell: (node) => verdict(node.change.tones[ALL]) },
   ];

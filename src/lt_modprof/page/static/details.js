@@ -2,7 +2,11 @@
 
 function factList(facts) {
   const known = facts.filter(([, text]) => text);
-  return h("dl", {}, known.map(([name, text, title]) => h("div", { title }, h("dt", {}, name), h("dd", {}, text))));
+  return h(
+    "dl",
+    {},
+    known.map(([name, text, title]) => h("div", { title }, h("dt", {}, name), h("dd", {}, text))),
+  );
 }
 
 function moduleFacts(node) {
@@ -14,7 +18,7 @@ function moduleFacts(node) {
     ["GPU idle", given(node.gpu_idle_ms, ms), "The GPU had nothing to do while the host was in this module"],
     ["Allocated", given(node.allocated_bytes, bytes), "During forward, children included"],
     ["Still held", given(node.held_bytes, bytes), "Allocated during forward and alive when it returned"],
-    ["Counted work", node.flops && flops(node.flops), "Partial: its own operators with a known formula"],
+    ["Counted", node.flops && flops(node.flops), "Partial: its own operators with a known formula"],
     ["Rate", node.flops_per_second && `${flops(node.flops_per_second)}/s`],
     ["Slowest rank", given(node.slowest_rank, (rank) => `${rank} (${ms(node.slowest_rank_ms)})`)],
   ]);
@@ -24,7 +28,10 @@ function moduleFacts(node) {
 function passTable(corner, lines) {
   const passes = [FORWARD, BACKWARD, ...(lines.some(([, split]) => split?.[RECOMPUTE]) ? [RECOMPUTE] : [])];
   const titles = [...passes.map((phase) => [swatch(PHASES[phase]), PHASES[phase]]), "together"];
-  const rows = lines.map(([title, split]) => [title, ...[...passes, ALL].map((phase) => time(split?.[phase]))]);
+  const rows = lines.map(([title, split]) => [
+    title,
+    ...[...passes, ALL].map((phase) => time(split?.[phase])),
+  ]);
   return table([[corner], ...titles.map((title) => [title, "number"])], rows);
 }
 
@@ -32,16 +39,23 @@ function workTables(store, work) {
   const { texts } = store.view;
   const { device } = store.measure;
   const onGpu = device === "GPU";
+  const [shown, leftOut, restMs] = work.cuts?.[store.state.measure] ?? [];
   const lines = work.operators
-    .map(([name, phase, explanation, shapes, source, calls, cpu, cuda]) => ({
-      texts: [name, phase, explanation, shapes, source].map((index) => texts[index]),
+    .map(([indexes, calls, cpu, cuda]) => [
+      onGpu ? cuda : cpu,
       calls,
-      cost: onGpu ? cuda : cpu,
-    }))
-    .sort((a, b) => b.cost - a.cost);
-  const rows = lines.map(({ texts: [name, phase, explanation, shapes, source], calls, cost }) => [
+      ...indexes.map((index) => texts[index]),
+    ])
+    .sort((a, b) => b[0] - a[0])
+    .slice(0, shown);
+  const rows = lines.map(([cost, calls, name, phase, explanation, shapes, source]) => [
     [
-      h("div", { class: "operator" }, h("code", {}, name), h("span", { class: "phase" }, swatch(phase), phase)),
+      h(
+        "div",
+        { class: "operator" },
+        h("code", {}, name),
+        h("span", { class: "phase" }, swatch(phase), phase),
+      ),
       explanation && h("div", { class: "aside" }, explanation),
       shapes && h("div", { class: "aside" }, "shapes ", h("code", {}, shapes)),
       source && h("div", { class: "aside" }, "at ", h("code", {}, source)),
@@ -49,7 +63,7 @@ function workTables(store, work) {
     count(calls),
     time(cost),
   ]);
-  if (work.rest) rows.push([h("span", { class: "muted" }, `${count(work.rest[0])} more`), "", time(work.rest[onGpu ? 2 : 1])]);
+  if (leftOut) rows.push([h("span", { class: "muted" }, `${count(leftOut)} more`), "", time(restMs)]);
   const parts = (title, unit, entries) =>
     entries &&
     table(
@@ -71,7 +85,12 @@ function moduleDetails(store, node) {
   const { view, state, measure } = store;
   const times = node.times[state.measure];
   const nested = node.children.length > 0;
-  const lines = nested ? [["With children", times?.total], ["Self", times?.own]] : [["Self", times?.own]];
+  const lines = nested
+    ? [
+        ["With children", times?.total],
+        ["Self", times?.own],
+      ]
+    : [["Self", times?.own]];
   const work = view.work[state.scope === "own" ? node.own_work : node.total_work];
   const series = store.trends.get(node.name)?.[state.scope];
   const scope = nested ? (state.scope === "own" ? ", without children" : ", with children") : "";
@@ -86,8 +105,11 @@ function moduleDetails(store, node) {
 
 function changeDetails(store, node) {
   const { change, times } = node;
-  const sides = (scope, suffix) => ["Before", "After"].map((side) => [side + suffix, times[side.toLowerCase()]?.[scope]]);
-  const lines = node.children.length ? [...sides("total", ", with children"), ...sides("own", ", self")] : sides("own", "");
+  const sides = (scope, suffix) =>
+    ["Before", "After"].map((side) => [side + suffix, times[side.toLowerCase()]?.[scope]]);
+  const lines = node.children.length
+    ? [...sides("total", ", with children"), ...sides("own", ", self")]
+    : sides("own", "");
   const delta = ([by, share]) => `${signedTime(by)} ms ${signedPercent(share)}`;
   const rows = change.operators.map(([name, phase, before, after, [by]]) => [
     h("div", { class: "operator" }, h("code", {}, name), h("span", { class: "phase" }, swatch(phase), phase)),
@@ -111,17 +133,39 @@ function changeDetails(store, node) {
 
 function detailsCard(store) {
   const { view, state } = store;
-  const element = h("section", { class: "card details", "aria-label": "Details", tabindex: 0, "data-focus": "details" });
+  const element = h("section", {
+    class: "card details",
+    "aria-label": "Details",
+    tabindex: 0,
+    "data-focus": "details",
+  });
   store.watch(["module", "phase", "measure", "grouping", "scope"], () => {
     const node = store.chosen;
     if (node) {
-      const kind = [node.type, node.instances > 1 && `${node.instances} instances, summed`, node.compiled && "compiled"];
-      const header = h("header", {}, h("h2", {}, node.label), h("span", { class: "muted" }, kind.filter(Boolean).join(" · ")));
+      const kind = [
+        node.type,
+        node.instances > 1 && `${node.instances} instances, summed`,
+        node.compiled && "compiled",
+      ];
+      const header = h(
+        "header",
+        {},
+        h("h2", {}, node.label),
+        h("span", { class: "muted" }, kind.filter(Boolean).join(" · ")),
+      );
       put(element, header, view.kind === "diff" ? changeDetails(store, node) : moduleDetails(store, node));
     } else {
       const work = view.work[view.phase_work[state.phase ?? "step"]];
-      const header = h("header", {}, h("h2", {}, state.phase ? `Operators: ${state.phase}` : "Operators of the step"));
-      put(element, header, work ? workTables(store, work) : h("p", { class: "muted" }, "No operators were recorded."));
+      const header = h(
+        "header",
+        {},
+        h("h2", {}, state.phase ? `Operators: ${state.phase}` : "Operators of the step"),
+      );
+      put(
+        element,
+        header,
+        work ? workTables(store, work) : h("p", { class: "muted" }, "No operators were recorded."),
+      );
     }
     element.scrollTop = 0;
   });

@@ -32,10 +32,16 @@ function card(name, title, controls, ...content) {
 /** A row of buttons that sets `store.state[field]`. `options` holds [value, label, hint]. */
 function toggle(store, field, label, options) {
   const buttons = options.map(([value, text, title]) =>
-    h("button", { title, "data-focus": `${field}-${value}`, onclick: () => store.set({ [field]: value }) }, text),
+    h(
+      "button",
+      { title, "data-focus": `${field}-${value}`, onclick: () => store.set({ [field]: value }) },
+      text,
+    ),
   );
   store.watch([field], () =>
-    buttons.forEach((button, index) => button.setAttribute("aria-pressed", options[index][0] === store.state[field])),
+    buttons.forEach((button, index) =>
+      button.setAttribute("aria-pressed", options[index][0] === store.state[field]),
+    ),
   );
   return h("div", { class: "toggle", role: "group", "aria-label": label }, buttons);
 }
@@ -43,7 +49,13 @@ function toggle(store, field, label, options) {
 /** `columns` holds [title, class]; the class "number" aligns a column to the right. */
 function table(columns, rows) {
   const head = columns.map(([title, kind]) => h("th", { class: kind, scope: "col" }, title));
-  const body = rows.map((cells) => h("tr", {}, cells.map((cell, at) => h("td", { class: columns[at][1] }, cell))));
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      {},
+      cells.map((cell, at) => h("td", { class: columns[at][1] }, cell)),
+    ),
+  );
   return h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body));
 }
 

@@ -2,7 +2,8 @@
 
 const UNMEASURED = "–";
 const numberFormats = [0, 1, 2, 3].map(
-  (digits) => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }),
+  (digits) =>
+    new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }),
 );
 const countFormat = new Intl.NumberFormat("en-US", { maximumFractionDigits: 2 });
 const compactFormat = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });

@@ -5,6 +5,12 @@ const NARROWEST_FRAME = 3; // px; narrower siblings are drawn as one frame, whic
 const TALL_ROW = 38;
 const LOW_ROW = 24;
 const MOST_TALL_ROWS = 8;
+const LETTER_WIDTH = 5.8;
+
+/** Only where the folding happens: everything below is repeated as often. */
+function repeats(node) {
+  return node.instances > (node.up.instances ?? 1) ? ` ×${node.instances}` : "";
+}
 
 /** The frames below `top`, in the nested form that the library takes. */
 function icicleFrames(store, top, width) {
@@ -19,7 +25,7 @@ function icicleFrames(store, top, width) {
     for (const child of node.children) {
       const value = area(child, phase);
       if (value >= least && value > 0) {
-        children.push(frame(child, phase, child.leaf + (child.instances > 1 ? ` ×${child.instances}` : ""), row + 1));
+        children.push(frame(child, phase, child.leaf + repeats(child), row + 1));
       } else if (value > 0) {
         small.value += value;
         small.merged += 1;
@@ -38,12 +44,17 @@ function icicleFrames(store, top, width) {
   return [{ name: top.label, node: top, phase: ALL, value: area(top, ALL), children: passes }, rows];
 }
 
-/** The second line of a frame. */
-function frameNote({ node, phase, value, merged }, depth) {
+/** The second line of a frame: the longest form that fits, since half a number misleads. */
+function frameNote({ node, phase, value, merged }, depth, room) {
   const tone = !merged && node.change?.tones[phase];
-  if (!tone || tone === "same") return ms(value) + (merged || depth === 1 || !node.type ? "" : ` · ${node.type}`);
-  const change = ["added", "removed"].includes(tone) ? tone : signedPercent(node.change.areas[phase][1]);
-  return `${TONES[tone][0]} ${change} · ${ms(value)}`;
+  let forms = [ms(value), time(value)];
+  if (tone && tone !== "same") {
+    const change = ["added", "removed"].includes(tone) ? tone : signedPercent(node.change.areas[phase][1]);
+    forms = [`${TONES[tone][0]} ${change} · ${ms(value)}`, `${TONES[tone][0]} ${change}`, TONES[tone][0]];
+  } else if (!merged && depth !== 1 && !node.leaf.startsWith(node.type)) {
+    forms.unshift(`${ms(value)} · ${node.type}`);
+  }
+  return forms.find((text) => text.length * LETTER_WIDTH + 10 <= room) ?? "";
 }
 
 function frameDescription(store, { name, node, phase, value, merged }) {
@@ -52,8 +63,10 @@ function frameDescription(store, { name, node, phase, value, merged }) {
   const own = node.times[store.state.measure]?.own[phase];
   const { device, busy_ms } = store.measure;
   const share = `${percent(value / busy_ms)} of ${device} time`;
-  const change = node.change && `; ${signedTime(node.change.areas[phase][0])} ms, ${TONES[node.change.tones[phase]][1]}`;
-  return `${node.label}${node.type && ` (${node.type})`}: ${pass} ${ms(value)}, ${share}; self ${ms(own)}${change ?? ""}`;
+  const change =
+    node.change && `; ${signedTime(node.change.areas[phase][0])} ms, ${TONES[node.change.tones[phase]][1]}`;
+  const title = node.type ? `${node.label} (${node.type})` : node.label;
+  return `${title}: ${pass} ${ms(value)}, ${share}; self ${ms(own)}${change ?? ""}`;
 }
 
 /** The frame that an arrow key leads to. */
@@ -67,8 +80,10 @@ function neighbour(cell, key, cells) {
 
 function icicleCard(store) {
   const { view, state } = store;
-  const help = "Width is time. Choose a module to zoom in and see its operators. Keys: arrows, Enter, Escape.";
-  const canvas = h("div", { class: "canvas" });
+  const help =
+    "Width is time; the gap under a module is its self time. " +
+    "Click to zoom in, or use the arrows, Enter and Escape.";
+  const canvas = h("div", { class: "canvas", "data-focus": "icicle" });
   const trail = h("nav", { class: "trail", "aria-label": "Zoom" });
   const readout = h("p", { class: "readout" }, help);
   const topNode = () => store.tree.byName.get(state.zoom) ?? store.tree.root;
@@ -123,16 +138,22 @@ function icicleCard(store) {
       .attr("aria-level", (cell) => cell.depth + 1)
       .attr("aria-label", (cell) => frameDescription(store, cell.data))
       .attr("tabindex", (cell) => (cell.depth ? -1 : 0))
-      .attr("data-focus", (cell) => (cell.depth ? null : "icicle"))
       // Deeper colour where the time is the module's own, which is where it can be saved.
-      .style("--own", ({ data }) => (data.node.times[state.measure]?.own[data.phase] ?? 0) / (data.value || 1))
+      .style(
+        "--own",
+        ({ data }) => (data.node.times[state.measure]?.own[data.phase] ?? 0) / (data.value || 1),
+      )
       .on("click", (_, cell) => activate(cell))
       .on("keydown", onKey)
       .on("mouseover focus", tell)
       .on("mouseout blur", () => put(readout, help));
     // The library sets widths and labels one animation frame later, which flickers.
-    frames.select("rect").attr("width", (cell) => (cell.x1 - cell.x0) * width).attr("rx", 4);
-    frames.select("div").text((cell) => cell.data.name).attr("data-note", (cell) => frameNote(cell.data, cell.depth));
+    const room = (cell) => (cell.x1 - cell.x0) * width;
+    frames.select("rect").attr("width", room).attr("rx", 4);
+    frames
+      .select("div")
+      .text((cell) => cell.data.name)
+      .attr("data-note", (cell) => frameNote(cell.data, cell.depth, room(cell)));
   }
 
   function draw() {

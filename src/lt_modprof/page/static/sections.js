@@ -14,7 +14,11 @@ function loaderCard({ view: { loaders } }) {
     h("span", { class: "meter" }, h("i", { class: "data", style: { width: percentOf(cost, longest) } })),
   ]);
   const columns = [["Range"], ["Where"], ["Calls", "number"], ["ms a batch", "number strong"], ["", "wide"]];
-  const remark = h("p", { class: "remark" }, "Ranges can nest. Workers run beside training, so their time is not part of the step.");
+  const remark = h(
+    "p",
+    { class: "remark" },
+    "Ranges can nest. Workers run beside training, so their time is not part of the step.",
+  );
   return card("loaders", "Data loading", null, scroller("Loader ranges", table(columns, rows)), remark);
 }
 
@@ -30,7 +34,10 @@ function rankCard(store) {
       time(rank.wall_ms),
       time(rank.exposed_communication_ms),
       time(rank.data_wait_ms),
-      rank.slow_module !== null && [moduleLink(store, rank.slow_module), ` ${signedTime(rank.slow_module_extra_ms)} ms`],
+      rank.slow_module !== null && [
+        moduleLink(store, rank.slow_module),
+        ` ${signedTime(rank.slow_module_extra_ms)} ms`,
+      ],
     ]);
     const columns = [
       ["Rank"],
@@ -42,7 +49,11 @@ function rankCard(store) {
     ];
     put(body, scroller("Rank times", table(columns, rows)));
   });
-  const remark = h("p", { class: "remark" }, "Ranks wait for each other in communication, so the slowest rank has the least of it.");
+  const remark = h(
+    "p",
+    { class: "remark" },
+    "Ranks wait for each other in communication, so the slowest rank has the least of it.",
+  );
   return card("ranks", "Ranks", null, body, remark);
 }
 
@@ -57,6 +68,14 @@ function trendCard(store) {
     panel("Whole step", trend.wall_ms),
     trend.featured.map((name) => panel(moduleLink(store, name), store.trends.get(name).own)),
   ];
-  const remark = `The step's length, and the modules with the most self time in ${trend.device} ms. Choose any module for its own trend.`;
-  return card("trend", "Over the run", null, h("div", { class: "panels" }, panels), h("p", { class: "remark" }, remark));
+  const remark =
+    `The step's length, and the modules with the most self time in ${trend.device} ms. ` +
+    "Choose any module for its own trend.";
+  return card(
+    "trend",
+    "Over the run",
+    null,
+    h("div", { class: "panels" }, panels),
+    h("p", { class: "remark" }, remark),
+  );
 }

@@ -44,7 +44,8 @@ function createStore(view, earlier = {}) {
   if (!trees[state.grouping]) state.grouping = "folded";
 
   /** The tree to show a module in: the present one if it can. */
-  const groupingOf = (name) => [state.grouping, ...Object.keys(trees)].find((key) => trees[key].byName.has(name));
+  const groupingOf = (name) =>
+    [state.grouping, ...Object.keys(trees)].find((key) => trees[key].byName.has(name));
 
   /** The same module in the other tree: an instance's group, or a group's first instance. */
   function counterpart(name, grouping) {
@@ -79,7 +80,8 @@ function createStore(view, earlier = {}) {
       }
       const changed = Object.keys(changes).filter((field) => state[field] !== changes[field]);
       Object.assign(state, changes);
-      for (const [fields, draw] of watchers) if (fields.some((field) => changed.includes(field))) draw(changed);
+      for (const [fields, draw] of watchers)
+        if (fields.some((field) => changed.includes(field))) draw(changed);
     },
     choose(name, { show = false, ...more } = {}) {
       store.set({ grouping: groupingOf(name), module: name, phase: null, ...more });

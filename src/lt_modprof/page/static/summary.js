@@ -9,12 +9,20 @@ function stepBar(bar, scale = bar.total_ms) {
   const segments = parts.map((part) =>
     h(
       "div",
-      { class: `segment ${part.key}`, title: `${describe(part)}. ${part.hint}.`, style: { flexGrow: 100 * part.share } },
+      {
+        class: `segment ${part.key}`,
+        title: `${describe(part)}. ${part.hint}.`,
+        style: { flexGrow: 100 * part.share },
+      },
       h("span", {}, part.label),
     ),
   );
   const style = { width: percentOf(bar.total_ms, scale) };
-  return h("div", { class: "bar", role: "img", "aria-label": parts.map(describe).join(", "), style }, segments);
+  return h(
+    "div",
+    { class: "bar", role: "img", "aria-label": parts.map(describe).join(", "), style },
+    segments,
+  );
 }
 
 function legendEntry(store, part) {
@@ -38,9 +46,18 @@ function stepCard(store) {
     const { bar, device, remarks, wall_ms } = store.measure;
     put(
       body,
-      h("p", { class: "headline" }, h("strong", {}, ms(wall_ms)), ` a step, as the ${device} spends it`),
+      h(
+        "p",
+        { class: "headline" },
+        h("strong", {}, ms(wall_ms)),
+        ` a profiled step, as the ${device} spends it`,
+      ),
       stepBar(bar),
-      h("div", { class: "legend" }, bar.segments.map((part) => legendEntry(store, part))),
+      h(
+        "div",
+        { class: "legend" },
+        bar.segments.map((part) => legendEntry(store, part)),
+      ),
       remarks.length && h("p", { class: "remark" }, remarks.join(" ")),
     );
   });
@@ -56,43 +73,77 @@ function stepChangeCard({ view }) {
     h("strong", {}, ms(side.wall_ms)),
   ]);
   const rows = view.step_changes.map(({ label, before_ms, after_ms, change, tone }) => [
-    label,
+    [swatch(label === "data wait" ? "data" : label), label],
     time(before_ms),
     time(after_ms),
     signedTime(change[0]),
     signedPercent(change[1]),
     verdict(tone),
   ]);
-  const columns = [["Median, ms"], ...["Before", "After", "Change", "%"].map((title) => [title, "number"]), ["Verdict"]];
+  const columns = [
+    ["Median, ms"],
+    ...["Before", "After", "Change", "%"].map((title) => [title, "number"]),
+    ["Verdict"],
+  ];
   const title = `The step, as the ${sides[0].device} spends it`;
-  return card("step", title, null, h("div", { class: "bar-pair" }, bars), table(columns, rows));
+  const remark =
+    "Bars are means of the profiled steps. " +
+    "Wall and data wait are from unprofiled steps if both sides have them.";
+  const pair = h("div", { class: "bar-pair" }, bars);
+  return card("step", title, null, pair, table(columns, rows), h("p", { class: "remark" }, remark));
 }
 
-function adviceItem(store, { title, cost_ms, message, module }) {
+function adviceItem(store, { code, cost_ms, message, module }) {
   const cost = store.view.kind === "diff" ? `${signedTime(cost_ms)} ms` : ms(cost_ms);
   const link = store.knows(module) && moduleLink(store, module);
   return h(
     "li",
     {},
-    h("div", { class: "advice-head" }, h("strong", {}, cost), h("span", { class: "tag" }, title), link),
+    h(
+      "div",
+      { class: "advice-head" },
+      h("strong", {}, cost),
+      code && h("span", { class: "tag" }, code),
+      link,
+    ),
     h("p", {}, message),
   );
 }
 
+/** With nothing to fix, the costliest modules are where to look. */
 function noAdvice(store) {
-  const { kind, first_choice } = store.view;
+  const { kind, costliest, measures } = store.view;
   if (kind === "diff") return h("p", { class: "calm" }, "No significant slowdown.");
-  const start = store.knows(first_choice) && [" The most self time is in ", moduleLink(store, first_choice), "."];
-  return h("p", { class: "calm" }, "No known problem was found.", start);
+  if (!costliest.length) return h("p", { class: "calm" }, "No known problem was found.");
+  const rows = costliest.map(([name, cost]) => [
+    moduleLink(store, name),
+    h(
+      "span",
+      { class: "meter" },
+      h("i", { class: "other", style: { width: percentOf(cost, costliest[0][1]) } }),
+    ),
+    h("strong", { class: "number" }, ms(cost)),
+  ]);
+  return [
+    h("p", { class: "calm" }, `No known problem was found. The most ${measures[0].device} self time is in:`),
+    h("div", { class: "costliest" }, rows),
+  ];
 }
 
 function adviceCard(store) {
   const { advice, kind } = store.view;
-  const list = (entries) => h("ol", {}, entries.map((entry) => adviceItem(store, entry)));
+  const list = (entries) =>
+    h(
+      "ol",
+      {},
+      entries.map((entry) => adviceItem(store, entry)),
+    );
   const rest = advice.slice(FINDINGS_SHOWN);
   // A comparison of large models can hold thousands, so the rest is built when it is asked for.
   const more = h("details", {}, h("summary", {}, `${count(rest.length)} more`));
   more.addEventListener("toggle", () => more.append(list(rest)), { once: true });
-  const content = advice.length ? [list(advice.slice(0, FINDINGS_SHOWN)), rest.length && more] : noAdvice(store);
+  const content = advice.length
+    ? [list(advice.slice(0, FINDINGS_SHOWN)), rest.length && more]
+    : noAdvice(store);
   return card("advice", kind === "diff" ? "What got slower" : "What to do", null, content);
 }

@@ -22,7 +22,8 @@ function followTheme() {
   };
   system.addEventListener("change", apply);
   const observer = new MutationObserver(apply);
-  for (const element of body ? [body, body.parentElement] : []) observer.observe(element, { attributes: true });
+  for (const element of body ? [body, body.parentElement] : [])
+    observer.observe(element, { attributes: true });
   apply();
 }
 

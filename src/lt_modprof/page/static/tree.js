@@ -32,7 +32,9 @@ function treeCard(store) {
   const isFlat = () => state.scope === "own" || state.search !== "";
   const isOpen = (node) => state.opened.get(node.name) ?? node.depth < openLevels;
   const sorting = () =>
-    columns.some(({ key }) => key && key === state.sort?.key) ? state.sort : { key: "main", descending: true };
+    columns.some(({ key }) => key && key === state.sort?.key)
+      ? state.sort
+      : { key: "main", descending: true };
 
   function sorted(nodes) {
     const { key, descending } = sorting();
@@ -47,7 +49,8 @@ function treeCard(store) {
 
   function listRows() {
     const query = state.search.toLowerCase();
-    if (isFlat()) return sorted(store.tree.nodes.filter((node) => node.name !== null && matchesSearch(node, query)));
+    if (isFlat())
+      return sorted(store.tree.nodes.filter((node) => node.name !== null && matchesSearch(node, query)));
     const found = [];
     const visit = (node) => {
       found.push(node);
@@ -70,16 +73,30 @@ function treeCard(store) {
     };
     const twisty = node.children.length ? { class: "twisty", onclick } : { class: "twisty none" };
     return [
-      !flat && h("span", { ...twisty, "aria-hidden": true, style: { marginLeft: `${Math.min(node.depth, 12) * 12}px` } }),
+      !flat &&
+        h("span", {
+          ...twisty,
+          "aria-hidden": true,
+          style: { marginLeft: `${Math.min(node.depth, 12) * 12}px` },
+        }),
       h("span", { class: "name" }, flat ? node.label : node.leaf),
       node.instances > 1 && h("span", { class: "tag" }, `×${node.instances}`),
-      h("span", { class: "type" }, node.type + (node.compiled ? " [compiled]" : "")),
+      h(
+        "span",
+        { class: "type" },
+        node.leaf.startsWith(node.type) ? "" : node.type,
+        node.compiled && " [compiled]",
+      ),
     ];
   }
 
   function rowElement(node, index) {
     const cells = columns.map(({ cell, kind }) =>
-      h("div", { role: "gridcell", class: cell ? kind : "module", title: cell ? null : node.label }, (cell ?? nameCell)(node)),
+      h(
+        "div",
+        { role: "gridcell", class: cell ? kind : "module", title: cell ? null : node.label },
+        (cell ?? nameCell)(node),
+      ),
     );
     const attributes = {
       class: "row",
@@ -98,7 +115,10 @@ function treeCard(store) {
   function paint() {
     const first = Math.max(Math.floor(grid.scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
     const shown = rows.slice(first, first + ROWS_IN_VIEW + 2 * SPARE_ROWS);
-    put(body, shown.map((node, offset) => rowElement(node, first + offset)));
+    put(
+      body,
+      shown.map((node, offset) => rowElement(node, first + offset)),
+    );
     const at = shown.indexOf(store.chosen);
     if (at < 0) grid.removeAttribute("aria-activedescendant");
     else grid.setAttribute("aria-activedescendant", `module-row-${first + at}`);
@@ -108,9 +128,11 @@ function treeCard(store) {
     rows = listRows();
     body.style.height = `${rows.length * ROW_HEIGHT}px`;
     grid.setAttribute("aria-rowcount", rows.length + 1);
-    const unit = `${store.measure.device} ms a step, ${state.scope === "own" ? "without" : "with"} child modules.`;
+    const children = state.scope === "own" ? "without" : "with";
+    const unit = `${store.measure.device} ms a step, ${children} child modules.`;
     const found = state.search && `${count(rows.length)} ${rows.length === 1 ? "match" : "matches"}. `;
-    const memory = columns.some(({ key }) => key === "held") && " Memory is what forward leaves allocated, with children.";
+    const memory =
+      columns.some(({ key }) => key === "held") && " Memory is what forward leaves allocated, with children.";
     put(status, found, unit, memory);
     paint();
   }
@@ -154,7 +176,14 @@ function treeCard(store) {
     const at = rows.indexOf(store.chosen);
     const node = rows[at];
     const folds = node?.children.length && !isFlat();
-    const steps = { ArrowDown: 1, ArrowUp: -1, PageDown: ROWS_IN_VIEW, PageUp: -ROWS_IN_VIEW, End: Infinity, Home: -Infinity };
+    const steps = {
+      ArrowDown: 1,
+      ArrowUp: -1,
+      PageDown: ROWS_IN_VIEW,
+      PageUp: -ROWS_IN_VIEW,
+      End: Infinity,
+      Home: -Infinity,
+    };
     const move = (by) => store.choose(rows[Math.max(Math.min(at + by, rows.length - 1), 0)].name);
     if (event.key in steps) move(steps[event.key]);
     else if (event.key === "ArrowRight" && folds) isOpen(node) ? move(1) : setOpen(node, true);

@@ -1,0 +1,102 @@
+"""A real Chromium, whose pages fail their test on any console error or outside request."""
+
+import shutil
+from urllib.parse import urlsplit
+
+import pytest
+from builder import training_trace
+from playwright.sync_api import expect, sync_playwright
+from recorded import unavailable
+
+from lt_modprof import load
+from lt_modprof.trace import layout
+
+_OFFLINE_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-pings",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+# Forward and backward in ms. The two layers fold into `layers.N.fc`.
+MODEL = {"embed": (1, 1), "layers.0.fc": (2, 4), "layers.1.fc": (3, 5), "head": (4, 6)}
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        unavailable("chromium is not on PATH")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE_FLAGS)
+        yield browser
+        browser.close()
+
+
+def watch(page):
+    """A list that collects what must not happen in the page or its frames."""
+    problems = []
+
+    def on_console(message):
+        # Under --path_prefix, TensorBoard's own page asks for its fonts without the prefix.
+        if message.type == "error" and "/font-roboto/" not in message.location["url"]:
+            problems.append(f"error at {message.location['url']}: {message.text}")
+
+    def on_request(request):
+        address = urlsplit(request.url)
+        is_the_file = address.scheme == "file" and request.is_navigation_request()
+        if not (is_the_file or address.scheme in ("data", "blob") or address.hostname == "127.0.0.1"):
+            problems.append(f"outside request: {request.url}")
+
+    page.on("console", on_console)
+    page.on("request", on_request)
+    page.on("pageerror", lambda error: problems.append(f"uncaught: {error.stack}"))
+    return problems
+
+
+@pytest.fixture
+def page(chromium):
+    context = chromium.new_context(viewport={"width": 1400, "height": 900}, color_scheme="light")
+    page = context.new_page()
+    problems = watch(page)
+    yield page
+    context.close()
+    assert not problems, "\n".join(problems)
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    """Opens HTML as a file."""
+
+    def open_html(html):
+        path = tmp_path / "shown.html"
+        path.write_text(html, encoding="utf-8")
+        page.goto(path.as_uri())
+        return page
+
+    return open_html
+
+
+def row(page, name):
+    """A row of the module table, by the module's full name."""
+    return page.locator(".rows .row").filter(has=page.get_by_title(name, exact=True))
+
+
+def names(page):
+    return page.locator(".rows .module").evaluate_all("cells => cells.map(cell => cell.title)")
+
+
+def save_window(run_folder, epoch, model=MODEL, rank=0, keep_trace=True, **options):
+    """Write a window as the callback does, and return the path of its saved profile."""
+    step = 10 * epoch + 5
+    stem = run_folder / f"epoch{epoch:04d}-step{step:06d}-rank{rank}" / f"host_{rank + 1}.{1000 + epoch}"
+    built = training_trace([model] * 3, epoch=epoch, step=step, rank=rank, **options)
+    trace = built.save(stem.with_name(stem.name + layout.RAW_TRACE_SUFFIX))
+    saved = stem.with_name(stem.name + layout.PROFILE_SUFFIX)
+    load(trace).save(saved)
+    if not keep_trace:
+        trace.unlink()
+    return saved
