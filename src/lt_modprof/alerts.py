@@ -67,7 +67,9 @@ class Alert:
 
 def as_rules(alerts: object) -> tuple[Alert, ...]:
     """Mappings are taken too, as configuration files give them."""
-    items = list(alerts) if isinstance(alerts, Iterable) and not isinstance(alerts, Mapping) else [alerts]
+    items: list[Any] = (
+        list(alerts) if isinstance(alerts, Iterable) and not isinstance(alerts, Mapping) else [alerts]
+    )
     if not all(isinstance(item, Alert | Mapping) for item in items):
         raise TypeError(f"alerts must be a list of Alert, not {alerts!r}")
     return tuple(item if isinstance(item, Alert) else Alert(**item) for item in items)
@@ -78,7 +80,9 @@ def check(rule: Alert, profile: ProfileData, changes: Changes | None) -> list[Al
     if rule.above_ms is not None:
         over = sorted(_above_limit(rule, profile, rule.above_ms), key=lambda change: -change.after_ms)
         return [
-            event(profile, c, f"{c.subject} takes {c.after_ms:.4g} ms, above the limit of {rule.above_ms:g} ms")
+            event(
+                profile, c, f"{c.subject} takes {c.after_ms:.4g} ms, above the limit of {rule.above_ms:g} ms"
+            )
             for c in over
         ]
     if changes is None:
@@ -118,7 +122,9 @@ def _above_limit(rule: Alert, profile: ProfileData, limit_ms: float) -> Iterator
     parents = {row.parent for row in over}  # over the limit only because a child is
     for row in over:
         if row.name not in parents:
-            yield Change(module=row.name, quantity=rule.phase, before_ms=0, after_ms=_time(row.times, rule.phase))
+            yield Change(
+                module=row.name, quantity=rule.phase, before_ms=0, after_ms=_time(row.times, rule.phase)
+            )
 
 
 def _time(times: Times, phase: ModulePhase) -> float:

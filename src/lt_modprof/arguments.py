@@ -42,7 +42,7 @@ def patterns(name: str, value: object) -> tuple[str, ...]:
     items = (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else (None,)
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"{name} must hold module names or globs, not {value!r}")
-    return items  # type: ignore[return-value]
+    return tuple(map(str, items))
 
 
 def rank_numbers(value: object) -> tuple[int, ...] | None:

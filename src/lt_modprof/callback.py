@@ -58,7 +58,7 @@ class ModuleProfiler(_Callback):
         active: Batches to record.
         top_k: How many modules to log and print.
         every_n_epochs: Record in every n-th epoch, beginning with the first.
-        every_n_train_steps: Record every n training batches instead, and log without waiting for the epoch's end.
+        every_n_train_steps: Record every n training batches instead, and log as soon as possible.
         watch: Module names or globs whose time with children is always logged.
         ranks: The ranks that record, or "all".
         keep_last: How many traces to keep for each rank; None keeps all. Saved profiles are always kept.
@@ -120,7 +120,9 @@ class ModuleProfiler(_Callback):
         self._top_k = top_k
         self._every_n_epochs = every_n_epochs
         self._profile_slowdowns = profile_slowdowns
-        self._monitor = Monitor(top_k, arguments.patterns("watch", watch), as_rules(alerts), _load_baseline(baseline))
+        self._monitor = Monitor(
+            top_k, arguments.patterns("watch", watch), as_rules(alerts), _load_baseline(baseline)
+        )
         self._last_profile: Profile | None = None
         self._model_id: int | None = None
         self._patches = Patches()
@@ -139,14 +141,18 @@ class ModuleProfiler(_Callback):
             raise ValueError("a Trainer can have only one ModuleProfiler: two profilers at once crash torch")
         if any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__):
             raise ValueError(
-                "ModuleProfiler cannot run beside Trainer(profiler='pytorch'): two profilers at once crash torch"
+                "ModuleProfiler cannot run beside Trainer(profiler='pytorch'): two profilers crash torch"
             )
         self._options.check_ranks(trainer.world_size)
         if self._model_id != id(pl_module):
             self._model_id = id(pl_module)
             self._monitor.forget()
-        if self._options.dataloader_workers:  # now, since the first epoch's workers start before training does
-            self._workers = WorkerTap(self._patches, lambda: not (trainer.validating or trainer.sanity_checking))
+        if (
+            self._options.dataloader_workers
+        ):  # now, since the first epoch's workers start before training does
+            self._workers = WorkerTap(
+                self._patches, lambda: not (trainer.validating or trainer.sanity_checking)
+            )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is None:
@@ -155,7 +161,9 @@ class ModuleProfiler(_Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._tell_fit(Fit.batch_started, batch)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         self._tell_fit(Fit.batch_ended)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -231,7 +239,13 @@ class ModuleProfiler(_Callback):
         _, step = trainer_internals.finished_batches(trainer)
         recorder = Recorder(subject, self._options, dirpath, self._workers, step)
         self._fit = Fit(
-            trainer, recorder, self._monitor, self._options, self._every_n_epochs, self._profile_slowdowns, self._keep
+            trainer,
+            recorder,
+            self._monitor,
+            self._options,
+            self._every_n_epochs,
+            self._profile_slowdowns,
+            self._keep,
         )
 
         def begin_fetch() -> None:

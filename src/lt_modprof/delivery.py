@@ -20,7 +20,9 @@ from lt_modprof.trace.document import decode_profile, save_profile
 TIMEOUT_VARIABLE = "LT_MODPROF_TIMEOUT_S"
 _DEFAULT_TIMEOUT_S = 120.0
 # Not multiprocessing, which would import the user's script again.
-_HELPER_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from lt_modprof.helper import main; main(sys.argv[1])"
+_HELPER_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; from lt_modprof.helper import main; main(sys.argv[1])"
+)
 _pruning = threading.Lock()
 
 
@@ -76,7 +78,9 @@ class Delivery:
     def profile(self) -> ProfileData | None:
         """Waits for the analysis, for a bounded time."""
         if not self._answered.wait(self._timeout):
-            self._kill(f"the helper process took over {self._timeout:g} s; {TIMEOUT_VARIABLE} raises that limit")
+            self._kill(
+                f"the helper process took over {self._timeout:g} s; {TIMEOUT_VARIABLE} raises that limit"
+            )
             self._answered.wait(self._timeout)
         self._tell_problems()
         return self._profile
@@ -116,7 +120,9 @@ class Delivery:
             with self._noting("read the window's profile"):
                 self._profile = self._receive(run)
             if self._profile is None:
-                self._problems.append(f"could not analyse the window ({self._failure}). Its raw trace is kept.")
+                self._problems.append(
+                    f"could not analyse the window ({self._failure}). Its raw trace is kept."
+                )
             self._answered.set()
             with self._noting(f"write to {self._dirpath}"):
                 self._stem = storage.join(layout.new_folder(self._dirpath, run), layout.new_stem())
@@ -155,7 +161,9 @@ class Delivery:
                 return
             with suppress(subprocess.TimeoutExpired):
                 if self.process.wait(self._timeout) == 0:
-                    storage.copy(os.path.join(self._scratch, helper.FINISHED_TRACE), stem + layout.TRACE_SUFFIX)
+                    storage.copy(
+                        os.path.join(self._scratch, helper.FINISHED_TRACE), stem + layout.TRACE_SUFFIX
+                    )
                     return
             self._problems.append("could not prepare a trace for TensorBoard. The raw trace is kept.")
         storage.copy(self.raw_trace, stem + layout.RAW_TRACE_SUFFIX)

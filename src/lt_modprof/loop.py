@@ -112,7 +112,7 @@ class profile:
                 if recorder.plan_was_cut and self.last_profile is None:
                     warn(
                         f"the loop ended after {recorder.step_number} calls of step(), before the window "
-                        f"began (wait={self._options.wait}, warmup={self._options.warmup}). Nothing was recorded."
+                        "began. Nothing was recorded: lower wait or warmup."
                     )
                 self._complete(recorder)
         finally:

@@ -6,6 +6,7 @@ So all ranks agree on when there is a result to exchange.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from msgspec.structs import replace
@@ -30,9 +31,27 @@ _DELIVERIES_AT_ONCE = 2
 PATIENCE_AFTER_EXCEPTION_S = 5.0
 
 
+@dataclass
+class _Progress:
+    """How far a plan has come."""
+
+    outlook: Outlook
+    skipping: bool = False  # this process records nothing of it
+    position: int = 0  # batches since it was made
+    stepped: list[bool] = field(default_factory=list)  # for each recorded batch, whether it ran the optimizer
+    batch_shape: str | None = None
+    own_ms: float = 0.0
+    profiled_ms: list[float] = field(default_factory=list)
+
+
 class Recorder:
     def __init__(
-        self, subject: Subject, options: RecordingOptions, dirpath: str, workers: WorkerTap | None, step: int = 0
+        self,
+        subject: Subject,
+        options: RecordingOptions,
+        dirpath: str,
+        workers: WorkerTap | None,
+        step: int = 0,
     ) -> None:
         self.clock = StepClock()
         self.step_number = step  # of the batch that runs now or next
@@ -54,9 +73,8 @@ class Recorder:
         self._deliveries: list[Delivery] = []
         self._failures = 0
         self._fetch_range: object = None
-        self._result_own_ms = 0.0
-        self._result_steps_ms: list[float] = []
-        self._start_counting(Outlook())
+        self._now = _Progress(Outlook())
+        self._ended = _Progress(Outlook())  # of the window that ended last
 
     def schedule(self, outlook: Outlook, wait: int | None = None) -> None:
         options = self._options
@@ -66,14 +84,14 @@ class Recorder:
     def follow(self, plan: Plan, outlook: Outlook) -> None:
         self._discard_window()
         self.plan = plan
-        self._start_counting(outlook)
+        self._now = _Progress(outlook, skipping=not self._records_here)
         if self.flowing:
             self._begin_step()
 
     @property
     def is_recording(self) -> bool:
         """Whether the batch that runs now is one of the plan's active ones."""
-        return self.plan is not None and self._position >= self.plan.first_active
+        return self.plan is not None and self._now.position >= self.plan.first_active
 
     def resume(self) -> None:
         self.flowing = True
@@ -92,25 +110,25 @@ class Recorder:
             self._window.ranges.end(self._fetch_range)
 
     def note_batch(self, batch: object) -> None:
-        if self._window is not None and self._batch_shape is None:
+        if self._window is not None and self._now.batch_shape is None:
             with warn_on_failure("read the batch's shape"):
-                self._batch_shape = describe_batch(batch)
+                self._now.batch_shape = describe_batch(batch)
 
     def step(self, pausing: bool = False) -> None:
         """A batch has ended. With `pausing`, something other than a batch comes next."""
         plan = self.plan
-        profiled = plan is not None and self._position >= plan.wait
+        profiled = plan is not None and self._now.position >= plan.wait
         elapsed_ms = self.clock.lap(profiled)
         self.step_number += 1
         if plan is not None:
             if profiled:
-                self._profiled_ms.append(elapsed_ms)
+                self._now.profiled_ms.append(elapsed_ms)
             if self.is_recording and self.flowing:
-                self._stepped.append(self._outlook.steps_optimizer(self._position))
+                self._now.stepped.append(self._now.outlook.steps_optimizer(self._now.position))
                 if self._window is not None:
                     self._window.end_step()
-            self._position += 1
-            if self._position == plan.length:
+            self._now.position += 1
+            if self._now.position == plan.length:
                 self._finish()
             elif not pausing:
                 self._begin_step()
@@ -120,15 +138,15 @@ class Recorder:
     def pause(self) -> None:
         """Nothing but training may be recorded: end the window early, or put it off."""
         self.flowing = False
-        if self.plan is not None and any(self._stepped):
+        if self.plan is not None and any(self._now.stepped):
             self._finish()
         else:  # it holds no optimizer step yet, so record the rest of the plan afterwards
             self._discard_window()
-            self._stepped = []
+            self._now.stepped = []
 
     def end_window(self) -> None:
         """No more batches will come for this plan. Keep whatever whole steps it has."""
-        if self.plan is not None and self._stepped:
+        if self.plan is not None and self._now.stepped:
             self._finish()
         self._discard_window()
         self.plan_was_cut |= self.plan is not None
@@ -160,13 +178,15 @@ class Recorder:
         """Count the time towards the last window's overhead."""
         began = perf_counter()
         yield
-        self._result_own_ms += (perf_counter() - began) * 1e3
+        self._ended.own_ms += (perf_counter() - began) * 1e3
 
     def overhead_ms(self) -> float:
         """Our own calls, and how much longer the profiled steps took than the others."""
         clock = self.clock.summary()
-        stretch = sum(self._result_steps_ms) - len(self._result_steps_ms) * clock.wall_ms if clock else 0.0
-        return self._result_own_ms + max(stretch, 0.0)
+        stretch = (
+            sum(self._ended.profiled_ms) - len(self._ended.profiled_ms) * clock.wall_ms if clock else 0.0
+        )
+        return self._ended.own_ms + max(stretch, 0.0)
 
     def complete(self, profile: ProfileData) -> ProfileData:
         """Add what only the steps around the window could tell, to the saved profile too."""
@@ -183,17 +203,8 @@ class Recorder:
             with warn_on_failure("finish writing a window"):
                 self._deliveries.pop(0).close(patience_s)
 
-    def _start_counting(self, outlook: Outlook) -> None:
-        self._outlook = outlook
-        self._position = 0
-        self._stepped: list[bool] = []  # for each recorded batch, whether it ran the optimizer
-        self._skipping = not self._records_here
-        self._batch_shape: str | None = None
-        self._own_ms = 0.0
-        self._profiled_ms: list[float] = []
-
     def _begin_step(self) -> None:
-        if self.plan is None or self._position < self.plan.wait or self._skipping:
+        if self.plan is None or self._now.position < self.plan.wait or self._now.skipping:
             return
         with self._own_work():
             if self._window is None:
@@ -210,19 +221,25 @@ class Recorder:
             with self._own_work():
                 run = window.describe(self._describe_run())
                 lanes = self._workers.lanes(window.began_ns) if self._workers else []
-                window.export(delivery.raw_trace, run, step_weights(self._stepped, self._outlook.cycle), lanes)
+                window.export(
+                    delivery.raw_trace, run, step_weights(self._now.stepped, self._now.outlook.cycle), lanes
+                )
                 window = self._window = None  # frees torch's events, at a cost that is ours
                 delivery.send(run)
                 self._result, self._filling = delivery, None
                 self._deliveries.append(delivery)
-        self._result_own_ms, self._result_steps_ms = self._own_ms, self._profiled_ms
+        self._ended = self._now
 
     def _describe_run(self) -> Run:
-        first, cycle, ranks = self.step_number - len(self._stepped), self._outlook.cycle, self._options.ranks
-        if cycle > 1 and len(set(self._stepped)) == 1:
+        first, cycle, ranks = (
+            self.step_number - len(self._now.stepped),
+            self._now.outlook.cycle,
+            self._options.ranks,
+        )
+        if cycle > 1 and len(set(self._now.stepped)) == 1:
             warn(
                 f"the optimizer runs once in {cycle} batches, but the window could hold only batches "
-                f"{'with' if self._stepped[0] else 'without'} it, so its cost is not spread over them."
+                f"{'with' if self._now.stepped[0] else 'without'} it, so its cost is not spread over them."
             )
         return Run(
             epoch=self.epoch,
@@ -230,7 +247,7 @@ class Recorder:
             rank=self._rank,
             world_size=self._world_size,
             expected_ranks=ranks and tuple(rank for rank in ranks if rank < self._world_size),
-            batch_shape=self._batch_shape,
+            batch_shape=self._now.batch_shape,
             cold=first == self._first_step,
         )
 
@@ -242,14 +259,14 @@ class Recorder:
             yield
         except Exception as error:
             self._skip(error)
-        self._own_ms += (perf_counter() - began) * 1e3
+        self._now.own_ms += (perf_counter() - began) * 1e3
         self.clock.begin()
 
     def _give_way(self) -> None:
         self._skip(ProfilerBusy())
 
     def _skip(self, error: Exception) -> None:
-        self._skipping = True
+        self._now.skipping = True
         self._discard_window()
         warn(f"skipped a window ({describe(error)}). Training goes on.")
         if not isinstance(error, ProfilerBusy):
@@ -263,10 +280,13 @@ class Recorder:
 
     def _discard_window(self) -> None:
         window, delivery, self._window, self._filling = self._window, self._filling, None, None
-        for part in filter(None, (window, delivery)):
-            with warn_on_failure("close the profiler"):
-                part.close()
+        for part in (window, delivery):
+            if part is not None:
+                with warn_on_failure("close the profiler"):
+                    part.close()
 
     def _make_room(self) -> None:
-        while self._deliveries and (self._deliveries[0].finished or len(self._deliveries) >= _DELIVERIES_AT_ONCE):
+        while self._deliveries and (
+            self._deliveries[0].finished or len(self._deliveries) >= _DELIVERIES_AT_ONCE
+        ):
             self._deliveries.pop(0).close()

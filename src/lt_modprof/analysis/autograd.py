@@ -18,7 +18,7 @@ class ForwardIndex:
         # `evaluate_function` loses its number when a tensor hook runs first; the node inside keeps it.
         self._numbered: dict[Span, Span] = {}
         self._operators: dict[int, dict[int, Span]] = defaultdict(dict)
-        self._numbers: dict[int, list[int]] = defaultdict(list)
+        self._firsts: dict[int, list[tuple[int, Span]]] = defaultdict(list)  # by rising number
         self._main_thread = main_thread
         made: dict[int, set[int]] = defaultdict(set)
         wanted: dict[int, set[int]] = defaultdict(set)
@@ -45,9 +45,9 @@ class ForwardIndex:
         if number is None or number < 0 or operator.args.forward_thread:
             return
         self._operators[operator.thread][number] = operator
-        numbers = self._numbers[operator.thread]
-        if not numbers or number > numbers[-1]:
-            numbers.append(number)
+        firsts = self._firsts[operator.thread]
+        if not firsts or number > firsts[-1][0]:
+            firsts.append((number, operator))
 
     def find(self, node: Span) -> Span | None:
         numbered = self._numbered.get(node)
@@ -55,12 +55,15 @@ class ForwardIndex:
             return None
         number = numbered.args.sequence
         thread = self._threads.get(numbered.args.forward_thread or 0, -1)
-        operators, numbers = self._operators[thread], self._numbers[thread]
-        if number in operators:
+        operators, firsts = self._operators[thread], self._firsts[thread]
+        is_scripted = node.name.endswith("DifferentiableGraphBackward")
+        if number in operators and not is_scripted:
             return operators[number]
+        higher = bisect_right(firsts, number, key=lambda first: first[0])
+        if is_scripted:  # TorchScript makes its node before it runs any operator
+            return firsts[higher][1] if higher < len(firsts) and firsts[higher][0] == number + 1 else None
         # One operator can make several nodes (in place on a view), and it shows only the first number.
-        lower = bisect_right(numbers, number)
-        return operators[numbers[lower - 1]] if lower else None
+        return operators[firsts[higher - 1][0]] if higher else None
 
     def _match_threads(self, wanted: dict[int, set[int]], made: dict[int, set[int]]) -> None:
         """Nodes name their forward thread by an id of autograd's own, and not every trace has flows.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis import noise
 from lt_modprof.analysis.folding import fold
-from lt_modprof.model import ModuleRow, ProfileData, label
+from lt_modprof.model import ROOT, ModuleRow, ProfileData, label
 
 ModulePhase = Literal["forward", "backward", "all"]
 StepQuantity = Literal[
@@ -118,12 +118,10 @@ class Changes:
 
     def culprits(self, changes: Iterable[Change] | None = None) -> list[Change]:
         """Leave out every slowdown that another explains better. The largest comes first."""
-        best: dict[str | None, Change] = {}
-        for change in sorted(self.modules if changes is None else changes, key=_specific_last):
-            # Own time before time with children, and one phase before both, if it holds most of the increase.
-            if change.module not in best or change.increase_ms >= _EXPLAINS * best[change.module].increase_ms:
-                best[change.module] = change
-        named = {name: change for name, change in best.items() if name is not None}
+        by_module: dict[str, list[Change]] = defaultdict(list)
+        for change in self.modules if changes is None else changes:
+            by_module[change.module or ROOT].append(change)
+        named = {name: _most_telling(found) for name, found in by_module.items()}
         explained = self._explained_by_children(self._instances, named)
         explained |= self._explained_by_children(self._folded, named)
         members: dict[str, list[str]] = defaultdict(list)
@@ -151,8 +149,17 @@ class Changes:
         return explained
 
 
-def _specific_last(change: Change) -> tuple[bool, bool, float]:
-    return not change.with_children, change.quantity != "all", change.increase_ms
+def _most_telling(changes: list[Change]) -> Change:
+    """Of a module's slowdowns: its own time before its children's, and one phase if only one is slower."""
+    largest = max(change.increase_ms for change in changes)
+    own = [change for change in changes if not change.with_children]
+    if not any(change.increase_ms >= _EXPLAINS * largest for change in own):
+        own = [change for change in changes if change.with_children]
+    widest = max(own, key=lambda change: (change.quantity == "all", change.increase_ms))
+    phases = [change for change in own if change.quantity != "all"]
+    return (
+        phases[0] if len(phases) == 1 and phases[0].increase_ms >= _EXPLAINS * widest.increase_ms else widest
+    )
 
 
 def _steady(samples: list[float], pace: noise.Pace) -> list[float]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from math import fsum
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.folding import group_names
@@ -51,7 +52,7 @@ def module_rows(
             cuda=None if cuda is None else Times(*map(to_ms, cuda[name])),
             forward_by_step_ms=by_step(owners, forward=True),
             backward_by_step_ms=by_step(owners, forward=False),
-            kernels=round(sum(owner.kernels for owner in owners), 6) if on_gpu else None,
+            kernels=round(fsum(owner.kernels for owner in owners), 6) if on_gpu else None,
             gpu_idle_ms=to_ms(sum(steps.mean(owner.idle_ns) for owner in owners)) if on_gpu else None,
             allocated_bytes=allocated,
             held_bytes=held,

@@ -100,8 +100,7 @@ class OperatorTable:
             else:
                 name = node_name(launch.operator or launch)
                 tally = self._tallies[None, event.owner.phase, name, b"", None, None]
-                if event.owner.phase == "communication":
-                    tally.calls += weights[event.step]
+                tally.calls += weights[event.step]
             part = tally.kernels[event.name]
             part[0] += weights[event.step]
             part[1] += (event.end - event.start) * weights[event.step]

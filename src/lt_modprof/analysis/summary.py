@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import fsum
 
 from msgspec.structs import replace
 
@@ -73,7 +74,7 @@ def summarise(attribution: Attribution) -> ProfileData:
             communication_cuda_ms=gpu.communication_ms,
             no_launch_cuda_ms=to_ms(sum(e.end - e.start for e in attribution.unlaunched) / len(steps)),
             gpu_idle=_breakdown(_series(attribution, lambda owner: owner.idle_ns), steps.mean),
-            host_syncs=round(sum(sync.count for sync in syncs), 6),
+            host_syncs=round(fsum(sync.count for sync in syncs), 6),
             launches=launches,
             lost_launches=lost,
         )
@@ -156,7 +157,7 @@ def _count_launches(attribution: Attribution, runtime: list[Span]) -> tuple[floa
     answered |= {call.parent for call in answered if call}  # a runtime call around the driver's
     launches = list(filter(_is_launch, runtime))
     lost = [call for call in launches if call not in answered and not _is_inside_launch(call)]
-    return round(sum(weights[c.step] for c in launches), 6), round(sum(weights[c.step] for c in lost), 6)
+    return round(fsum(weights[c.step] for c in launches), 6), round(fsum(weights[c.step] for c in lost), 6)
 
 
 def _is_inside_launch(call: Span) -> bool:

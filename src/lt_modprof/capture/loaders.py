@@ -56,7 +56,9 @@ class WorkerTap:
             for_this_call = Patches()
             with warn_on_failure("follow the DataLoader's workers"):
                 if loader.num_workers and is_training():
-                    for_this_call.set(loader, "worker_init_fn", _WorkerInit(self._ring(loader), loader.worker_init_fn))
+                    for_this_call.set(
+                        loader, "worker_init_fn", _WorkerInit(self._ring(loader), loader.worker_init_fn)
+                    )
             try:
                 return original(loader)
             finally:
@@ -71,7 +73,9 @@ class WorkerTap:
             ring = _rings[loader]
             allowance = _MAX_SPANS_IN_TRACE // len(loaders) // ring.workers
             for worker in range(ring.workers):
-                spans = _latest(_batches(*ring.read(worker)), since_ns, loader.prefetch_factor or 1, allowance)
+                spans = _latest(
+                    _batches(*ring.read(worker)), since_ns, loader.prefetch_factor or 1, allowance
+                )
                 if spans:
                     lanes.append(WorkerLane(number, worker, tuple(spans)))
         return lanes
@@ -96,7 +100,9 @@ def _batches(spans: list[TimedSpan], overwritten: bool) -> list[list[TimedSpan]]
     return batches
 
 
-def _latest(batches: list[list[TimedSpan]], since_ns: int, prefetched: int, allowance: int) -> list[TimedSpan]:
+def _latest(
+    batches: list[list[TimedSpan]], since_ns: int, prefetched: int, allowance: int
+) -> list[TimedSpan]:
     """The batches made during the window, and those made ahead of it that it used."""
     early = sum(batch[-1][2] < since_ns for batch in batches)
     spans: list[TimedSpan] = []
@@ -125,7 +131,8 @@ class _WorkerInit:
 
 
 def _time_this_worker(ring: SpanRing, worker: int) -> None:
-    enter, leave = record_function.__enter__, record_function.__exit__
+    enter: Callable[..., Any] = record_function.__enter__
+    leave: Callable[..., Any] = record_function.__exit__
 
     def timed_enter(self: Any) -> Any:
         vars(self).setdefault("modprof_starts", []).append(time_ns())  # as a decorator, it may be re-entered

@@ -35,11 +35,15 @@ def walk(model: nn.Module, force_eager: bool = False) -> ModuleTree:
         seen.add(id(module))
         compiled = None if force_eager else next(filter(_is_compiled, layers), None)
         # DataParallel's replicas copy each module's attributes, and ours would call the original.
-        replicating = next((e for e in layers if isinstance(e, nn.DataParallel) and len(e.device_ids) > 1), None)
+        replicating = next(
+            (e for e in layers if isinstance(e, nn.DataParallel) and len(e.device_ids) > 1), None
+        )
         boundary = next((each for each in layers if each is compiled or each is replicating), None)
         if reachable:
             tree.timed.append((path, module if boundary is None else boundary))
-        tree.infos.append(ModuleInfo(path, _type_name(module), parent, *shapes.of(module), compiled is not None))
+        tree.infos.append(
+            ModuleInfo(path, _type_name(module), parent, *shapes.of(module), compiled is not None)
+        )
         pending += [
             (child, f"{path}.{name}" if path else name, path, reachable and boundary is None)
             for name, child in reversed(list(module.named_children()))

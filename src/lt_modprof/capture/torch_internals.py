@@ -64,7 +64,9 @@ def another_profiler_is_open() -> bool:
         return False  # no torch.profiler.profile is alive, so spare the search
     kind = torch.autograd.profiler.profile
     return any(
-        type(each) is kind and getattr(each, "entered", False) and getattr(each, "kineto_results", None) is None
+        type(each) is kind
+        and getattr(each, "entered", False)
+        and getattr(each, "kineto_results", None) is None
         for each in gc.get_referrers(kind)
     )
 

@@ -91,7 +91,9 @@ class Window:
         if step is not None:
             step.__exit__(None, None, None)
 
-    def export(self, path: str, run: Run, weights: Sequence[float], workers: Sequence[metadata.WorkerLane]) -> None:
+    def export(
+        self, path: str, run: Run, weights: Sequence[float], workers: Sequence[metadata.WorkerLane]
+    ) -> None:
         self.end_step()
         described = metadata.Metadata(
             run=run, step_weights=tuple(weights), modules=tuple(self._tree.infos), workers=tuple(workers)

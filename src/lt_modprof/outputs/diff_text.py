@@ -1,5 +1,6 @@
 """The text form of a comparison."""
 
+from lt_modprof.analysis.changes import Change
 from lt_modprof.analysis.diff import DiffData, ModuleDiff
 from lt_modprof.model import Times, label
 from lt_modprof.outputs.terminal import ms, paragraph, sections, table
@@ -8,12 +9,7 @@ _NO_TIME = Times(0, 0, 0, 0, 0, 0)
 
 
 def diff_report(diff: DiffData, top_k: int = 10) -> str:
-    operators = {row.name: row.operators for row in (*diff.modules, *diff.instances)}
-    verdict = []
-    for change in diff.regressions[:top_k]:
-        behind = operators[change.module] if change.module in operators and not change.with_children else ()
-        detail = "".join(f", mostly in {op.name} ({op.after_ms - op.before_ms:+.3g} ms)" for op in behind[:1])
-        verdict.append(paragraph(f"{change}{detail}", first="* "))
+    verdict = [paragraph(with_operator(change, diff), first="* ") for change in diff.regressions[:top_k]]
     step = [
         [
             c.quantity.replace("_", " "),
@@ -39,6 +35,16 @@ def diff_report(diff: DiffData, top_k: int = 10) -> str:
             if names
         ),
     )
+
+
+def with_operator(change: Change, diff: DiffData) -> str:
+    """The change, and the operator that holds most of it."""
+    rows = () if change.with_children else (*diff.modules, *diff.instances)
+    for row in (row for row in rows if row.name == change.module):
+        for op in row.operators[:1]:
+            if op.after_ms - op.before_ms > row.change_ms / 2 > 0:
+                return f"{change}, mostly in {op.name}"
+    return str(change)
 
 
 def _module_line(row: ModuleDiff) -> list[str]:

@@ -48,7 +48,7 @@ def metrics(profile: ProfileData, modules: Sequence[str], watch: Sequence[str] =
         for row in select(profile.modules, pattern):
             values[f"modprof/total_{device}_ms/{keys[row.name]}"] = row.times.total_ms
     if profile.totals.host_syncs is not None:
-        values["modprof/step/host_syncs"] = float(profile.totals.host_syncs)
+        values["modprof/step/host_syncs"] = profile.totals.host_syncs
     if profile.overhead_ms is not None:
         values["modprof/overhead_ms"] = profile.overhead_ms
     return values

@@ -27,6 +27,10 @@ def notes(profile: ProfileData) -> list[str]:
 
 
 def heading(profile: ProfileData) -> str:
+    return f"{profile.device.upper()} ms per step ({setting(profile)})"
+
+
+def setting(profile: ProfileData) -> str:
     run = profile.run
     facts = [
         f"mean of {profile.steps} steps" if profile.steps > 1 else "1 step",
@@ -36,7 +40,7 @@ def heading(profile: ProfileData) -> str:
         profile.device == "cuda" and run.gpu,
         run.eager and "eager",
     ]
-    return f"{profile.device.upper()} ms per step ({', '.join(fact for fact in facts if fact)})"
+    return ", ".join(fact for fact in facts if fact)
 
 
 def clock_summary(profile: ProfileData) -> str:

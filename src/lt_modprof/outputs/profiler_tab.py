@@ -99,9 +99,11 @@ def _additions(events: list[Event], base_ns: int, attribution: Attribution) -> I
         yield _event(box, "python_function", names.TORCH_MODULE_PREFIX + title, args)
 
     for span in attribution.of_kind(Kind.FETCH):
-        if events[span.position].cat == "user_annotation" or span.name == names.FETCH_RANGE:
-            if span.parent is None or span.parent.kind is not Kind.FETCH:
-                yield copy(span, "cpu_op", _FETCH_NAME)
+        is_outermost = span.parent is None or span.parent.kind is not Kind.FETCH
+        if is_outermost and (
+            events[span.position].cat == "user_annotation" or span.name == names.FETCH_RANGE
+        ):
+            yield copy(span, "cpu_op", _FETCH_NAME)
 
     launches = dict.fromkeys(event.parent for event in attribution.launched if event.parent)
     for launch in launches:

@@ -34,7 +34,7 @@ def module_boxes(events: list[Event], attribution: Attribution) -> list[Box]:
     steps: dict[int, list[Span]] = defaultdict(list)
     for step in attribution.trace.steps:
         steps[step.thread].append(step)
-    boxes = []
+    boxes: list[Box] = []
     for thread, spans in enumerate(attribution.trace.threads):
         wanted = list(_boxes_of_thread(events, [span for span in spans if span.owner is not None]))
         if wanted:
@@ -53,9 +53,8 @@ def _boxes_of_thread(events: list[Event], spans: list[Span]) -> Iterator[Box]:
     open_boxes: dict[Span | None, list[tuple[Call, Box]]] = defaultdict(list)  # by the span around the nodes
     steps: dict[Span | None, int] = {}
     for span in spans:
-        if span.kind is Kind.MODULE:
-            if span.parent is None or span.parent.owner is not span.owner:
-                yield Box.of(events[span.position], span.name, span.owner.phase)
+        if span.kind is Kind.MODULE and (span.parent is None or span.parent.owner is not span.owner):
+            yield Box.of(events[span.position], span.name, span.owner.phase)
         if span.kind is not Kind.NODE:
             if span.parent in open_boxes:
                 open_boxes[span.parent].clear()

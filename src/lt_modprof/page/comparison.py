@@ -8,9 +8,10 @@ from lt_modprof.analysis.changes import Change
 from lt_modprof.analysis.diff import DiffData, ModuleDiff, compare
 from lt_modprof.analysis.folding import fold
 from lt_modprof.model import ModuleRow, ProfileData
-from lt_modprof.outputs.notes import NO_MODULES
+from lt_modprof.outputs.diff_text import with_operator
+from lt_modprof.outputs.notes import NO_MODULES, setting
 from lt_modprof.page import tree
-from lt_modprof.page.report import model_name, setting
+from lt_modprof.page.report import model_name
 from lt_modprof.page.step import measure
 from lt_modprof.page.view import (
     Advice,
@@ -64,10 +65,7 @@ def diff_view(before: ProfileData, after: ProfileData) -> View:
 
 
 def _advice(change: Change, diff: DiffData) -> Advice:
-    rows = () if change.with_children else (*diff.modules, *diff.instances)
-    behind = next((row.operators[:1] for row in rows if row.name == change.module), ())
-    detail = "".join(f", mostly in {op.name} ({op.after_ms - op.before_ms:+.3g} ms)" for op in behind)
-    return Advice(cost_ms=change.increase_ms, message=f"{change}{detail}.", module=change.module)
+    return Advice(cost_ms=change.increase_ms, message=f"{with_operator(change, diff)}.", module=change.module)
 
 
 def _delta(before: float, after: float) -> Delta:

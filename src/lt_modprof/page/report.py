@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lt_modprof.analysis.folding import fold, top
 from lt_modprof.model import Device, ModuleRow, ProfileData, RankRow, label
-from lt_modprof.outputs.notes import heading, notes
+from lt_modprof.outputs.notes import notes, setting
 from lt_modprof.outputs.terminal import size
 from lt_modprof.page import tree
 from lt_modprof.page.step import DEVICE_NAMES, measure, step_bar
@@ -57,11 +57,6 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
 def model_name(profile: ProfileData) -> str:
     roots = [row for row in profile.modules if row.parent is None]
     return max(roots, key=lambda row: row.times.total_ms).type if roots else "Trace"
-
-
-def setting(profile: ProfileData) -> str:
-    """The heading of the text report without its unit: the page can switch between devices."""
-    return heading(profile).partition("(")[2].removesuffix(")")
 
 
 def _tree(rows: Sequence[ModuleRow]) -> list[Node]:

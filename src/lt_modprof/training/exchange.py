@@ -40,7 +40,9 @@ def share_profile(own: ProfileData | None) -> ProfileData | None:
 def share_clock(profile: ProfileData | None, clock: Clock | None, overhead_ms: float) -> ProfileData | None:
     clocks, overheads = zip(*gather((clock, overhead_ms)), strict=True)
     with warn_on_failure("add the unprofiled steps to the profile"):
-        return profile and with_findings(replace(profile, clock=mean_clock(clocks), overhead_ms=max(overheads)))
+        return profile and with_findings(
+            replace(profile, clock=mean_clock(clocks), overhead_ms=max(overheads))
+        )
     return profile
 
 

@@ -18,7 +18,7 @@ from lt_modprof.recorder import Recorder
 from lt_modprof.training import exchange, slowdown, trainer_internals
 from lt_modprof.training.monitor import Monitor
 from lt_modprof.training.publisher import Publisher
-from lt_modprof.training.slowdown import SlowdownWatch
+from lt_modprof.training.slowdown import Aftermath, SlowdownWatch
 
 
 class Fit:
@@ -50,8 +50,7 @@ class Fit:
         self._own: ProfileData | None = None
         self._merged: ProfileData | None = None
         self._slowdown: tuple[float, float] | None = None  # why the current window is an extra one
-        self._steps_before_profiling: list[float] | None = None
-        self._has_judged_profiling = False
+        self._aftermath = Aftermath()
 
     def fetch_began(self) -> None:
         if not self.recorder.flowing:
@@ -67,8 +66,8 @@ class Fit:
             if self._trainer.is_last_batch and not recorder.is_recording and not self._period:
                 recorder.follow(Plan(0, 0, 1), replace(self._outlook(), epoch_length=self._index + 1))
             recorder.note_batch(batch)
-            if self._steps_before_profiling is None and recorder.is_recording:
-                self._steps_before_profiling = list(recorder.clock.recent)
+            if self._aftermath.before_ms is None and recorder.is_recording:
+                self._aftermath.before_ms = list(recorder.clock.recent)
                 recorder.clock.recent.clear()
 
     def batch_ended(self) -> None:
@@ -80,6 +79,8 @@ class Fit:
         if recorder.plan is not None:
             self._batches_since_window = 0
             return
+        if self._aftermath.after_ms is None and len(recorder.clock.recent) == RECENT_STEPS:
+            self._aftermath.after_ms = list(recorder.clock.recent)
         self._batches_since_window += 1
         count = self._batches_since_window
         # Asking the other ranks costs a collective, so ask after 1, 2, 4, 8... batches.
@@ -121,7 +122,9 @@ class Fit:
         self.recorder.pause()
         self.settle()
         if self.recorder.plan_was_cut and not self.has_profile and self._trainer.is_global_zero:
-            warn("training ended before the first window began, so nothing was recorded. Lower wait or warmup.")
+            warn(
+                "training ended before the first window began, so nothing was recorded. Lower wait or warmup."
+            )
 
     def settle(self, after_batch: bool = False) -> None:
         """Publish the last window, waiting for it if need be."""
@@ -163,14 +166,18 @@ class Fit:
         elif length and trainer.max_epochs not in (None, -1):
             limits.append(length * (trainer.max_epochs - trainer.current_epoch) - self._index)
         if trainer.max_steps != -1:
-            steps_a_batch = 1 if trainer.lightning_module.automatic_optimization else max(len(trainer.optimizers), 1)
+            steps_a_batch = (
+                1 if trainer.lightning_module.automatic_optimization else max(len(trainer.optimizers), 1)
+            )
             steps_left = math.ceil((trainer.max_steps - trainer.global_step) / steps_a_batch)
             limits.append(steps_left * accumulate - self._index % accumulate)
         return Outlook(
             left=min(limits, default=None),
             index=self._index,
             epoch_length=length,
-            validate_every=_finite(getattr(trainer, "val_check_batch", None)) if trainer.enable_validation else None,
+            validate_every=_finite(getattr(trainer, "val_check_batch", None))
+            if trainer.enable_validation
+            else None,
             since_validation=self.recorder.step_number if trainer.check_val_every_n_epoch is None else None,
             accumulate=accumulate,
         )
@@ -204,15 +211,9 @@ class Fit:
             self._publisher.publish(self._monitor.review(profile, is_extra=reason is not None), step)
             if reason and good:
                 self._publisher.announce([(None, slowdown.explain(good, profile, *reason))], step)
-            self._judge_profiling(profile)
-
-    def _judge_profiling(self, profile: ProfileData) -> None:
-        after = list(self.recorder.clock.recent)
-        if self._has_judged_profiling or len(after) < RECENT_STEPS or not self._trainer.is_global_zero:
-            return
-        self._has_judged_profiling = True
-        if advice := slowdown.lasting_cost_of_profiling(self._steps_before_profiling or [], after, profile):
-            warn(advice)
+            advice = self._aftermath.judge(self.recorder.clock.recent, profile)
+            if advice and self._trainer.is_global_zero:
+                warn(advice)
 
     def _look_for_slowdown(self, watch: SlowdownWatch) -> None:
         recorder = self.recorder
@@ -220,7 +221,9 @@ class Fit:
         if not (watch.may_catch(recorder.step_number) and recorder.flowing):
             return
         wanted = is_slow and self._monitor.last_good is not None
-        reasons = [each for each in gather((watch.usual_ms or 0.0, watch.slow_ms) if wanted else None) if each]
+        reasons = [
+            each for each in gather((watch.usual_ms or 0.0, watch.slow_ms) if wanted else None) if each
+        ]
         if reasons:
             self.settle(after_batch=True)
             self._slowdown = reasons[0]

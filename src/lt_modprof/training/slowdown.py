@@ -1,6 +1,7 @@
 """Notices on the every-step clock that training has become slower, and says why."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median, quantiles
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ _STEP_CULPRITS = ("data_wait", "communication", "optimizer")
 
 
 class SlowdownWatch:
-    """Is shown the step times block by block. The rest after each catch doubles, which bounds their number."""
+    """Sees the step times block by block. The rest after each catch doubles, which bounds their number."""
 
     def __init__(self) -> None:
         self.usual_ms: float | None = None
@@ -48,7 +49,9 @@ class SlowdownWatch:
 
 def explain(good: ProfileData, slow: ProfileData, usual_ms: float, slow_ms: float) -> AlertEvent:
     changes = Changes([replace(good, clock=None)], [replace(slow, clock=None)])
-    suspects = changes.culprits() + [c for c in changes.step if c.significant and c.quantity in _STEP_CULPRITS]
+    suspects = changes.culprits() + [
+        c for c in changes.step if c.significant and c.quantity in _STEP_CULPRITS
+    ]
     step = Change(module=None, quantity="wall", before_ms=usual_ms, after_ms=slow_ms)
     opening = f"steps slowed from {usual_ms:.4g} to {slow_ms:.4g} ms before step {slow.run.step}"
     culprit = max(suspects, key=lambda change: change.increase_ms, default=None)
@@ -58,18 +61,33 @@ def explain(good: ProfileData, slow: ProfileData, usual_ms: float, slow_ms: floa
     return event(slow, culprit, " ".join([f"{opening}: {culprit}.", *stragglers]))
 
 
-def lasting_cost_of_profiling(before_ms: Sequence[float], after_ms: Sequence[float], first: ProfileData) -> str | None:
+@dataclass
+class Aftermath:
     """CUPTI stays attached after a window, and is reported to slow every launch from then on."""
-    idle = first.totals.gpu_idle
-    if idle is None or len(before_ms) < 2 or len(after_ms) < 10:
-        return None
-    # In the first steps the host may run ahead of the GPU, and look quicker than it is.
-    before = max(median(before_ms), max(before_ms[-2:]), first.totals.wall_ms - idle.total_ms)
-    if quantiles(after_ms)[0] <= SLOWER_AFTER_FIRST_WINDOW * before:
-        return None
-    return (
-        f"steps took {before:.4g} ms before the first window and {median(after_ms):.4g} ms since. CUPTI stays "
-        f"attached after profiling and may be the cause. This rests on {len(before_ms)} early steps: confirm it "
-        "with wait=25. If it holds, set TEARDOWN_CUPTI=1 (unsafe with CUDA graphs), or profile short runs only; "
-        "fewer windows will not help."
-    )
+
+    before_ms: Sequence[float] | None = None  # the steps just before the first window
+    after_ms: Sequence[float] | None = None  # and those just after it
+    judged: bool = False
+
+    def judge(self, latest_ms: Sequence[float], profile: ProfileData) -> str | None:
+        """Advice, at most once, if steps became slower right after the first window and have stayed so."""
+        idle = profile.totals.gpu_idle
+        if (
+            self.judged
+            or idle is None
+            or self.after_ms is None
+            or not self.before_ms
+            or len(self.before_ms) < 2
+        ):
+            return None
+        self.judged = True
+        # In the first steps the host may run ahead of the GPU, and look quicker than it is.
+        before = max(median(self.before_ms), *self.before_ms[-2:], profile.totals.wall_ms - idle.total_ms)
+        if min(quantiles(self.after_ms)[0], quantiles(latest_ms)[0]) <= SLOWER_AFTER_FIRST_WINDOW * before:
+            return None
+        return (
+            f"steps took {before:.4g} ms before the first window and {median(latest_ms):.4g} ms since. CUPTI "
+            f"stays attached after profiling and may be the cause. This rests on {len(self.before_ms)} early "
+            "steps: confirm it with wait=25. If it holds, set TEARDOWN_CUPTI=1 (unsafe with CUDA graphs), or "
+            "profile short runs only; fewer windows will not help."
+        )

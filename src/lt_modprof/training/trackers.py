@@ -36,4 +36,6 @@ def notify(logger: Any, event: AlertEvent, step: int) -> None:
         number = sum(key.startswith(f"{ALERT_KEY}_") for key in history) + 1
         logger.experiment.set_tag(logger.run_id, f"{ALERT_KEY}_{number}", f"step {step}: {message}")
     elif "TensorBoardLogger" in kinds:
-        logger.experiment.add_text(ALERT_KEY, textwrap.indent(message, "    "), step)  # a code block, not Markdown
+        logger.experiment.add_text(
+            ALERT_KEY, textwrap.indent(message, "    "), step
+        )  # a code block, not Markdown

@@ -22,7 +22,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield Finding(
             code="incomplete-trace",
             cost_ms=early,
-            message=f"{early:.3g} ms of GPU work a step has no launch in the trace, and is charged to nothing. "
+            message=f"{early:.3g} ms of GPU work a step has no launch in the trace, and is not counted. "
             "It was queued earlier: call torch.cuda.synchronize() before recording begins.",
         )
     launches, lost = totals.launches or 0.0, totals.lost_launches or 0.0
