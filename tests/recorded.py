@@ -33,3 +33,21 @@ def expected(prefix):
 @cache
 def recorded_profile(prefix):
     return load(trace_path(prefix))
+
+
+TRACES = [
+    "a100_compile_graphs",
+    "a100_ddp",
+    "a100_event_sync",
+    "a100_triton",
+    "cuda_resnet50_legacy",
+    "h100_bert",
+    "h100_vgg13",
+    "mi250_toy",
+    "mi300_norms",
+    "mi300_resnet_ckpt",
+    "rocm_vllm",
+    "v100_dlrm_rank0",
+    "v100_dlrm_rank1",
+    "v100_memory",
+]

@@ -1,5 +1,6 @@
 """A real TensorBoard process on loopback."""
 
+import gzip
 import json
 import re
 import subprocess
@@ -32,7 +33,8 @@ class Server:
             with build_opener(ProxyHandler({})).open(
                 f"{self.url}/{route}?{urlencode(query)}", timeout=60
             ) as reply:
-                return reply.status, reply.read()
+                is_packed = reply.headers.get("Content-Encoding") == "gzip"
+                return reply.status, gzip.decompress(reply.read()) if is_packed else reply.read()
         except HTTPError as error:
             return error.code, error.read()
 

@@ -1,0 +1,219 @@
+"""Attribution on traces that real torch records here."""
+
+from statistics import mean
+
+import pytest
+import torch
+from lightning.pytorch.profilers import PyTorchProfiler
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from training import WIDTH, Block, Model, Planted, fit, loader, new_trainer, owners_of, profile_steps, rows
+
+from lt_modprof import load
+
+
+class Net(nn.Module):
+    def __init__(self, forward, **children):
+        super().__init__()
+        self._forward = forward
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(self, x):
+        return self._forward(self, x).float().sum()
+
+
+def linear():
+    return nn.Linear(WIDTH, WIDTH)
+
+
+def run(folder, net, **options):
+    return profile_steps(folder, net, lambda: net(torch.ones(2, WIDTH)).backward(), **options)
+
+
+def test_planted_costs_come_back(tmp_path):
+    early, late = Planted(forward=0.2, backward=0.4), Planted(forward=0.3, backward=0.2)
+    profiler, _ = fit(
+        tmp_path, Model(nn.Sequential(linear(), early, late)), loader(3), wait=0, warmup=1, active=2
+    )
+    found = rows(profiler.last_profile)
+    for name, planted in (("net.1", early), ("net.2", late)):
+        assert found[name].cpu.self_forward_ms == pytest.approx(mean(planted.took["forward"][1:]), rel=0.05)
+        assert found[name].cpu.self_backward_ms == pytest.approx(mean(planted.took["backward"][1:]), rel=0.05)
+    both = mean(early.took["backward"][1:]) + mean(late.took["backward"][1:])
+    assert found["net"].cpu.backward_ms == pytest.approx(both, rel=0.05)
+
+
+def test_in_place_operators(tmp_path):
+    class OnView(nn.Module):
+        def forward(self, x):
+            x[:, :2].mul_(2)
+            return x
+
+    net = Net(lambda n, x: n.relu(n.view(n.fc(x))), fc=linear(), view=OnView(), relu=nn.ReLU(inplace=True))
+    result = run(tmp_path, net)
+    assert owners_of(result, "torch::autograd::CopySlices") == {"view"}
+    assert owners_of(result, "ReluBackward0") == {"relu"}
+
+
+def test_a_frozen_layer_has_no_backward(tmp_path):
+    net = Net(lambda n, x: n.live(n.frozen(x)), frozen=linear().requires_grad_(False), live=linear())
+    result = run(tmp_path, net)
+    assert rows(result)["frozen"].cpu.backward_ms == 0
+    assert (
+        owners_of(result, "AddmmBackward0")
+        == owners_of(result, "torch::autograd::AccumulateGrad")
+        == {"live"}
+    )
+
+
+def test_a_shared_module(tmp_path):
+    shared = linear()
+    net = Net(lambda n, x: n.b(n.a(x)), a=nn.Sequential(shared), b=nn.Sequential(shared))
+    found = rows(run(tmp_path, net))
+    assert found["a.0"].calls == 2
+    assert "b.0" not in found
+    assert found["b"].cpu.backward_ms > 0
+    assert found["a"].cpu.backward_ms + found["b"].cpu.backward_ms == pytest.approx(
+        found["a.0"].cpu.backward_ms, abs=1e-5
+    )
+
+
+def test_tied_weights(tmp_path):
+    net = Net(
+        lambda n, x: n.head(n.embed(x.long())),
+        embed=nn.Embedding(WIDTH, WIDTH),
+        head=nn.Linear(WIDTH, WIDTH, bias=False),
+    )
+    net.head.weight = net.embed.weight
+    result = run(tmp_path, net)
+    assert owners_of(result, "MmBackward0") == {"head"}
+    assert (
+        owners_of(result, "EmbeddingBackward0")
+        == owners_of(result, "torch::autograd::AccumulateGrad")
+        == {"embed"}
+    )
+
+
+def test_autocast(tmp_path):
+    def forward(net, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return net.b(net.a(x))
+
+    result = run(tmp_path, Net(forward, a=linear(), b=linear()))
+    assert owners_of(result, "ToCopyBackward0") == {"a", "b", ""}
+    assert owners_of(result, "AddmmBackward0") == {"a", "b"}
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing(tmp_path, reentrant):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.slow, self.fc = Planted(forward=0.2), linear()
+
+        def forward(self, x):
+            return checkpoint(lambda y: self.fc(self.slow(y.sin())), x, use_reentrant=reentrant)
+
+    net = Net(lambda n, x: n.block(n.first(x)), first=linear(), block=Checkpointed())
+    result = run(tmp_path, net)
+    found = rows(result)
+    assert found["block.slow"].cpu.self_recompute_ms == pytest.approx(
+        net.block.slow.took["forward"][-1], rel=0.05
+    )
+    assert found["block"].cpu.recompute_ms > found["block.slow"].cpu.recompute_ms
+    assert found["block.slow"].calls == 1
+    assert owners_of(result, "aten::sin", "recompute") == owners_of(result, "SinBackward0") == {"block"}
+    assert owners_of(result, "AddmmBackward0") == {"first", "block.fc"}
+
+
+def test_double_backward(tmp_path):
+    def forward(net, x):
+        x.requires_grad_()
+        return torch.autograd.grad(net.act(net.fc(x)).sum(), x, create_graph=True)[0].square()
+
+    result = run(tmp_path, Net(forward, fc=linear(), act=nn.Tanh()))
+    assert owners_of(result, "TanhBackwardBackward0") == {"act"}
+    assert owners_of(result, "MmBackward0") == {"fc"}
+
+
+def test_a_functional_loss_is_the_roots(tmp_path):
+    result = fit(tmp_path)[0].last_profile
+    assert owners_of(result, "aten::square") == owners_of(result, "MeanBackward0") == {""}
+    assert {op.phase for op in result.operators if op.name == "aten::addcdiv_"} == {"optimizer"}
+    assert {op.phase for op in result.operators if op.name == "aten::stack"} == {"data"}
+
+
+@pytest.mark.parametrize("name", ['quo"te', "back\\slash", "tab\té", "100%41", "new\nline", "模块"])
+def test_any_module_name_survives_the_trace(tmp_path, name):
+    net = Net(lambda n, x: getattr(n, name)(x), **{name: linear()})
+    assert owners_of(run(tmp_path, net), "AddmmBackward0") == {name}
+
+
+def test_a_trace_from_lightnings_profiler(tmp_path):
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=1)
+    profiler = PyTorchProfiler(tmp_path / "theirs", filename="t", schedule=schedule)
+    new_trainer(tmp_path, profiler=profiler).fit(Model(), loader(6))
+    result = load(tmp_path / "theirs")
+    assert rows(result)["net.0.fc"].type == "Linear"
+    assert (
+        owners_of(result, "AddmmBackward0") - {None}
+        == owners_of(result, "aten::linear")
+        == {"net.0.fc", "net.1.fc"}
+    )
+    assert owners_of(result, "aten::square") == {""}
+    # Its window opens between a forward and a backward, inside an optimizer range that is not recorded.
+    assert {(op.phase, op.calls) for op in result.operators if op.name == "aten::addcdiv_"} == {
+        ("optimizer", 2),
+        ("other", 2),
+    }
+
+
+def test_a_with_stack_trace(tmp_path):
+    block = Block()
+    with torch.profiler.profile(with_stack=True) as theirs:
+        block(torch.ones(2, WIDTH)).sum().backward()
+    theirs.export_chrome_trace(str(tmp_path / "t.json"))
+    result = load(tmp_path / "t.json")
+    assert {row.name: row.parent for row in result.modules} == {
+        "Block_0": None,
+        "Linear_0": "Block_0",
+        "Tanh_0": "Block_0",
+    }
+    assert owners_of(result, "TanhBackward0") == {"Tanh_0"}
+
+
+def test_memory(tmp_path):
+    class Wasteful(nn.Module):
+        def forward(self, x):
+            torch.empty(1 << 20, dtype=torch.uint8)
+            return torch.empty(1 << 10, dtype=torch.uint8)
+
+    net = nn.Sequential(Wasteful())
+    result = profile_steps(tmp_path, net, lambda: net(None), active=2, profile_memory=True)
+    row = rows(result)["0"]
+    assert (row.allocated_bytes, row.held_bytes) == ((1 << 20) + (1 << 10), 1 << 10)
+    assert (result.memory_peak.module, result.memory_peak.phase) == ("0", "forward")
+    assert "1.0 MiB" in str(result)
+
+
+def test_flops_agree_with_torchs_count(tmp_path):
+    convolution = nn.Conv2d(4, 6, 3, padding=1, groups=2)
+    net = Net(lambda n, x: n.fc(n.conv(x).flatten(1)), conv=convolution, fc=nn.Linear(6 * 8 * 8, 5))
+    image = torch.ones(2, 4, 8, 8)
+    with torch.profiler.profile(with_flops=True) as theirs:
+        net(image)
+    counted = {event.key: event.flops for event in theirs.key_averages()}
+    result = profile_steps(tmp_path, net, lambda: net(image), with_flops=True)
+    found = rows(result)
+    assert (found["conv"].flops, found["fc"].flops) == (counted["aten::conv2d"], counted["aten::addmm"])
+    assert 0 < found["fc"].flops_ms <= found["fc"].cpu.forward_ms
+    assert "partial" in str(result)
+
+
+def test_what_was_not_recorded_is_none(tmp_path):
+    result = run(tmp_path, Net(lambda n, x: n.fc(x), fc=linear()))
+    row = rows(result)["fc"]
+    assert (row.cuda, row.flops, row.allocated_bytes, result.memory_peak, result.totals.host_syncs) == (
+        None,
+    ) * 5

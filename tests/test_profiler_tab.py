@@ -1,0 +1,112 @@
+"""torch-tb-profiler, in a real TensorBoard, shows what we prepare for it."""
+
+import gzip
+import json
+
+import pytest
+from recorded import TRACES, expected, recorded_profile, trace_path
+from tensorboard_server import tensorboard, wait_for
+from training import fit
+
+from lt_modprof import load
+from lt_modprof.cli import main
+
+PLUGIN = "data/plugin/pytorch_profiler"
+
+
+def convert(source, folder):
+    assert main(["report", str(source), "--format", "tensorboard", "-o", str(folder)]) == 0
+    (path,) = folder.glob("*.pt.trace.json.gz")
+    return path
+
+
+@pytest.fixture(scope="module")
+def board(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("logs")
+    for trace in ("h100_vgg13", "mi300_resnet_ckpt", "a100_ddp", "rocm_vllm"):
+        convert(trace_path(trace), logdir / trace)
+    with tensorboard(logdir) as server:
+        server.logdir = logdir
+        yield server
+
+
+def view(board, run, route, **query):
+    wait_for(lambda: run in board.json(f"{PLUGIN}/runs")["runs"])
+    (worker,) = board.json(f"{PLUGIN}/workers", run=run, view="Overview")
+    span = board.json(f"{PLUGIN}/spans", run=run, worker=worker)
+    return board.json(
+        f"{PLUGIN}/{route}", run=run, worker=worker, **({"span": span[0]} if span else {}), **query
+    )
+
+
+def module_rows(board, run):
+    rows, pending = {}, [(None, row) for row in view(board, run, "module")["data"]]
+    while pending:
+        parent, row = pending.pop()
+        assert row["name"] not in rows
+        rows[row["name"]] = row | {"parent": parent}
+        pending += [(row["name"], child) for child in row["children"]]
+    return rows
+
+
+@pytest.mark.xdist_group("board")
+@pytest.mark.parametrize("trace", ["h100_vgg13", "mi300_resnet_ckpt", "a100_ddp", "rocm_vllm"])
+def test_operator_device_times(board, trace):
+    operators = view(board, trace, "operation/table", group_by="Operation")["data"]
+    wanted = expected(trace)
+    total_ms = sum(row["device_self_duration"] for row in operators) / 1000
+    # The plugin books some collectives under no operator.
+    assert wanted["gpu_ms"] - wanted["communication_ms"] <= total_ms * 1.005
+    assert total_ms <= wanted["gpu_ms"] * 1.005
+
+
+@pytest.mark.xdist_group("board")
+@pytest.mark.parametrize(
+    ("trace", "module"), [("h100_vgg13", "Conv2d_1"), ("mi300_resnet_ckpt", "BatchNorm2d_0")]
+)
+def test_module_view_has_forward_and_backward_device_times(board, trace, module):
+    rows, wanted = module_rows(board, trace), expected(trace)["modules"][module]
+    assert rows[module]["device_duration"] / 1000 == pytest.approx(wanted["forward"], rel=0.01)
+    assert rows[f"{module} [backward]"]["device_duration"] / 1000 == pytest.approx(
+        wanted["backward"], rel=0.01
+    )
+
+
+@pytest.mark.xdist_group("board")
+def test_steps_are_counted_once(board):
+    assert len(view(board, "mi300_resnet_ckpt", "overview")["steps"]["rows"]) == 3
+
+
+@pytest.mark.xdist_group("board")
+def test_windows_written_after_tensorboard_started(board):
+    wait_for(lambda: board.json(f"{PLUGIN}/runs")["runs"])
+    fit(board.logdir, trainer={"max_epochs": 2}, with_stack=True)
+    for run in ("modprof/epoch0000-step000005-rank0", "modprof/epoch0001-step000015-rank0"):
+        rows = module_rows(board, run)
+        assert (rows["net.0.fc"]["parent"], rows["net.0.fc"]["occurences"]) == ("net.0", 3)
+        assert rows["net.0.fc [backward]"]["parent"] == "net.0 [backward]"
+        assert rows["net [backward]"]["host_duration"] > rows["net.0.fc [backward]"]["host_duration"] > 0
+        costs = {
+            each["name"]: each["value"] for each in view(board, run, "overview")["performance"][0]["children"]
+        }
+        assert costs["DataLoader"] > 0
+        operators = view(board, run, "operation/table", group_by="Operation")["data"]
+        assert not [row for row in operators if "modprof" in row["name"]]
+
+
+@pytest.mark.parametrize("trace", [name for name in TRACES if name != "v100_memory"])
+def test_a_converted_trace_reads_back_with_nothing_counted_twice(tmp_path, trace):
+    once = convert(trace_path(trace), tmp_path / "once")
+    assert load(once) == recorded_profile(trace)
+    if trace in ("h100_vgg13", "mi250_toy"):
+        twice = convert(once, tmp_path / "twice")
+        first, second = (
+            json.loads(gzip.decompress(path.read_bytes()))["traceEvents"] for path in (once, twice)
+        )
+        assert len(first) == len(second)
+
+
+def test_converting_never_overwrites_the_original(tmp_path, capsys):
+    path = convert(trace_path("mi250_toy"), tmp_path)
+    assert main(["report", str(path), "--format", "tensorboard", "-o", str(tmp_path)]) == 2
+    assert "would replace it" in capsys.readouterr().err
