@@ -83,7 +83,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logdir", default="runs")
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--details", action="store_true", help="also record shapes, stacks, memory and workers")
+    parser.add_argument(
+        "--details", action="store_true", help="also record shapes, stacks, memory and workers"
+    )
     options = parser.parse_args()
 
     details = ("with_flops", "with_stack", "profile_memory", "dataloader_workers")

@@ -33,7 +33,11 @@ def main():
     tokens = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids[0]
     profiler = ModuleProfiler(wait=1, warmup=1, active=2)
     trainer = lightning.Trainer(
-        callbacks=[profiler], default_root_dir=options.logdir, max_steps=5, devices=1, enable_checkpointing=False
+        callbacks=[profiler],
+        default_root_dir=options.logdir,
+        max_steps=5,
+        devices=1,
+        enable_checkpointing=False,
     )
     trainer.fit(FineTuner(), DataLoader(tokens.unfold(0, 64, 64), batch_size=2))
     share = profiler.last_profile.phases.attributed_share

@@ -1,0 +1,65 @@
+"""`lt-modprof report` on a large recorded trace, beside other readers. Each is a whole process."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from statistics import median
+
+from common import TRACES, show
+
+TORCH_TB_PROFILER = """
+import sys
+from torch_tb_profiler.profiler.data import RunProfileData
+RunProfileData.parse("worker", "span", sys.argv[1], sys.argv[2])
+"""
+HOLISTIC = """
+import sys
+from hta.trace_analysis import TraceAnalysis
+TraceAnalysis(trace_files={1: sys.argv[1]}, trace_dir=sys.argv[2]).get_gpu_kernel_breakdown(visualize=False)
+"""
+
+
+def measure(command):
+    """Seconds, and peak memory in MiB."""
+    began = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {command}")
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", nargs="?", default=TRACES / "v100_memory_nccl_train.pt.trace.json.gz")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--hta-python", help="a Python that has HolisticTraceAnalysis, to measure that too")
+    options = parser.parse_args()
+    if not os.path.exists(options.trace):
+        print(f"\nreport_speed: skipped, since {options.trace} is missing; pass any large trace")
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        commands = {
+            "lt-modprof report": [sys.executable, "-m", "lt_modprof", "report", options.trace],
+            "torch-tb-profiler's parser": [sys.executable, "-c", TORCH_TB_PROFILER, options.trace, scratch],
+        }
+        if options.hta_python:
+            commands["HolisticTraceAnalysis"] = [options.hta_python, "-c", HOLISTIC, options.trace, scratch]
+        rounds = [[measure(command) for command in commands.values()] for _ in range(options.rounds)]
+    medians = [[median(column) for column in zip(*runs, strict=True)] for runs in zip(*rounds, strict=True)]
+    rows = [
+        [name, f"{seconds:.2f} s", f"{memory:.0f} MiB", f"{seconds / medians[0][0]:.1f}x"]
+        for name, (seconds, memory) in zip(commands, medians, strict=True)
+    ]
+    show(
+        f"Reading {os.path.basename(options.trace)}, median of {options.rounds}",
+        ["", "Time", "Peak memory", "This / ours"],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    main()

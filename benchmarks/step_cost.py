@@ -1,0 +1,71 @@
+"""What a step outside the window costs, for a small and a huge model.
+
+A real step varies by far more than this, so the hooks that a step runs are called directly, inside a fit.
+"""
+
+import contextlib
+import io
+import tempfile
+import time
+from statistics import median
+
+import lightning
+import torch
+from common import QUIET_TRAINER, show, silence_lightning
+from lightning.pytorch.trainer.call import _call_callback_hooks
+from torch import nn
+
+from lt_modprof import ModuleProfiler
+
+REPEATS = 2000
+
+
+class Wide(lightning.LightningModule):
+    def __init__(self, modules):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(modules))
+
+    def training_step(self, batch):
+        return self.layers[0](batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.layers[0].parameters())
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 9:
+            self.microseconds = median(self.time_hooks(batch) for _ in range(9))
+
+    def time_hooks(self, batch):
+        trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
+        began = time.perf_counter()
+        for _ in range(REPEATS):
+            loop._on_before_fetch()
+            loop._on_after_fetch()
+            _call_callback_hooks(trainer, "on_train_batch_start", batch, 0)
+            _call_callback_hooks(trainer, "on_train_batch_end", None, batch, 0)
+        return (time.perf_counter() - began) / REPEATS * 1e6
+
+
+def microseconds(modules, callback):
+    model = Wide(modules)
+    with contextlib.redirect_stdout(io.StringIO()):
+        lightning.Trainer(accelerator="cpu", callbacks=[callback], **QUIET_TRAINER).fit(
+            model, torch.ones(12, 1, 2)
+        )
+    return model.microseconds
+
+
+def main():
+    silence_lightning()
+    rows = []
+    for modules in (10, 10_000):
+        with tempfile.TemporaryDirectory() as folder:
+            ours, empty = (
+                microseconds(modules, each) for each in (ModuleProfiler(folder), lightning.Callback())
+            )
+        rows.append([f"{modules:,}", f"{ours - empty:.1f} us"])
+    show("A step outside the window", ["Modules", "Cost beyond an empty callback"], rows)
+
+
+if __name__ == "__main__":
+    main()
