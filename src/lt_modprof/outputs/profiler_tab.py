@@ -72,6 +72,8 @@ def _kept(events: list[Event], originals: list[Raw], attribution: Attribution) -
             if name.startswith(names.STEP_PREFIX):  # the plugin would count it as one more step
                 changes = {"name": name.replace(names.STEP_PREFIX, "GPU step ")}
         elif event.cat == "python_function":
+            if "RecordFunctionFast" in name:  # it straddles our range, which Perfetto would then drop
+                continue
             if name.startswith(names.TORCH_MODULE_PREFIX):  # ours replace torch's in the Module view
                 changes = {"args": {**_decode(raw, _Json).get("args", {}), "Python module id": None}}
         elif position in unfinished:
@@ -100,9 +102,8 @@ def _additions(events: list[Event], base_ns: int, attribution: Attribution) -> I
 
     for span in attribution.of_kind(Kind.FETCH):
         is_outermost = span.parent is None or span.parent.kind is not Kind.FETCH
-        if is_outermost and (
-            events[span.position].cat == "user_annotation" or span.name == names.FETCH_RANGE
-        ):
+        needs_copy = events[span.position].cat == "user_annotation" or span.name == names.FETCH_RANGE
+        if is_outermost and needs_copy:
             yield copy(span, "cpu_op", _FETCH_NAME)
 
     launches = dict.fromkeys(event.parent for event in attribution.launched if event.parent)
