@@ -189,3 +189,19 @@ def test_the_callback_tells_of_that_cost(tmp_path, monkeypatch):
             trainer={"max_epochs": 2},
         )
     assert ["100 ms before the first window and 150 ms since" in text for text in warned] == [True]
+
+
+def test_watching_for_slowdowns_does_not_delay_the_clock(tmp_path, monkeypatch):
+    class SlowFirstEpoch(FakeTime):
+        def on_train_epoch_start(self, trainer, model):
+            self.slow = range(20 if trainer.current_epoch == 0 else 0)
+
+    logger, time = TensorBoardLogger(tmp_path), SlowFirstEpoch(monkeypatch, ())
+    fit(
+        tmp_path,
+        data=loader(20),
+        callbacks=[time],
+        trainer={"max_epochs": 2, "logger": logger},
+        profile_slowdowns=True,
+    )
+    assert scalars(logger.log_dir)["modprof/step/wall_ms"] == [(19, 150), (39, 100)]

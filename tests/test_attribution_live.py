@@ -150,23 +150,34 @@ def test_any_module_name_survives_the_trace(tmp_path, name):
     assert owners_of(run(tmp_path, net), "AddmmBackward0") == {name}
 
 
-def test_a_trace_from_lightnings_profiler(tmp_path):
-    schedule = torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=1)
-    profiler = PyTorchProfiler(tmp_path / "theirs", filename="t", schedule=schedule)
-    new_trainer(tmp_path, profiler=profiler).fit(Model(), loader(6))
+@pytest.mark.parametrize("batches", [3, 8])
+def test_a_trace_from_lightnings_profiler(tmp_path, batches):
+    trainer = new_trainer(tmp_path, profiler=PyTorchProfiler(tmp_path / "theirs", filename="t"))
+    trainer.fit(Model(), loader(batches), loader(batches))
     result = load(tmp_path / "theirs")
-    assert rows(result)["net.0.fc"].type == "Linear"
-    assert (
-        owners_of(result, "AddmmBackward0") - {None}
-        == owners_of(result, "aten::linear")
-        == {"net.0.fc", "net.1.fc"}
-    )
+    assert (rows(result)["net.0.fc"].type, rows(result)["net.0.fc"].calls) == ("Linear", 1)
+    # Its own steps run from one backward to the next forward, and it records validation too.
+    for name in ("AddmmBackward0", "aten::linear"):
+        calls = {op.module: op.calls for op in result.operators if op.name == name}
+        assert calls == {"net.0.fc": 1, "net.1.fc": 1}
     assert owners_of(result, "aten::square") == {""}
-    # Its window opens between a forward and a backward, inside an optimizer range that is not recorded.
     assert {(op.phase, op.calls) for op in result.operators if op.name == "aten::addcdiv_"} == {
-        ("optimizer", 2),
-        ("other", 2),
+        ("optimizer", 4)
     }
+    assert not owners_of(result, "aten::cumsum")
+
+
+def test_what_follows_the_loop_is_no_step(tmp_path):
+    block, schedule = Block(), torch.profiler.schedule(wait=0, warmup=1, active=5)
+    handler = torch.profiler.tensorboard_trace_handler(str(tmp_path))
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=handler, with_stack=True) as theirs:
+        for batch in loader(3, shuffle=True):
+            loss = block(batch).sum()
+            loss.backward()
+            theirs.step()
+        loss.item()
+    result = load(tmp_path)
+    assert (result.steps, result.modules[0].calls) == (2, 1)
 
 
 def test_a_with_stack_trace(tmp_path):

@@ -27,7 +27,7 @@ def test_defaults(tmp_path, capsys):
     result = profiler.last_profile
     assert not warned
     assert (result.device, result.steps, result.run.epoch, result.run.step) == ("cpu", 3, 1, 15)
-    assert (result.clock.steps, result.run.batch_shape) == (5, f"[2,{WIDTH}]")
+    assert (result.clock.steps, result.run.batch_shape) == (4, f"[2,{WIDTH}]")
 
     logged = scalars(loggers[0].log_dir)
     modules = ["_root", "net", "net.N", "net.N.fc", "net.N.act"]
@@ -82,14 +82,14 @@ def test_a_gpu_without_kernels_gives_a_warning_and_no_cuda_metric(tmp_path, monk
         calls.append(activities)
         original(self, activities=activities[:1], **options)
 
-    monkeypatch.setattr(module_tree, "gpu_of", lambda model: torch.device("cuda"))
+    monkeypatch.setattr(module_tree, "gpus_of", lambda model: {torch.device("cuda")})
     monkeypatch.setattr(torch.cuda, "synchronize", calls.append)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "pretend")
     monkeypatch.setattr(torch.profiler.profile, "__init__", note_activities)
     with pytest.warns(UserWarning, match="no kernels were recorded.*CUPTI"):
         _, trainer = fit(tmp_path)
     activity = torch.profiler.ProfilerActivity
-    assert calls == [[activity.CPU, activity.CUDA], torch.device("cuda")]
+    assert calls == [[activity.CPU, activity.CUDA], torch.device("cuda"), torch.device("cuda")]
     assert "modprof/cpu_ms/net.N.fc" in trainer.callback_metrics
     assert not [key for key in trainer.callback_metrics if "cuda" in key]
 

@@ -107,3 +107,30 @@ def test_the_default_backend(tmp_path):
     with pytest.warns(UserWarning, match="only modules inside a compiled region"):
         result = fit(tmp_path, per_block(Model(), fullgraph=True), watch=["*.fc"])[0].last_profile
     assert owners_of(result, "CompiledFunctionBackward") == {"net.0", "net.1"}
+
+
+class OwnCall(Block):
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+def compiled_forward(model, **options):
+    for block in model.net:
+        block.forward = torch.compile(block.forward, **options)
+    return model
+
+
+@pytest.mark.parametrize("compile_model", [function, compiled_forward, per_block])
+def test_a_module_with_its_own_call(tmp_path, compile_model):
+    profiled = train(tmp_path, compile_model, ModuleProfiler(), block=OwnCall)
+    assert profiled == train(tmp_path, compile_model, block=OwnCall)
+
+
+def test_a_compiled_alias_goes_by_the_modules_own_name(tmp_path):
+    class Aliased(Model):
+        def training_step(self, batch):
+            return self.fast(batch).sum()
+
+    model = Aliased()
+    model.fast = torch.compile(model.net, backend="aot_eager")
+    assert owners_of(fit(tmp_path, model)[0].last_profile, "CompiledFunctionBackward") == {"net"}

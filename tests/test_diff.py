@@ -154,3 +154,32 @@ def test_cpu_time_is_not_compared_with_cuda_time(tmp_path, capsys):
         main(["diff", str(window().save(tmp_path / "a")), str(window(gpu=False).save(tmp_path / "b"))]) == 2
     )
     assert "cannot compare CUDA time with CPU time" in capsys.readouterr().err
+
+
+def test_a_module_that_runs_in_some_steps_only(tmp_path):
+    def rarely(ms):
+        return training_trace([BASE, BASE | {"critic": (ms, 0)}, BASE])
+
+    assert named(tmp_path, rarely(30), rarely(90)) == ["critic forward is up 200% (10 to 30 ms)"]
+
+
+@pytest.mark.parametrize(("gpu", "pace", "fails"), [(True, 1.3, True), (False, 2, True), (False, 1.3, False)])
+def test_everything_slower_on_an_unsteady_machine(tmp_path, gpu, pace, fails):
+    def unsteady(factor):
+        steps = [
+            {name: (f * factor * step, b * factor * step) for name, (f, b) in BASE.items()}
+            for step in (0.9, 1, 1.1)
+        ]
+        return training_trace(steps, gpu=gpu).load(tmp_path)
+
+    result = diff(unsteady(1), unsteady(pace))
+    assert bool(result.regressions) == fails
+    assert fails or "All modules are 30% slower alike" in result.caveats[0]
+
+
+def test_caveats_for_recording_options_and_unrelated_models(tmp_path):
+    other = window(base={"x": (1, 1)}, gpu=False)
+    other.header["with_stack"] = 1
+    first, second = diff(window(gpu=False).load(tmp_path), other.load(tmp_path)).caveats
+    assert "none before, with_stack after" in first
+    assert "on one side only" in second

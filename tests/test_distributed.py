@@ -7,10 +7,12 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
-from training import owners_of, rows
+from training import fit, owners_of, rows
 
 from lt_modprof import load
+from lt_modprof.capture import distributed
 
 LINEARS = {"net.0.fc", "net.1.fc"}
 
@@ -79,3 +81,13 @@ def test_ranks_open_an_extra_window_together(tmp_path):
     assert "steps slowed from" in output
     assert "Rank 1 holds the others up" in output
     assert "more in net.2" in output
+
+
+def test_a_trainer_of_its_own_never_uses_a_process_group_that_happens_to_exist(tmp_path, monkeypatch):
+    # It has no collectives, so any use of one would fail.
+    group = SimpleNamespace(
+        is_available=lambda: True, is_initialized=lambda: True, get_rank=lambda: 1, get_world_size=lambda: 2
+    )
+    monkeypatch.setattr(distributed, "dist", group)
+    run_alone = fit(tmp_path)[0].last_profile.run
+    assert (run_alone.rank, run_alone.world_size) == (0, 1)

@@ -11,6 +11,7 @@ import warnings
 import fsspec
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from training import At, Model, export_instead, fit, loader, new_trainer, our_warnings
 
 from lt_modprof import ModuleProfiler, delivery, helper, load
@@ -93,7 +94,7 @@ def test_a_helper_that_cannot_start(tmp_path, monkeypatch):
 
 
 def test_a_helper_whose_trainer_was_killed_cleans_up(tmp_path):
-    orphan = delivery.Delivery(str(tmp_path), None)
+    orphan = delivery.Delivery(str(tmp_path), delivery.KeptTraces(None))
     orphan.process.stdin.close()
     assert orphan.process.wait(120) == 0
     assert not os.path.exists(orphan.raw_trace.removesuffix(helper.RAW_TRACE))
@@ -176,7 +177,7 @@ def test_keep_last_removes_only_our_old_traces(tmp_path):
         "saved/host_1.1.pt.trace.json.gz",
         "step000001-rank1/host_1.1.pt.trace.json.gz",
         "step000001-rank0/notes.pt.trace.json.gz",
-        "old/step000001-rank0/host_1.1.pt.trace.json.gz",
+        "step000002-rank0/another-run_1.1.pt.trace.json.gz",
     ]
     for name in others:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -233,3 +234,21 @@ def test_200_epochs_stay_flat(tmp_path):
     assert descriptors <= 4
     assert readings[199][-1] <= 6
     assert len(list(tmp_path.glob("modprof/*/*.modprof.json.gz"))) == 200
+
+
+def test_emit_itt_entered_in_mid_window(tmp_path):
+    def annotate(*_):
+        with torch.autograd.profiler.emit_itt():
+            pass
+
+    assert survives(tmp_path, "another torch profiler", callbacks=[At(annotate)]) is None
+
+
+def test_monitors_survive_a_failed_first_window(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", lambda *_: 1 / 0)
+    monitors = [kind(monitor="modprof/step/wall_ms") for kind in (EarlyStopping, ModelCheckpoint)]
+    options = {"max_epochs": 2, "enable_checkpointing": True}
+    assert (
+        survives(tmp_path, "ZeroDivisionError", validation=loader(1), callbacks=monitors, trainer=options)
+        is None
+    )

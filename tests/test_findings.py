@@ -133,3 +133,24 @@ def test_findings_are_sorted_and_the_summary_shows_three():
     assert len(costs) == 4
     assert costs == sorted(costs, reverse=True)
     assert summary(profile, 10).count("\n* ") == 3
+
+
+def test_queued_work_that_does_not_start_means_something_is_unrecorded():
+    assert [
+        f
+        for f in found(recorded_profile("a100_compile"), "incomplete-trace")
+        if "work was queued and" in f.message
+    ]
+    assert not found(recorded_profile("v100_memory"), "incomplete-trace")
+
+
+def test_a_compiled_model_is_not_told_to_compile():
+    assert "Try torch.compile" not in found(recorded_profile("v100_memory"), "launch-bound")[0].message
+
+
+def test_a_slow_launch_in_every_step_is_no_start_up(tmp_path):
+    trace = TraceBuilder()
+    for start in (0, 10, 20):
+        trace.step(start, start + 10)
+        trace.launch(start, start + 9, (start + 9, start + 10))
+    assert not found(trace.load(tmp_path), "cold-step")

@@ -65,3 +65,8 @@ def test_memory_of_a_convolution():
     first = next(row for row in recorded_profile("h100_vgg13").modules if row.name == "Conv2d_0")
     assert first.held_bytes == 512 * 64 * 224 * 224 * 4  # its output
     assert first.allocated_bytes >= first.held_bytes
+
+
+def test_a_step_is_never_shorter_than_the_gpus_work():
+    # The host takes 16.2 ms a step and runs ever further ahead of the GPU.
+    assert recorded_profile("mi300_resnet_ckpt").totals.wall_ms == pytest.approx(18.74, abs=0.01)

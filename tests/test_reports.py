@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from builder import training_trace
+from builder import TraceBuilder, training_trace
 from recorded import TRACES, recorded_profile, trace_path
 from training import WIDTH, Block, profile_steps
 
@@ -236,3 +236,61 @@ def test_slow_work_shows_progress_on_a_terminal_only(monkeypatch, is_terminal):
         while is_terminal and "reading big.json" not in stream.getvalue():
             time.sleep(0.05)
     assert stream.getvalue().endswith("\r\x1b[K") if is_terminal else stream.getvalue() == ""
+
+
+def ranked(forward, rank, steps=1, **run):
+    return training_trace([{"a": (forward, 0)}] * steps, rank=rank, world_size=2, **run)
+
+
+@pytest.mark.parametrize(
+    ("files", "forward"),
+    [
+        # A rerun with more ranks, whose folders got different version suffixes.
+        (
+            {
+                "step1-rank0/h_1.1": ranked(9, 0),
+                "step1-rank1/h_3.2": ranked(3, 1),
+                "step1-rank0-v1/h_2.3": ranked(1, 0),
+            },
+            2,
+        ),
+        # A rerun with fewer ranks.
+        ({"step1-rank1/h_3.2": ranked(9, 1), "step1-rank0-v1/h_2.3": ranked(1, 0, expected_ranks=(0,))}, 1),
+        ({"h_1.1600000000000000000": ranked(9, 1), "h_2.1700000000000000000": ranked(1, 0)}, 1),
+        ({"rank0/trace": ranked(1, 0), "rank_1/trace": ranked(3, 1)}, 2),
+    ],
+    ids=["more ranks", "fewer ranks", "years apart", "a folder for each rank"],
+)
+def test_only_ranks_of_one_run_are_merged(tmp_path, files, forward):
+    for name, trace in files.items():
+        trace.save(tmp_path / f"{name}.pt.trace.json")
+    assert load(tmp_path).phases.forward_ms == forward
+
+
+def test_a_report_or_a_config_beside_the_traces_is_no_rank(tmp_path, report):
+    for rank in (0, 1):
+        ranked(1 + 2 * rank, rank, steps=2 + rank).save(tmp_path / f"rank{rank}.json")
+    merged = load(tmp_path)
+    assert sum(row.weight for row in merged.step_rows) == pytest.approx(1)
+    assert parse_stacks(folded_stacks(merged)) == {"(root);a;aten::mm": 1000}  # rank 0's
+    assert "operators are rank 0's" in report(tmp_path, "--operator", "mm")
+    report(tmp_path, "--format", "json", "-o", tmp_path / "report.json")
+    (tmp_path / "config.json").write_text('{"lr": 1}')
+    assert load(tmp_path) == merged
+
+
+def test_the_input_is_never_replaced_and_an_unknown_url_is_bad_input(tmp_path, capsys):
+    path = str(ranked(1, 0).save(tmp_path / "t.json"))
+    assert main(["report", path, "-o", path]) == main(["diff", path, path, "-o", "bogus://x"]) == 2
+    assert re.search("would replace it.*\n.*bogus://x", capsys.readouterr().err)
+
+
+def test_stacks_hold_python_time_between_operators(tmp_path):
+    trace = TraceBuilder()
+    trace.step(0, 60)
+    trace.event("python_function", "train.py(1): main", 0, 60)
+    trace.event("python_function", "train.py(9): tokenize", 5, 25)
+    trace.op("aten::mm", 10, 12)
+    main_frame, tokenize = "train.py(1): main", "train.py(1): main;train.py(9): tokenize"
+    wanted = {main_frame: 40_000, tokenize: 18_000, f"{tokenize};aten::mm": 2000}
+    assert parse_stacks(folded_stacks(trace.load(tmp_path))) == wanted

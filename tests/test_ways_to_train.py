@@ -1,5 +1,6 @@
 import itertools
 import sys
+import threading
 
 import lightning
 import pytest
@@ -355,3 +356,58 @@ def test_a_loop_of_any_length(tmp_path, batches, found):
             session.step()
     assert [load(folder).steps for folder in sorted(tmp_path.iterdir())] == found
     assert ["Nothing was recorded" in text for text in warned] == ([] if found else [True])
+
+
+def test_a_monitor_finds_its_key_at_the_very_first_validation(tmp_path):
+    stopper = EarlyStopping("modprof/step/wall_ms", patience=99)
+    fit(
+        tmp_path,
+        data=loader(20),
+        validation=loader(1),
+        callbacks=[stopper],
+        trainer={"val_check_interval": 0.25},
+    )
+    assert stopper.best_score < 1e9
+
+
+def test_manual_accumulation_is_learned(tmp_path):
+    class Accumulating(Model):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch))
+            if batch_idx % 10 == 9:
+                self.optimizers().step()
+
+    fit(tmp_path, Accumulating(), loader(20), trainer={"max_epochs": 2})
+    first, second = map(load, sorted(tmp_path.glob("modprof/*")))
+    assert "no optimizer step" in str(first)
+    assert "modprof/step/optimizer_ms" not in first.metrics()
+    assert [op.calls for op in second.operators if op.name == "aten::addcdiv_"] == [pytest.approx(4 / 10)]
+
+
+def test_an_epoch_that_may_never_end_still_logs(tmp_path):
+    logger = TensorBoardLogger(tmp_path)
+    fit(tmp_path, data=DataLoader(Stream(), batch_size=2), trainer={"max_steps": 1050, "logger": logger})
+    assert [step for step, _ in scalars(logger.log_dir)["modprof/step/wall_ms"]] == [1006]
+
+
+def test_only_the_training_threads_outermost_fetch_is_data_wait(tmp_path):
+    class Nested(Stream):
+        def __iter__(self):
+            return iter(loader(10))
+
+    model = Planted(forward=0.05)
+    with profile(model, tmp_path) as session:
+        for batch in DataLoader(Nested(), batch_size=None):
+            background = threading.Thread(
+                target=list, args=[DataLoader([batch], batch_size=None, collate_fn=model)]
+            )
+            background.start()
+            background.join()
+            session.step()
+    result = session.last_profile
+    assert result.totals.data_wait_ms < result.totals.wall_ms - 50
+    assert result.clock.data_wait_ms < result.clock.wall_ms - 50

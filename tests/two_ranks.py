@@ -77,27 +77,23 @@ def main(scenario, folder):
             ModuleProfiler(ranks="all", every_n_train_steps=10),
         )
     else:
-        model, batches, options["max_epochs"] = Uneven(slow_from=1000), 10_000, 1
+        model, batches, options["max_epochs"] = Uneven(slow_from=110), 400, 1
         profiler = ModuleProfiler(ranks="all", profile_slowdowns=True)
-        callbacks.append(SlowDownOnceReady(profiler))
+        callbacks.append(Pacemaker(profiler))
     new_trainer(folder, profiler, *callbacks, devices=2, **options).fit(model, loader(2 * batches))
 
 
-class SlowDownOnceReady(lightning.Callback):
-    """Lets the first window arrive and the pace settle, slows down, and stops after the next window."""
+class Pacemaker(lightning.Callback):
+    """Sets a steady pace until the model slows down, and stops after the window that this opens."""
 
     def __init__(self, profiler):
-        self.profiler, self.first = profiler, None
+        self.profiler = profiler
 
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
-        if self.first is None:
-            model.slow_from = batch_idx + 45
-            self.first = self.profiler.last_profile
-            time.sleep(0.02)
-        elif self.profiler.last_profile is not self.first:
-            trainer.should_stop = True
-        elif batch_idx < model.slow_from:
-            time.sleep(0.05)
+        if batch_idx < model.slow_from:
+            time.sleep(0.03)
+        last = self.profiler.last_profile
+        trainer.should_stop = last is not None and last.run.step >= model.slow_from
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from lt_modprof.alerts import Alert, as_rules
 from lt_modprof.analysis.folding import group_names, matches
 from lt_modprof.arguments import RecordingOptions
 from lt_modprof.capture import module_tree
+from lt_modprof.capture.distributed import Group
 from lt_modprof.capture.loaders import WorkerTap
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.window import Subject
@@ -234,10 +235,11 @@ class ModuleProfiler(_Callback):
             (strategy, "backward", names.BACKWARD_RANGE),
             (strategy, "optimizer_step", names.OPTIMIZER_RANGE),
         )
+        group = Group(trainer.global_rank, trainer.world_size)
         subject = Subject(pl_module, strategy.root_device, methods)
-        dirpath = storage.absolute(self._dirpath or exchange.share_default_folder(trainer))
+        dirpath = storage.absolute(self._dirpath or exchange.share_default_folder(group, trainer))
         _, step = trainer_internals.finished_batches(trainer)
-        recorder = Recorder(subject, self._options, dirpath, self._workers, step)
+        recorder = Recorder(subject, group, self._options, dirpath, self._workers, step)
         self._fit = Fit(
             trainer,
             recorder,

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from lt_modprof.analysis.diff import compare
 from lt_modprof.errors import InputError
 from lt_modprof.loading import OpenTrace, Progress, load_path, newest_window
-from lt_modprof.model import ProfileData
 from lt_modprof.outputs import operator_text, text
 from lt_modprof.outputs.diff_text import diff_report
 from lt_modprof.outputs.stacks import folded_stacks
@@ -31,6 +30,8 @@ _PATH_HELP = "a trace, a saved profile, or a folder (its newest window, ranks me
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
+        for name in ("path", "before", "after"):
+            _refuse_to_replace(getattr(options, name, None), options.output)
         with status_line(sys.stderr) as progress:
             output, status = options.run(options, progress)
         _write(output, None if options.format == "tensorboard" else options.output)
@@ -39,9 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BAD_INPUT
     except OSError as error:
         where = options.output or "standard output"
-        print(f"lt-modprof: cannot write {printable(where)}: {error.strerror or error}", file=sys.stderr)
+        print(printable(f"lt-modprof: cannot write {where}: {error.strerror or error}"), file=sys.stderr)
         return BAD_INPUT
     return int(status)
+
+
+def _refuse_to_replace(source: str | None, target: str | None) -> None:
+    if source and target and os.path.isfile(source) and os.path.realpath(source) == os.path.realpath(target):
+        raise InputError(f"{source}: the result would replace it; choose another place with -o")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -126,17 +132,13 @@ def _report(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
 
         return page.report_html(profile, options.path), FINE
     if options.module is not None:
-        profile = _only(profile, operator_text.selected_modules(profile, options.module))
+        names = operator_text.selected_modules(profile, options.module)
+        modules = tuple(row for row in profile.modules if row.name in names)
+        operators = tuple(row for row in profile.operators if row.module in names)
+        if options.format == "json":  # not as a profile, whose parts would no longer add up
+            return _json({"device": profile.device, "modules": modules, "operators": operators}), FINE
+        profile = replace(profile, modules=modules)
     return (to_csv(profile) if options.format == "csv" else _json(profile)), FINE
-
-
-def _only(profile: ProfileData, names: set[str]) -> ProfileData:
-    modules = [row for row in profile.modules if row.name in names]
-    return replace(
-        profile,
-        modules=tuple(row if row.parent in names else replace(row, parent=None) for row in modules),
-        operators=tuple(row for row in profile.operators if row.module in names),
-    )
 
 
 def _convert_for_tensorboard(options: argparse.Namespace, progress: Progress) -> str:
@@ -153,8 +155,7 @@ def _convert_for_tensorboard(options: argparse.Namespace, progress: Progress) ->
         trace = OpenTrace.read(path, options.max_size)
         stem = re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?$", "", PurePath(path).name)
         target = storage.join(options.output, stem + layout.TRACE_SUFFIX)
-        if os.path.realpath(target) == os.path.realpath(path):
-            raise InputError(f"{path}: the result would replace it; choose another folder with -o")
+        _refuse_to_replace(path, target)
         with storage.write_whole(target) as file:
             trace.write_for_tensorboard(file)
     return f"tensorboard --logdir {shlex.quote(options.output)}"
@@ -174,7 +175,7 @@ def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
     return (_json(result) if options.format == "json" else diff_report(result, options.top)), status
 
 
-def _json(data: msgspec.Struct) -> str:
+def _json(data: object) -> str:
     return msgspec.json.format(msgspec.json.encode(data)).decode()
 
 

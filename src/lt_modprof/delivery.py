@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from bisect import insort
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -23,7 +24,6 @@ _DEFAULT_TIMEOUT_S = 120.0
 _HELPER_PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; from lt_modprof.helper import main; main(sys.argv[1])"
 )
-_pruning = threading.Lock()
 
 
 def timeout_s() -> float:
@@ -37,11 +37,31 @@ def timeout_s() -> float:
     return seconds
 
 
+class KeptTraces:
+    """Removes only what this run wrote: another run may share the folder."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
+        self._paths: list[tuple[int, str]] = []  # with the step, since windows may finish out of order
+        self._lock = threading.Lock()
+
+    def add(self, path: str, step: int) -> None:
+        if self.limit is None:
+            return
+        with self._lock:
+            insort(self._paths, (step, path))
+            while len(self._paths) > max(
+                self.limit, 1
+            ):  # with a limit of 0, only a failed window has a trace
+                with suppress(FileNotFoundError):
+                    storage.remove(self._paths.pop(0)[1])
+
+
 class Delivery:
-    def __init__(self, dirpath: str, keep_last: int | None) -> None:
+    def __init__(self, dirpath: str, kept_traces: KeptTraces) -> None:
         """Starts the helper, so that it is ready when the window ends."""
         self._dirpath = dirpath
-        self._keep_last = keep_last
+        self._kept_traces = kept_traces
         self._timeout = timeout_s()
         self._scratch = tempfile.mkdtemp(prefix="lt_modprof-")
         self.raw_trace = os.path.join(self._scratch, helper.RAW_TRACE)
@@ -128,10 +148,11 @@ class Delivery:
                 self._stem = storage.join(layout.new_folder(self._dirpath, run), layout.new_stem())
                 if self._profile is not None:
                     save_profile(self._profile, self._stem + layout.PROFILE_SUFFIX)
-                self._store_trace(self._stem)
-            with self._noting("remove old traces"), _pruning:
-                if self._keep_last is not None and storage.is_folder(self._dirpath):
-                    layout.prune(self._dirpath, run.rank, max(self._keep_last, self._profile is None))
+                if source := self._best_trace():
+                    is_raw = source == self.raw_trace
+                    trace = self._stem + (layout.RAW_TRACE_SUFFIX if is_raw else layout.TRACE_SUFFIX)
+                    storage.copy(source, trace)
+                    self._kept_traces.add(trace, run.step or 0)
         finally:
             self._answered.set()
             self._kill("")
@@ -149,24 +170,21 @@ class Delivery:
             if last_words == helper.ANALYSED:
                 with open(os.path.join(self._scratch, helper.PROFILE), "rb") as file:
                     profile = decode_profile(file.read())
-                return replace(profile, run=replace(run, gpu=run.gpu or profile.run.gpu))
+                return replace(profile, run=replace(run, gpu=profile.run.gpu, extras=profile.run.extras))
         ending = f"the helper process ended with status {process.wait()}. {last_words}".strip()
         told = last_words.startswith(helper.FAILED)
         self._failure = self._failure or (last_words.removeprefix(helper.FAILED) if told else ending)
         return None
 
-    def _store_trace(self, stem: str) -> None:
+    def _best_trace(self) -> str | None:
         if self.process is not None and self._profile is not None:
-            if self._keep_last == 0:
-                return
+            if self._kept_traces.limit == 0:
+                return None
             with suppress(subprocess.TimeoutExpired):
                 if self.process.wait(self._timeout) == 0:
-                    storage.copy(
-                        os.path.join(self._scratch, helper.FINISHED_TRACE), stem + layout.TRACE_SUFFIX
-                    )
-                    return
+                    return os.path.join(self._scratch, helper.FINISHED_TRACE)
             self._problems.append("could not prepare a trace for TensorBoard. The raw trace is kept.")
-        storage.copy(self.raw_trace, stem + layout.RAW_TRACE_SUFFIX)
+        return self.raw_trace
 
     def _save(self, profile: ProfileData) -> None:
         if self._stem is not None:

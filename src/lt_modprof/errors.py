@@ -10,6 +10,10 @@ class InputError(ValueError):
     """A file or request that cannot be served. The message is one line that names the cause."""
 
 
+class NotATrace(InputError):
+    """A file that is something else, as opposed to a damaged trace."""
+
+
 def warn(message: str) -> None:
     text = f"lt_modprof: {message}"
     try:

@@ -9,8 +9,8 @@ from typing import IO
 from lt_modprof.analysis.attribution import Attribution, attribute
 from lt_modprof.analysis.ranks import merge
 from lt_modprof.analysis.summary import summarise, without_gc
-from lt_modprof.errors import InputError
-from lt_modprof.model import ProfileData
+from lt_modprof.errors import InputError, NotATrace
+from lt_modprof.model import ProfileData, Run
 from lt_modprof.outputs.profiler_tab import write_trace
 from lt_modprof.trace import content, document, layout, storage
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES, Content
@@ -18,6 +18,7 @@ from lt_modprof.trace.document import Document, Event
 from lt_modprof.trace.reader import read_trace
 
 Progress = Callable[[str], None]
+_SAME_WINDOW_NS = 3600 * 10**9  # generous, since the clocks of hosts differ
 
 
 def _silent(activity: str) -> None:
@@ -30,7 +31,7 @@ def _reading(path: str) -> Iterator[None]:
         with without_gc():
             yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
 
 
 @dataclass
@@ -79,31 +80,55 @@ def load_window(
 ) -> ProfileData:
     """Merge the ranks, holding one trace at a time."""
 
+    profiles = _profiles(window, max_bytes, progress)
+    newest = next(profiles)
+    if newest.ranks:  # merged already
+        return newest
+
+    def identity(run: Run) -> tuple[object, ...]:
+        return run.world_size, run.expected_ranks, run.step, run.torch_version
+
     def ranks() -> Iterator[ProfileData]:
-        workers: set[str] = set()
-        seen: set[int] = set()
-        window_identity = None
-        for recording in window.recordings:
-            if recording.worker in workers and not window.name:
-                continue  # an older window of the same process
-            workers.add(recording.worker)
-            profile = load_file(recording.path, max_bytes, progress)
-            run = profile.run
-            window_identity = window_identity or (run.world_size, run.step)
-            if run.rank not in seen and (run.world_size, run.step) == window_identity:
-                seen.add(run.rank)
+        seen = {newest.run.rank}
+        yield newest
+        while len(seen) < newest.run.world_size and (profile := next(profiles, None)):
+            if (
+                not profile.ranks
+                and profile.run.rank not in seen
+                and identity(profile.run) == identity(newest.run)
+            ):
+                seen.add(profile.run.rank)
                 yield profile
-                if len(seen) == run.world_size:
-                    return
 
     return merge(ranks())
 
 
+def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iterator[ProfileData]:
+    """The newest of each process, newest first. There is at least one."""
+    workers: set[tuple[str, str]] = set()
+    newest: layout.Recording | None = None
+    others: list[NotATrace] = []  # such as a config.json beside rank0.json
+    for recording in window.recordings:
+        is_stale = newest and recording.is_stamped and newest.stamp - recording.stamp > _SAME_WINDOW_NS
+        if is_stale or (recording.folder, recording.worker) in workers:
+            continue
+        workers.add((recording.folder, recording.worker))
+        try:
+            profile = load_file(recording.path, max_bytes, progress)
+        except NotATrace as error:
+            if recording.is_stamped:
+                raise
+            others.append(error)
+            continue
+        newest = newest or recording
+        yield profile
+    if newest is None:
+        raise others[0]
+
+
 def load_path(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent) -> ProfileData:
     try:
-        is_folder = storage.is_folder(path)
-    except (ImportError, ValueError, OSError) as error:  # such as a URL whose scheme needs another package
-        raise InputError(f"{path}: {error}") from None
-    if is_folder:
-        return load_window(newest_window(path), max_bytes, progress)
-    return load_file(path, max_bytes, progress)
+        window = newest_window(path) if storage.is_folder(path) else None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error}") from None
+    return load_window(window, max_bytes, progress) if window else load_file(path, max_bytes, progress)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from lt_modprof import arguments
 from lt_modprof.arguments import Ranks, RecordingOptions
-from lt_modprof.capture.distributed import rank_and_world_size
+from lt_modprof.capture.distributed import Group
 from lt_modprof.capture.loaders import WorkerTap, time_fetches
 from lt_modprof.capture.module_tree import check_is_module
 from lt_modprof.capture.patches import Patches
@@ -83,9 +83,10 @@ class profile:
     def __enter__(self) -> "profile":
         if self._recorder is not None:
             raise RuntimeError("this profile() is in use already")
-        self._options.check_ranks(rank_and_world_size()[1])
+        group = Group.of_this_process()
+        self._options.check_ranks(group.world_size)
         workers = WorkerTap(self._patches, lambda: True) if self._options.dataloader_workers else None
-        recorder = self._recorder = Recorder(self._subject, self._options, self._dirpath, workers)
+        recorder = self._recorder = Recorder(self._subject, group, self._options, self._dirpath, workers)
         time_fetches(self._patches, recorder.begin_fetch, recorder.end_fetch)
         recorder.schedule(Outlook(left=self._options.every_n_train_steps))
         recorder.resume()

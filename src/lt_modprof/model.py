@@ -133,6 +133,7 @@ class Totals(Struct, frozen=True, kw_only=True):
     communication_ms: float = 0.0  # in flight, hidden or not
     exposed_communication_ms: float = 0.0
     host_syncs: float | None = None
+    stalled_cuda_ms: float | None = None  # work was queued, yet nothing recorded ran
     launches: float | None = None
     lost_launches: float | None = None  # launches whose kernel is not in the trace
     cpu: Breakdown
@@ -150,7 +151,7 @@ class StepRow(Struct, frozen=True, kw_only=True):
 
 
 class Clock(Struct, frozen=True, kw_only=True):
-    """Medians of the steps that ran without the profiler."""
+    """The typical step among those that ran without the profiler."""
 
     steps: int
     wall_ms: float
@@ -233,6 +234,7 @@ class Run(Struct, frozen=True, kw_only=True):
     gpu: str | None = None
     torch_version: str | None = None
     batch_shape: str | None = None
+    extras: tuple[str, ...] = ()  # options that slow the host: with_stack, record_shapes, profile_memory
     gpu_in_use: bool = False
     cold: bool = False  # the run's very first step was measured
     eager: bool = False  # compiled code was made to run eagerly
@@ -262,6 +264,10 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     def phases(self) -> Breakdown:
         """The step on the profile's device."""
         return self.totals.cuda or self.totals.cpu
+
+    @property
+    def lacks_optimizer(self) -> bool:
+        return self.totals.cpu.backward_ms > 0 and self.totals.cpu.optimizer_ms == 0
 
     @property
     def wall_ms(self) -> float:

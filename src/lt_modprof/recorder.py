@@ -15,14 +15,14 @@ from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.findings.incomplete_trace import NO_KERNELS
 from lt_modprof.arguments import RecordingOptions
 from lt_modprof.capture.clock import StepClock
-from lt_modprof.capture.distributed import rank_and_world_size
+from lt_modprof.capture.distributed import Group
 from lt_modprof.capture.loaders import WorkerTap
 from lt_modprof.capture.module_tree import describe_batch
 from lt_modprof.capture.schedule import Outlook, Plan, plan_window, step_weights
 from lt_modprof.capture.window import ProfilerBusy, Subject, Window
-from lt_modprof.delivery import Delivery
+from lt_modprof.delivery import Delivery, KeptTraces
 from lt_modprof.errors import describe, warn, warn_on_failure
-from lt_modprof.model import ProfileData, Run
+from lt_modprof.model import Clock, ProfileData, Run
 from lt_modprof.outputs.notes import COLD
 from lt_modprof.trace.names import FETCH_RANGE
 
@@ -48,13 +48,16 @@ class Recorder:
     def __init__(
         self,
         subject: Subject,
+        group: Group,
         options: RecordingOptions,
         dirpath: str,
         workers: WorkerTap | None,
         step: int = 0,
     ) -> None:
+        self.group = group
         self.clock = StepClock()
         self.step_number = step  # of the batch that runs now or next
+        self.cycle = 1  # batches per optimizer step
         self.epoch: int | None = None
         self.plan: Plan | None = None
         self.flowing = False  # batches follow one another, with no validation or epoch end between
@@ -65,14 +68,15 @@ class Recorder:
         self._options = options
         self._workers = workers
         self._first_step = step
-        self._rank, self._world_size = rank_and_world_size()
-        self._records_here = options.ranks is None or self._rank in options.ranks
+        self._records_here = options.ranks is None or self.group.rank in options.ranks
         self._window: Window | None = None
         self._filling: Delivery | None = None  # of the open window
         self._result: Delivery | None = None  # of the window that ended last
         self._deliveries: list[Delivery] = []
         self._failures = 0
         self._fetch_range: object = None
+        self._fetch_depth = 0
+        self._kept_traces = KeptTraces(options.keep_last)
         self._now = _Progress(Outlook())
         self._ended = _Progress(Outlook())  # of the window that ended last
 
@@ -83,7 +87,7 @@ class Recorder:
 
     def follow(self, plan: Plan, outlook: Outlook) -> None:
         self._discard_window()
-        self.plan = plan
+        self.plan, self.cycle = plan, outlook.cycle
         self._now = _Progress(outlook, skipping=not self._records_here)
         if self.flowing:
             self._begin_step()
@@ -100,22 +104,29 @@ class Recorder:
             self._begin_step()
 
     def begin_fetch(self) -> None:
-        self.clock.begin_fetch()
-        if self._window is not None and self._window.ranges is not None:
-            self._fetch_range = self._window.ranges.begin(FETCH_RANGE)
+        self._fetch_depth += 1
+        if self._fetch_depth == 1:  # a dataset may have a loader of its own
+            self.clock.begin_fetch()
+            if self._window is not None and self._window.ranges is not None:
+                self._fetch_range = self._window.ranges.begin(FETCH_RANGE)
 
     def end_fetch(self) -> None:
-        self.clock.end_fetch()
-        if self._window is not None and self._window.ranges is not None:
-            self._window.ranges.end(self._fetch_range)
+        if self._fetch_depth == 1:
+            self.clock.end_fetch()
+            if self._window is not None and self._window.ranges is not None:
+                self._window.ranges.end(self._fetch_range)
+        self._fetch_depth = max(self._fetch_depth - 1, 0)
 
     def note_batch(self, batch: object) -> None:
         if self._window is not None and self._now.batch_shape is None:
             with warn_on_failure("read the batch's shape"):
                 self._now.batch_shape = describe_batch(batch)
 
-    def step(self, pausing: bool = False) -> None:
-        """A batch has ended. With `pausing`, something other than a batch comes next."""
+    def step(self, pausing: bool = False, stepped: bool | None = None) -> None:
+        """A batch has ended. With `pausing`, something other than a batch comes next.
+
+        `stepped` says whether it ran the optimizer, where the outlook cannot.
+        """
         plan = self.plan
         profiled = plan is not None and self._now.position >= plan.wait
         elapsed_ms = self.clock.lap(profiled)
@@ -124,7 +135,8 @@ class Recorder:
             if profiled:
                 self._now.profiled_ms.append(elapsed_ms)
             if self.is_recording and self.flowing:
-                self._now.stepped.append(self._now.outlook.steps_optimizer(self._now.position))
+                foreseen = self._now.outlook.steps_optimizer(self._now.position)
+                self._now.stepped.append(foreseen if stepped is None else stepped)
                 if self._window is not None:
                     self._window.end_step()
             self._now.position += 1
@@ -180,17 +192,20 @@ class Recorder:
         yield
         self._ended.own_ms += (perf_counter() - began) * 1e3
 
+    def unprofiled(self) -> Clock | None:
+        return self.clock.summary(self.cycle)
+
     def overhead_ms(self) -> float:
         """Our own calls, and how much longer the profiled steps took than the others."""
-        clock = self.clock.summary()
+        clock = self.unprofiled()
         stretch = (
             sum(self._ended.profiled_ms) - len(self._ended.profiled_ms) * clock.wall_ms if clock else 0.0
         )
-        return self._ended.own_ms + max(stretch, 0.0)
+        return max(self._ended.own_ms + stretch, 0.0)  # steps are short while the host runs ahead
 
     def complete(self, profile: ProfileData) -> ProfileData:
         """Add what only the steps around the window could tell, to the saved profile too."""
-        profile = with_findings(replace(profile, clock=self.clock.summary(), overhead_ms=self.overhead_ms()))
+        profile = with_findings(replace(profile, clock=self.unprofiled(), overhead_ms=self.overhead_ms()))
         if self._result is not None:
             self._result.save_again(profile)
         return profile
@@ -210,7 +225,7 @@ class Recorder:
             if self._window is None:
                 self._make_room()
                 self._window = Window(self._subject, self._options, self._give_way)
-                self._filling = Delivery(self.dirpath, self._options.keep_last)
+                self._filling = Delivery(self.dirpath, self._kept_traces)
             if self.is_recording:
                 self._window.begin_step(self.step_number)
 
@@ -219,11 +234,10 @@ class Recorder:
         window, delivery = self._window, self._filling
         if window is not None and delivery is not None:
             with self._own_work():
+                self._now.own_ms -= window.backlog_ms
                 run = window.describe(self._describe_run())
                 lanes = self._workers.lanes(window.began_ns) if self._workers else []
-                window.export(
-                    delivery.raw_trace, run, step_weights(self._now.stepped, self._now.outlook.cycle), lanes
-                )
+                window.export(delivery.raw_trace, run, step_weights(self._now.stepped, self.cycle), lanes)
                 window = self._window = None  # frees torch's events, at a cost that is ours
                 delivery.send(run)
                 self._result, self._filling = delivery, None
@@ -233,7 +247,7 @@ class Recorder:
     def _describe_run(self) -> Run:
         first, cycle, ranks = (
             self.step_number - len(self._now.stepped),
-            self._now.outlook.cycle,
+            self.cycle,
             self._options.ranks,
         )
         if cycle > 1 and len(set(self._now.stepped)) == 1:
@@ -244,9 +258,9 @@ class Recorder:
         return Run(
             epoch=self.epoch,
             step=first,
-            rank=self._rank,
-            world_size=self._world_size,
-            expected_ranks=ranks and tuple(rank for rank in ranks if rank < self._world_size),
+            rank=self.group.rank,
+            world_size=self.group.world_size,
+            expected_ranks=ranks and tuple(rank for rank in ranks if rank < self.group.world_size),
             batch_shape=self._now.batch_shape,
             cold=first == self._first_step,
         )

@@ -17,6 +17,7 @@ _PHASE_OF_RANGE: dict[Kind, Phase] = {
     Kind.FETCH: "data",
     Kind.TRANSFER: "data",
     Kind.TRAINER: "other",
+    Kind.VALIDATION: "other",
     Kind.COMMUNICATION: "communication",
 }
 
@@ -49,8 +50,7 @@ def attribute(trace: Trace) -> Attribution:
     runtime = Kind.RUNTIME
     launches = {span.args.correlation: span for span in spans if span.kind is runtime}
     launches.pop(None, None)
-    if steps.cutoff is not None:
-        del spans[bisect_left(spans, steps.cutoff, key=start_of) :]
+    spans = steps.counted(spans)
     owners = Owners.for_trace(trace, len(steps))
     _Assigner(trace, steps, owners).assign(spans)
     timed, collectives = _place_on_timeline(trace, steps, owners, spans)
@@ -98,7 +98,7 @@ class _Assigner:
         for span in spans:
             span.step = step_of(span.start)
             parent, kind = span.parent, span.kind
-            if parent is None:
+            if parent is None or parent.owner is None:
                 owner, operator = outside, None
             else:
                 owner, operator = parent.owner, parent.operator
@@ -215,7 +215,7 @@ def _join_gpu_events(
         launch = launches.get(event.args.correlation)
         if launch is None:
             unlaunched.append(event)
-        elif launch.owner is not None:  # else it was launched after the last whole step
+        elif launch.owner is not None:  # else it was launched outside the whole steps
             event.parent, event.step = launch, launch.step
             if event.name in collective_names:
                 event.owner = communication

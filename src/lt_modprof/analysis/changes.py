@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import cycle, islice
 from statistics import median
 from typing import Literal, NamedTuple, get_args
 
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis import noise
 from lt_modprof.analysis.folding import fold
-from lt_modprof.model import ROOT, ModuleRow, ProfileData, label
+from lt_modprof.model import ROOT, ModuleRow, ProfileData, StepRow, label
 
 ModulePhase = Literal["forward", "backward", "all"]
 StepQuantity = Literal[
@@ -19,6 +20,7 @@ StepQuantity = Literal[
 STEP_QUANTITIES: tuple[StepQuantity, ...] = get_args(StepQuantity)
 # How much of a slowdown something more specific must hold to be named in its place.
 _EXPLAINS = 0.6
+_MIN_CLOCK_STEPS = 6  # fewer say too little of their spread
 
 
 class Change(Struct, frozen=True, kw_only=True):
@@ -68,10 +70,15 @@ def step_samples(profile: ProfileData, quantity: StepQuantity) -> list[float]:
         return [row.data_wait_ms for row in rows if row.data_wait_ms is not None]
     if quantity == "cuda":
         return [row.phases.total_ms for row in rows if profile.device == "cuda"]
-    values: list[float] = [getattr(row.phases, f"{quantity}_ms") for row in rows]
-    # Under gradient accumulation the optimizer runs in some steps only, and their median would miss it.
+    return _every_step([getattr(row.phases, f"{quantity}_ms") for row in rows], rows)
+
+
+def _every_step(values: list[float], rows: Sequence[StepRow]) -> list[float]:
+    """What runs in some steps only (the optimizer, an expert) is spread over all, for the median's sake."""
+    if all(values) or not any(values):
+        return values
     share = sum(row.weight for row, value in zip(rows, values, strict=True) if value)
-    return [value * share for value in values if value] or values
+    return list(islice(cycle(value * share for value in values if value), len(values)))
 
 
 def _quartiles(middle: float, spread: float) -> list[float]:
@@ -96,8 +103,8 @@ class Changes:
         new_pace = noise.pace([new[key] for key in own], sum(profile.steps for profile in after))
         series = {key: (_steady(old[key], old_pace), _steady(new[key], new_pace)) for key in shared}
         ratios = [median(series[key][1]) / median(series[key][0]) for key in own]
-        drift = noise.allowed_drift(ratios, max(old_pace.spread, new_pace.spread))
         device = after[0].device
+        drift = self.drift = noise.allowed_drift(ratios, max(old_pace.spread, new_pace.spread), device)
         significant = noise.significant_increases(series, device, step_ms, drift)
 
         step_series = _step_series(before, after)
@@ -170,7 +177,8 @@ def _step_series(
     before: Sequence[ProfileData], after: Sequence[ProfileData]
 ) -> dict[_Key, tuple[list[float], list[float]]]:
     profiles = [*before, *after]
-    if not all(profile.clock for profile in profiles):  # profiled steps are slower, so never mix the two
+    # Profiled steps are slower, so never mix the two kinds.
+    if not all(profile.clock and profile.clock.steps >= _MIN_CLOCK_STEPS for profile in profiles):
         before, after = ([replace(profile, clock=None) for profile in side] for side in (before, after))
     series = {}
     for quantity in STEP_QUANTITIES:
@@ -186,7 +194,7 @@ def _module_series(profiles: Sequence[ProfileData]) -> dict[_Key, list[float]]:
     for profile in profiles:
         window = _tree_series(fold(profile.modules)) | _tree_series(profile.modules)
         for key, samples in window.items():
-            series[key] += samples
+            series[key] += _every_step(samples, profile.step_rows)
     steps = sum(profile.steps for profile in profiles)
     return {key: samples for key, samples in series.items() if len(samples) == steps}
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.changes import Change, Changes
 from lt_modprof.analysis.folding import fold
+from lt_modprof.analysis.noise import MIN_INCREASE
 from lt_modprof.errors import InputError
 from lt_modprof.model import Device, ModuleRow, Phase, ProfileData, Times
 
@@ -66,29 +67,43 @@ def compare(before: ProfileData, after: ProfileData) -> DiffData:
         instances=instances,
         added=tuple(row.name for row in instances if row.before is None),
         removed=tuple(row.name for row in instances if row.after is None),
-        caveats=caveats(before, after),
+        caveats=caveats(before, after) + _drift_caveat(slower.drift),
     )
 
 
 def caveats(before: ProfileData, after: ProfileData) -> tuple[str, ...]:
     """Differences in the setting that may explain a change, or hide one."""
-    facts = {
+    facts: dict[str, tuple[object, object]] = {
         "GPU": (before.run.gpu, after.run.gpu),
         "torch version": (before.run.torch_version, after.run.torch_version),
         "batch shape": (before.run.batch_shape, after.run.batch_shape),
         "number of ranks": (before.run.world_size, after.run.world_size),
         "force_eager setting": (before.run.eager, after.run.eager),
     }
+    if after.device == "cpu":
+        old, new = (", ".join(each.run.extras) or "none" for each in (before, after))
+        facts["set of recording options that slow the host"] = (old, new)
     notes = [
-        f"The {what} differs: {old} before, {new} after."
-        for what, (old, new) in facts.items()
-        if None not in (old, new) and old != new
+        f"The {what} differs: {pair[0]} before, {pair[1]} after."
+        for what, pair in facts.items()
+        if None not in pair and pair[0] != pair[1]
     ]
+    old_names, new_names = ({row.name for row in each.modules} for each in (before, after))
+    if len(old_names & new_names) < max(len(old_names), len(new_names)) / 2:
+        notes.append("Most modules are on one side only, and those cannot be compared.")
     if before.run.cold or after.run.cold:
         notes.append("A cold first step was measured.")
     if before.steps == after.steps == 1:
         notes.append("With one step on each side, the noise is assumed and not measured.")
     return tuple(notes)
+
+
+def _drift_caveat(drift: float) -> tuple[str, ...]:
+    if drift < 1 + MIN_INCREASE:
+        return ()
+    return (
+        f"All modules are {drift - 1:.0%} slower alike. The machine was unsteady, so that is put down to it.",
+    )
 
 
 def _module_diffs(

@@ -1,11 +1,12 @@
 """The GPU's timeline: how long a step really took, what communication was hidden, and why it idled."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
 
 from lt_modprof.analysis.attribution import Attribution
-from lt_modprof.analysis.intervals import Interval, innermost, subtract, union
+from lt_modprof.analysis.intervals import Interval, innermost, split, subtract, union
 from lt_modprof.analysis.owners import Owner
+
+_STALL_NS = 1_000_000
 
 
 @dataclass
@@ -13,6 +14,7 @@ class GpuTimeline:
     stretch: float  # above 1 when the host ran ahead, so that its steps are shorter than the GPU's
     exposed_communication: list[Interval]
     idle: list[Interval]
+    stalled: list[Interval]  # the part of `idle` in which queued work did not start
 
 
 def gpu_timeline(attribution: Attribution) -> GpuTimeline:
@@ -28,24 +30,28 @@ def gpu_timeline(attribution: Attribution) -> GpuTimeline:
     compute = union((e.start, e.end) for e in launched if e.owner.phase != "communication")
     busy = union([*communication, *compute, *((e.start, e.end) for e in attribution.unlaunched)])
     idle = subtract([(begin, end)], busy)
-    _charge_idle(attribution, idle)
-    return GpuTimeline(max((end - begin) / host_length, 1.0), subtract(communication, compute), idle)
+    stalled = _charge_idle(attribution, idle)
+    working = sum(finish - start for start, finish in union([*communication, *compute]))
+    stretch = max(end - begin, working, host_length) / host_length
+    return GpuTimeline(stretch, subtract(communication, compute), idle, stalled)
 
 
-def _charge_idle(attribution: Attribution, gaps: list[Interval]) -> None:
+def _charge_idle(attribution: Attribution, gaps: list[Interval]) -> list[Interval]:
+    """Returns the long gaps during which the next kernel was queued already."""
     times, owners = _host_timeline(attribution)
     outside = attribution.owners.get(None, "other")
     launch_ends = {event.start: event.parent.end for event in attribution.launched if event.parent}
-    step_of = attribution.steps.index
+    stalled = []
     for start, end in gaps:
+        step = attribution.steps.index(start)
         # Once the next kernel is queued, the rest of the gap is not the host's doing.
         queued = max(min(launch_ends.get(end, end), end), start)
-        outside.idle_ns[step_of(start)] += end - queued
-        index = bisect_right(times, start)
-        while start < queued:
-            until = min(times[index], queued) if index < len(times) else queued
-            (owners[index - 1] if index else outside).idle_ns[step_of(start)] += until - start
-            start, index = until, index + 1
+        outside.idle_ns[step] += end - queued
+        if end - queued > _STALL_NS:
+            stalled.append((queued, end))
+        for index, ns in split((start, queued), times):
+            (owners[index] if index >= 0 else outside).idle_ns[step] += ns
+    return stalled
 
 
 def _host_timeline(attribution: Attribution) -> tuple[list[int], list[Owner]]:

@@ -1,7 +1,7 @@
 """Nesting of spans, and arithmetic on sets of time intervals."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from lt_modprof.trace.reader import Span
@@ -63,7 +63,7 @@ def union(intervals: Iterable[Interval]) -> list[Interval]:
 def subtract(intervals: list[Interval], holes: list[Interval]) -> list[Interval]:
     """Both arguments are unions."""
     left: list[Interval] = []
-    index = 0
+    index = max(bisect_right(holes, intervals[0]) - 2, 0) if intervals else 0
     for start, end in intervals:
         while index < len(holes) and holes[index][0] < end:
             hole_start, hole_end = holes[index]
@@ -76,3 +76,13 @@ def subtract(intervals: list[Interval], holes: list[Interval]) -> list[Interval]
         if start < end:
             left.append((start, end))
     return left
+
+
+def split(interval: Interval, times: list[int]) -> Iterator[tuple[int, int]]:
+    """Cut at sorted times. Yields for each piece the index of the time before it, and its length."""
+    start, end = interval
+    index = bisect_right(times, start)
+    while start < end:
+        until = min(times[index], end) if index < len(times) else end
+        yield index - 1, until - start
+        start, index = until, index + 1

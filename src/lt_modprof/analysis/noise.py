@@ -15,8 +15,10 @@ FALSE_ALARM_RATE = 0.001  # shared among all the series of one comparison
 MIN_INCREASE = 0.05
 MIN_SHARE_OF_STEP = 0.0075
 MIN_MS = 0.01
-# How many of its own standard deviations the whole machine may drift between two windows.
-DRIFT_ALLOWANCE = 8.0
+# How far the whole machine may drift between two windows: in its own standard deviations, and at most.
+# A CPU core runs at two thirds of its speed while its hyperthread sibling is busy.
+DRIFT_ALLOWANCE = 30.0
+MAX_DRIFT: dict[Device, float] = {"cuda": 1.05, "cpu": 1.6}
 # What differs between two windows but not within one (memory layout, clocks), in typical spreads.
 BETWEEN_WINDOWS = 0.5
 _SPREAD_OF_ONE_STEP: dict[Device, float] = {"cuda": 0.01, "cpu": 0.05}
@@ -65,9 +67,13 @@ def significant_increases(
     return significant
 
 
-def allowed_drift(ratios: Sequence[float], spread: float) -> float:
+def allowed_drift(ratios: Sequence[float], spread: float, device: Device) -> float:
     """The slowdown that all modules share, as far as the machine's own unsteadiness accounts for it."""
-    return min(max(median(ratios), 1.0), 1 + DRIFT_ALLOWANCE * spread) if len(ratios) >= 5 else 1.0
+    return (
+        min(max(median(ratios), 1.0), 1 + DRIFT_ALLOWANCE * spread, MAX_DRIFT[device])
+        if len(ratios) >= 5
+        else 1.0
+    )
 
 
 def _spread(before: Samples, after: Samples, device: Device) -> float:

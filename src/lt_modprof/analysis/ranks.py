@@ -40,12 +40,14 @@ def merge(profiles: Iterable[ProfileData]) -> ProfileData:
     modules = _merge_modules(ranks, steps)
     mean_by_group = _self_by_group(modules)
     peaks = [each.memory_peak for each in ranks if each.memory_peak]
+    step_rows = [_mean([each.step_rows[step] for each in ranks]) for step in range(steps)]
+    total_weight = sum(row.weight for row in step_rows) or 1.0  # below 1 if some ranks have more steps
     merged = replace(
         first,
         steps=steps,
         totals=_mean([each.totals for each in ranks]),
         modules=modules,
-        step_rows=tuple(_mean([each.step_rows[step] for each in ranks]) for step in range(steps)),
+        step_rows=tuple(replace(row, weight=row.weight / total_weight) for row in step_rows),
         clock=mean_clock([each.clock for each in ranks]),
         overhead_ms=max((each.overhead_ms for each in ranks if each.overhead_ms is not None), default=None),
         syncs=_mean_by_key([e.syncs for e in ranks], lambda s: (s.module, s.phase, s.op, s.source)),

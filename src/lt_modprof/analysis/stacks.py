@@ -2,11 +2,12 @@
 
 import re
 import sys
+from collections import defaultdict
 from functools import cache
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.autograd import node_name
-from lt_modprof.analysis.intervals import innermost, nest
+from lt_modprof.analysis.intervals import innermost, nest, split, subtract, union
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.model import StackFrame, label
 from lt_modprof.trace.names import Kind
@@ -50,8 +51,8 @@ class Stacks:
         if not self.recorded:
             return ()
         weights = self._attribution.steps.weights
-        cpu: dict[int, float] = {}
-        cuda: dict[int, float] = {}
+        cpu: dict[int, float] = defaultdict(float)
+        cuda: dict[int, float] = defaultdict(float)
         leaves: dict[Span, int] = {}
 
         def leaf(span: Span) -> int:
@@ -60,15 +61,35 @@ class Stacks:
                 leaves[outer] = self._leaf(outer)
             return leaves[outer]
 
-        for span in self._attribution.timed:
-            if span.owner.phase != "other" or span.operator or span.kind >= Kind.NODE:
-                node = leaf(span)
-                cpu[node] = cpu.get(node, 0) + span.self_ns * weights[span.step]
+        timed = self._attribution.timed
+        in_operators = union((s.start, s.end) for s in timed if s.operator is None and s.kind >= Kind.NODE)
+        for span in timed:
+            # Ranges count here only inside an operator, such as a module that backward runs again.
+            if (
+                span.operator
+                or span.kind >= Kind.NODE
+                or not subtract([(span.start, span.end)], in_operators)
+            ):
+                cpu[leaf(span)] += span.self_ns * weights[span.step]
+        times, nodes = self._python_timeline()
+        for bounds, weight in zip(self._attribution.steps.bounds, weights, strict=True):
+            for gap in subtract([bounds], in_operators):
+                for index, ns in split(gap, times):
+                    cpu[nodes[index] if index >= 0 else _NO_FRAME] += ns * weight
         for event in self._attribution.launched:
             assert event.parent is not None
-            node = leaf(event.parent)
-            cuda[node] = cuda.get(node, 0) + (event.end - event.start) * weights[event.step]
+            cuda[leaf(event.parent)] += (event.end - event.start) * weights[event.step]
         return self._used_nodes(cpu, cuda)
+
+    def _python_timeline(self) -> tuple[list[int], list[int]]:
+        """When the main thread passed from one function or module to another."""
+        changes = []
+        for order, level in enumerate(self._threads[self._attribution.steps.main_thread], 1):
+            if level.end > level.start:
+                after = self._places[level.parent][0] if level.parent else _NO_FRAME
+                changes += [(level.start, order, self._places[level][0]), (level.end, -order, after)]
+        changes.sort()
+        return [change[0] for change in changes], [change[2] for change in changes]
 
     def _child(self, parent: int, name: str) -> int:
         return self._nodes.setdefault((parent, name), len(self._nodes))

@@ -4,13 +4,16 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
-from lt_modprof.analysis.intervals import Interval
+from lt_modprof.analysis.intervals import Interval, start_of
 from lt_modprof.errors import InputError
+from lt_modprof.model import ROOT
 from lt_modprof.trace.names import STEP_PREFIX, Kind
 from lt_modprof.trace.reader import Span, Trace
 
 NS_PER_MS = 1e6
+_STUB_SHARE = 0.1
 
 
 def to_ms(ns: float) -> float:
@@ -23,7 +26,7 @@ class Steps:
     weights: list[float]
     main_thread: int
     first_number: int | None = None
-    cutoff: int | None = None  # what starts here or later belongs to a step that never finished
+    exact: bool = False  # what starts outside the bounds belongs to a step that is not whole
 
     def __post_init__(self) -> None:
         self._later_starts = [start for start, _ in self.bounds[1:]]
@@ -34,6 +37,16 @@ class Steps:
     def index(self, time: int) -> int:
         """The step that holds a time, or the nearest one."""
         return bisect_right(self._later_starts, time)
+
+    def counted(self, spans: list[Span]) -> list[Span]:
+        """Of spans in order of start, those that belong to a step."""
+        if not self.exact:
+            return spans
+        return [
+            span
+            for bounds in self.bounds
+            for span in spans[slice(*(bisect_left(spans, time, key=start_of) for time in bounds))]
+        ]
 
     def mean(self, by_step: Sequence[float]) -> float:
         return sum(value * weight for value, weight in zip(by_step, self.weights, strict=True))
@@ -58,22 +71,52 @@ def find_steps(trace: Trace) -> Steps:
     marks = [step for step in trace.steps if step.thread == main_thread]
     if not trace.threads[main_thread]:
         main_thread = _likeliest_main_thread(trace)
-    cutoff = None
+    number = marks[0].name.removeprefix(STEP_PREFIX)
+    first_number = int(number) if number.isdecimal() and len(number) < 19 else None
+    bounds = [(mark.start, mark.end) for mark in marks]
     if trace.metadata:
         weights = list(trace.metadata.step_weights)
         if not 0 < len(weights) <= len(marks):
             raise InputError(f"it should hold {len(weights)} steps but has {len(marks)}")
-        marks = marks[: len(weights)]
-        cutoff = marks[-1].end
-    else:
-        # Stopping a profiler right after `step()` leaves a last step with nothing in it.
-        starts = sorted(span.start for span in trace.threads[main_thread] if span.kind is Kind.OPERATOR)
-        while len(marks) > 1 and bisect_left(starts, marks[-1].start) == len(starts):
-            marks.pop()
-        weights = [1 / len(marks)] * len(marks)
-    number = marks[0].name.removeprefix(STEP_PREFIX)
-    first_number = int(number) if number.isdecimal() and len(number) < 19 else None
-    return Steps([(mark.start, mark.end) for mark in marks], weights, main_thread, first_number, cutoff)
+        return Steps(bounds[: len(weights)], weights, main_thread, first_number, exact=True)
+    whole_steps = _lightning_batches(trace.threads[main_thread], bounds[-1][1]) or _without_stubs(
+        trace, bounds
+    )
+    weights = [1 / len(whole_steps)] * len(whole_steps)
+    return Steps(whole_steps, weights, main_thread, first_number, exact=whole_steps != bounds)
+
+
+def _lightning_batches(main: list[Span], end: int) -> list[Interval]:
+    """Lightning's profiler ends its steps between forward and backward, so cut at the fetches instead."""
+    roots = sorted(span.start for span in main if span.kind is Kind.MODULE and span.name == ROOT)
+    backwards = sorted(span.start for span in main if span.kind is Kind.BACKWARD)
+    fetches = sorted(span.start for span in main if span.kind is Kind.FETCH and span.name.endswith("_next"))
+    stops = sorted([*fetches, *(span.start for span in main if span.kind is Kind.VALIDATION), end])
+    batches = []
+    for root in roots if fetches else ():
+        before = bisect_right(fetches, root)
+        stop = stops[min(bisect_right(stops, root), len(stops) - 1)]
+        if before and bisect_left(backwards, root) < bisect_left(backwards, stop):
+            batches.append((fetches[before - 1], stop))
+    return list(dict.fromkeys(batches))
+
+
+def _without_stubs(trace: Trace, bounds: list[Interval]) -> list[Interval]:
+    """A profiler that is stopped after `step()` leaves a last step that holds only what followed the loop."""
+    starts = [start for start, _ in bounds[1:]]
+    counts = [Counter[Kind]() for _ in bounds]
+    telling = (Kind.MODULE, Kind.NODE, Kind.OPERATOR)
+    for spans in trace.threads:
+        for kind in telling:
+            times = sorted(span.start for span in spans if span.kind is kind)
+            edges = [0, *(bisect_left(times, start) for start in starts), len(times)]
+            for count, (first, last) in zip(counts, pairwise(edges), strict=True):
+                count[kind] += last - first
+    while len(counts) > 1 and any(
+        counts[-1][kind] < _STUB_SHARE * min(count[kind] for count in counts[:-1]) for kind in telling
+    ):
+        counts.pop()
+    return bounds[: len(counts)]
 
 
 def _likeliest_main_thread(trace: Trace) -> int:

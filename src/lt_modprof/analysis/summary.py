@@ -75,6 +75,7 @@ def summarise(attribution: Attribution) -> ProfileData:
             no_launch_cuda_ms=to_ms(sum(e.end - e.start for e in attribution.unlaunched) / len(steps)),
             gpu_idle=_breakdown(_series(attribution, lambda owner: owner.idle_ns), steps.mean),
             host_syncs=round(fsum(sync.count for sync in syncs), 6),
+            stalled_cuda_ms=steps.mean_ms(steps.spread(timeline.stalled)),
             launches=launches,
             lost_launches=lost,
         )

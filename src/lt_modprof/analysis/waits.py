@@ -1,7 +1,7 @@
 """Where the host was held up: waits for the GPU, and one-off start-up costs."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.autograd import node_name
@@ -66,13 +66,15 @@ def _culprit(span: Span) -> str:
 def find_start_ups(
     attribution: Attribution, runtime: list[Span], idle: list[Interval]
 ) -> tuple[StartUp, ...]:
-    found: list[StartUp] = []
+    found: list[tuple[int, StartUp]] = []  # with the step
     compiled_until = attribution.steps.bounds[0][0]
     for span in attribution.of_kind(Kind.COMPILE):
         if span.start >= compiled_until and span.end - span.start >= _START_UP_NS:
             compiled_until = span.end
             duration = to_ms(span.end - span.start)
-            found.append(StartUp(module=span.owner.module, op="torch.compile", duration_ms=duration))
+            found.append(
+                (span.step, StartUp(module=span.owner.module, op="torch.compile", duration_ms=duration))
+            )
     slow = {
         call for call in runtime if call.end - call.start >= _START_UP_NS and _START_UP_CALL.search(call.name)
     }
@@ -83,12 +85,14 @@ def find_start_ups(
         # A launch also blocks when the queue is full, but then the GPU is busy.
         busy = sum(end - start for start, end in subtract([(call.start, call.end)], idle))
         if busy < (call.end - call.start) / 2:
-            found.append(
-                StartUp(
-                    module=call.owner.module,
-                    op=f"{call.name} in {node_name(call.operator)}" if call.operator else call.name,
-                    duration_ms=to_ms(call.end - call.start),
-                    kernel_ms=to_ms(kernel_ns[call]) or None,
-                )
+            start_up = StartUp(
+                module=call.owner.module,
+                op=f"{call.name} in {node_name(call.operator)}" if call.operator else call.name,
+                duration_ms=to_ms(call.end - call.start),
+                kernel_ms=to_ms(kernel_ns[call]) or None,
             )
-    return tuple(sorted(found, key=lambda start_up: (-start_up.duration_ms, start_up.op)))
+            found.append((call.step, start_up))
+    steps_with = Counter(place for _, place in {(step, (each.module, each.op)) for step, each in found})
+    most = max(len(attribution.steps) // 2, 1)  # what comes back in most steps is no one-off
+    one_offs = [each for _, each in found if steps_with[each.module, each.op] <= most]
+    return tuple(sorted(one_offs, key=lambda start_up: (-start_up.duration_ms, start_up.op)))

@@ -6,6 +6,7 @@ Kineto cannot run in a worker, so each worker notes its ranges on the wall clock
 from collections.abc import Callable
 from functools import wraps
 from multiprocessing.context import get_spawning_popen
+from threading import get_ident
 from time import time_ns
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,10 +31,12 @@ def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[], 
     iterator_class: Any = torch_internals.loader_iterator_class()
     if iterator_class is None:
         return
-    original = iterator_class.__next__
+    original, training_thread = iterator_class.__next__, get_ident()
 
     @wraps(original)
     def timed_next(iterator: object) -> Any:
+        if get_ident() != training_thread:  # a prefetching thread's wait is not the step's
+            return original(iterator)
         begin()
         try:
             return original(iterator)

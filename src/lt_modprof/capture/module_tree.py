@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from lt_modprof.capture.torch_internals import compiled_in_place
+from lt_modprof.capture.torch_internals import compiled_in_place, dynamo_has_compiled
 from lt_modprof.model import ROOT
 from lt_modprof.trace.metadata import ModuleInfo
 from lt_modprof.trace.names import COMPILED_SEGMENT, WRAPPER_SEGMENTS
@@ -23,17 +23,21 @@ class ModuleTree:
 
 def walk(model: nn.Module, force_eager: bool = False) -> ModuleTree:
     tree = ModuleTree()
-    seen: set[int] = set()
+    seen: dict[int, str] = {}
     shapes = _Shapes()
     pending: list[tuple[nn.Module, str, str | None, bool]] = [(model, ROOT, None, True)]
     while pending:
         outermost, path, parent, reachable = pending.pop()
         layers = _layers(outermost)
         module = layers[-1]
-        if id(module) in seen:  # a shared module goes by its first name, as in named_modules()
-            continue
-        seen.add(id(module))
         compiled = None if force_eager else next(filter(_is_compiled, layers), None)
+        if id(module) in seen:  # a shared module goes by its first name, as in named_modules()
+            if compiled is not None and reachable and all(each is not compiled for _, each in tree.timed):
+                tree.timed.append(
+                    (seen[id(module)], compiled)
+                )  # such as `self.fast = torch.compile(self.net)`
+            continue
+        seen[id(module)] = path
         # DataParallel's replicas copy each module's attributes, and ours would call the original.
         replicating = next(
             (e for e in layers if isinstance(e, nn.DataParallel) and len(e.device_ids) > 1), None
@@ -47,6 +51,14 @@ def walk(model: nn.Module, force_eager: bool = False) -> ModuleTree:
         pending += [
             (child, f"{path}.{name}" if path else name, path, reachable and boundary is None)
             for name, child in reversed(list(module.named_children()))
+        ]
+    if not force_eager and dynamo_has_compiled() and not any(info.compiled for info in tree.infos):
+        # A function was compiled, and we cannot see what it calls. Dynamo follows a `__call__` of the
+        # module's own into torch's, and would notice our range there.
+        tree.timed = [
+            (path, module)
+            for path, module in tree.timed
+            if path == ROOT or type(module).__call__ is nn.Module.__call__ or _is_compiled(module)
         ]
     return tree
 
@@ -97,9 +109,10 @@ class _Shapes:
         return self._known[id(module)]
 
 
-def gpu_of(model: nn.Module) -> torch.device | None:
-    tensors = (*model.parameters(), *model.buffers())
-    return next((tensor.device for tensor in tensors if tensor.device.type == "cuda"), None)
+def gpus_of(model: nn.Module) -> set[torch.device]:
+    return {
+        tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.device.type == "cuda"
+    }
 
 
 def describe_batch(batch: object, depth: int = 0) -> str | None:

@@ -1,7 +1,7 @@
 """Named ranges around modules and methods, for the length of one window.
 
 Modules get theirs through the attribute that `module.compile()` uses, rather than through hooks.
-Dynamo never looks at that attribute, so nothing is compiled again; and a hook would turn off the
+Dynamo goes straight to `forward`, so nothing is compiled again; and a hook would turn off the
 fast path of a frozen TransformerEncoderLayer, which changes its results.
 """
 

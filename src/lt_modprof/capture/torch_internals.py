@@ -30,8 +30,19 @@ def overridable_call(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def compiled_in_place(module: nn.Module) -> bool:
-    """By `module.compile()`, or by Lightning for a compiled LightningModule."""
-    return vars(module).get(CALL_OVERRIDE) is not None or vars(module).get("_compiler_ctx") is not None
+    """By `module.compile()`, by compiling its `forward`, or by Lightning for a compiled LightningModule."""
+    own = vars(module)
+    if own.get(CALL_OVERRIDE) is not None or own.get("_compiler_ctx") is not None:
+        return True
+    return hasattr(own.get("forward"), "_torchdynamo_orig_callable") and not hasattr(
+        own["forward"], "_torchdynamo_disable"
+    )
+
+
+def dynamo_has_compiled() -> bool:
+    """Without it, a module with its own `__call__` inside a compiled function may be compiled once more."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))
 
 
 def hide_from_dynamo(code: CodeType) -> None:
@@ -73,17 +84,24 @@ def another_profiler_is_open() -> bool:
 
 def before_another_profiler(patches: Patches, give_way: Callable[[], None]) -> None:
     """Have `give_way` called just before anyone else opens a profiler."""
-    owner: type = torch.autograd.profiler.profile
-    name = "_prepare_trace"
-    if name not in vars(owner):
-        owner, name = torch.profiler.profile, "start"
-    original = getattr(owner, name)
+    profilers = torch.autograd.profiler
+    can_prepare = "_prepare_trace" in vars(profilers.profile)
+    entrances: list[tuple[type, str]] = [
+        (profilers.profile, "_prepare_trace") if can_prepare else (torch.profiler.profile, "start"),
+        (profilers.emit_nvtx, "__enter__"),
+        (profilers.emit_itt, "__enter__"),
+    ]
 
-    def open_profiler(*args: Any, **kwargs: Any) -> Any:
-        give_way()
-        return original(*args, **kwargs)
+    def preceded(original: Callable[..., Any]) -> Callable[..., Any]:
+        def open_profiler(profiler: object, *args: Any, **kwargs: Any) -> Any:
+            if getattr(profiler, "enabled", True):
+                give_way()
+            return original(profiler, *args, **kwargs)
 
-    patches.set(owner, name, open_profiler)
+        return open_profiler
+
+    for owner, name in entrances:
+        patches.set(owner, name, preceded(getattr(owner, name)))
 
 
 def stop_recording_in_this_process() -> None:

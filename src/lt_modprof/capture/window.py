@@ -54,14 +54,17 @@ class Window:
             raise ProfilerBusy
         self._subject = subject
         self._tree = module_tree.walk(subject.model, options.force_eager)
-        on_gpu = subject.device is not None and subject.device.type == "cuda"
-        self._gpu = subject.device if on_gpu else module_tree.gpu_of(subject.model)
+        gpus = module_tree.gpus_of(subject.model)
+        if subject.device is not None and subject.device.type == "cuda":
+            gpus.add(subject.device)
+        self._gpus = sorted(gpus, key=str)
         self._eager = options.force_eager
         self._step: Any = None
         self.ranges: Ranges | None = None  # set while recording
         self.began_ns = 0
+        self.backlog_ms = 0.0  # spent waiting for earlier steps' kernels, which is no cost of ours
         self._profiler = torch_internals.new_profiler(
-            activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._gpu else [])],
+            activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if gpus else [])],
             record_shapes=options.record_shapes or options.with_flops,
             profile_memory=options.profile_memory,
             with_stack=options.with_stack,
@@ -95,6 +98,7 @@ class Window:
         self, path: str, run: Run, weights: Sequence[float], workers: Sequence[metadata.WorkerLane]
     ) -> None:
         self.end_step()
+        self._wait_for_gpus()  # torch waits for the current device only
         described = metadata.Metadata(
             run=run, step_weights=tuple(weights), modules=tuple(self._tree.infos), workers=tuple(workers)
         )
@@ -108,8 +112,8 @@ class Window:
         return replace(
             run,
             torch_version=str(torch.__version__),
-            gpu=torch.cuda.get_device_name(self._gpu) if self._gpu else None,
-            gpu_in_use=self._gpu is not None,
+            gpu=torch.cuda.get_device_name(self._gpus[0]) if self._gpus else None,
+            gpu_in_use=bool(self._gpus),
             eager=self._eager,
         )
 
@@ -120,8 +124,7 @@ class Window:
         vars(self._profiler).pop("action_map", None)
 
     def _start_recording(self) -> None:
-        if self._gpu:  # or kernels of earlier steps would spill into the first
-            torch.cuda.synchronize(self._gpu)
+        self.backlog_ms = self._wait_for_gpus()  # or kernels of earlier steps would spill into the first
         self.began_ns = time.time_ns()
         self._cleanup.callback(self.end_step)
         ranges = self.ranges = Ranges()
@@ -135,6 +138,12 @@ class Window:
             ranges.around_method(owner, method, name)
         self._started = True
         self._profiler.start_trace()
+
+    def _wait_for_gpus(self) -> float:
+        began = time.perf_counter()
+        for gpu in self._gpus:
+            torch.cuda.synchronize(gpu)
+        return (time.perf_counter() - began) * 1e3
 
     def _stop_profiler(self) -> None:
         if not self._started:  # a profiler that is only prepared cannot be stopped

@@ -23,7 +23,7 @@ def step_quantities(profile: ProfileData) -> dict[str, float]:
         "cuda": profile.totals.cuda_ms,
         "forward": phases.forward_ms,
         "backward": phases.backward_ms,
-        "optimizer": phases.optimizer_ms,
+        "optimizer": None if profile.lacks_optimizer else phases.optimizer_ms,
         "communication": phases.communication_ms,
         "data_wait": profile.data_wait_ms,
         "other": phases.other_ms + (phases.data_ms if on_gpu else 0),

@@ -15,6 +15,8 @@ def notes(profile: ProfileData) -> list[str]:
         found.append(NO_MODULES)
     if profile.run.cold:
         found.append(COLD)
+    if profile.lacks_optimizer:
+        found.append("The window holds no optimizer step, so that cost is missing.")
     if profile.run.eager:
         found.append("Eager: compiled code ran eagerly in this window, so these are not the compiled times.")
     if profile.ranks:

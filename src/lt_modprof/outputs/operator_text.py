@@ -8,7 +8,7 @@ from lt_modprof.analysis.folding import select
 from lt_modprof.errors import InputError
 from lt_modprof.model import OperatorRow, Part, ProfileData, label
 from lt_modprof.outputs.glossary import explain
-from lt_modprof.outputs.notes import NO_MODULES, heading
+from lt_modprof.outputs.notes import NO_MODULES, heading, notes
 from lt_modprof.outputs.terminal import count, ms, paragraph, printable, sections, table
 
 _KERNEL_NAME_LENGTH = 100
@@ -42,6 +42,7 @@ def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
         operator_table(profile, operators, top_k),
         _parts_table("kernel", (part for row in operators for part in row.kernels), top_k),
         "" if profile.device == "cuda" else _parts_table("inner operator", _inner(operators), top_k),
+        "\n".join(map(paragraph, notes(profile))),
     )
 
 
@@ -65,8 +66,9 @@ def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
     lines = [[_shorten(key[0]), *key[1:4], count(calls), ms(time), key[4]] for key, (calls, time) in ordered]
     headers = ["name", "module", "phase", "outermost operator", "calls", "its time", "source"]
     return sections(
-        f"{printable(heading(profile))}\n{_without_empty_columns(headers, lines, text_columns=4, notes=1)}",
+        f"{printable(heading(profile))}\n{_without_empty_columns(headers, lines, text_columns=4, trailing=1)}",
         _glossary(key[0] for key, _ in ordered),
+        "\n".join(map(paragraph, notes(profile))),
     )
 
 
@@ -92,7 +94,7 @@ def operator_table(profile: ProfileData, operators: Sequence[OperatorRow], top_k
     if not lines:
         return ""
     return sections(
-        _without_empty_columns(headers, lines, text_columns=3, notes=2),
+        _without_empty_columns(headers, lines, text_columns=3, trailing=2),
         _glossary(rows[0].name for _, rows in ordered),
     )
 
@@ -109,13 +111,15 @@ def _shorten(text: str) -> str:
     return text if len(text) <= _KERNEL_NAME_LENGTH else f"{text[: _KERNEL_NAME_LENGTH - 3]}..."
 
 
-def _without_empty_columns(headers: list[str], lines: list[list[str]], text_columns: int, notes: int) -> str:
+def _without_empty_columns(
+    headers: list[str], lines: list[list[str]], text_columns: int, trailing: int
+) -> str:
     kept = [index for index in range(len(headers)) if any(line[index] for line in lines)]
     return table(
         [headers[index] for index in kept],
         [[line[index] for index in kept] for line in lines],
         text_columns=sum(index < text_columns for index in kept),
-        notes=sum(index >= len(headers) - notes for index in kept),
+        notes=sum(index >= len(headers) - trailing for index in kept),
     )
 
 

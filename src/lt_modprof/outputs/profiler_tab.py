@@ -57,7 +57,7 @@ def _decode(content: Content | Raw, shape: Any) -> Any:
 
 def _kept(events: list[Event], originals: list[Raw], attribution: Attribution) -> Iterator[Any]:
     trace, steps = attribution.trace, attribution.steps
-    unfinished = {step.position for step in trace.steps if step.start > steps.bounds[-1][0]}
+    unfinished = {step.position for step in trace.steps if step.start >= steps.bounds[-1][1]}
     for position, (event, raw) in enumerate(zip(events, originals, strict=True)):
         if event.args and event.args.added:
             continue

@@ -16,8 +16,9 @@ def folded_stacks(profile: ProfileData, weight: Device | None = None) -> str:
     sums: dict[str, float] = defaultdict(float)
     for stack, ms in _recorded(profile, weight) if profile.stacks else _from_module_tree(profile, weight):
         sums[stack] += ms
-    phases = profile.phases if weight == "cuda" else profile.totals.cpu
-    sums["[other]"] += phases.total_ms - sum(sums.values())
+    # Of merged ranks, the operators and stacks are one rank's.
+    totals = next((row.totals for row in profile.ranks if row.rank == profile.run.rank), profile.totals)
+    sums["[other]"] += getattr(totals, weight).total_ms - sum(sums.values())
     lines = [f"{stack} {round(ms * 1e3)}\n" for stack, ms in sorted(sums.items()) if round(ms * 1e3) > 0]
     return "".join(lines) or f"{max(sums, key=sums.__getitem__)} 1\n"  # all of it took under a microsecond
 
@@ -50,5 +51,5 @@ def _from_module_tree(profile: ProfileData, weight: Device) -> Iterator[tuple[st
         own[module, operator.phase] -= ms
         yield place(module, operator.phase) + _frame(operator.name), ms
     for (module, phase), ms in own.items():
-        if ms > 0:  # Python between the operators
+        if ms > 0 and not profile.ranks:  # Python between the operators
             yield place(module, phase).removesuffix(";"), ms

@@ -8,7 +8,7 @@ from typing import Annotated, Generic, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
-from lt_modprof.errors import InputError
+from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.model import SCHEMA_VERSION, ProfileData
 from lt_modprof.trace import storage
 from lt_modprof.trace.content import Content, repair
@@ -62,6 +62,9 @@ class Document(Struct, Generic[_EventT]):
     gpus: list[_Gpu] | None = field(name="deviceProperties", default=None)
     distributed: _Distributed | None = field(name="distributedInfo", default=None)
     with_flops: int = 0
+    with_stack: int = 0
+    record_shapes: int = 0
+    profile_memory: int = 0
     modprof: Raw = Raw()
     schema_version: int | None = None  # only saved profiles have it
 
@@ -83,14 +86,14 @@ def decode(content: Content) -> tuple[Document[Event], Content]:
     except RecursionError:
         raise InputError("it is not a trace: its JSON is nested too deeply") from None
     except msgspec.ValidationError as error:
-        raise InputError(f"it is not a torch.profiler trace ({error})") from None
+        raise NotATrace(f"it is not a torch.profiler trace ({error})") from None
     except msgspec.DecodeError as error:
         if "truncated" in str(error):
             raise InputError("it is cut off: the JSON ends early") from None
         raise InputError(f"it is not a trace or a saved profile ({error})") from None
     check_version("schema", document.kineto_version, _KINETO_SCHEMA_VERSION)
     if document.events is None and document.schema_version is None:
-        raise InputError("it is not a trace or a saved profile: it has no traceEvents")
+        raise NotATrace("it is not a trace or a saved profile: it has no traceEvents")
     return document, content
 
 

@@ -20,9 +20,10 @@ TRACE_SUFFIX = ".pt.trace.json.gz"
 RAW_TRACE_SUFFIX = ".pt.trace.json"
 PROFILE_SUFFIX = ".modprof.json.gz"
 
-_FOLDER = re.compile(r"(?P<window>(?:epoch\d+-)?step\d+)-rank(?P<rank>\d+)(?P<version>-v\d+)?")
+_FOLDER = re.compile(r"(?P<window>(?:epoch\d+-)?step\d+)-rank(?P<rank>\d+)(-v\d+)?")
 _FILE = re.compile(r"(?P<worker>.*?)(?:\.(?P<stamp>\d+))?\.(?P<kind>pt\.trace|modprof)\.json(?:\.gz)?")
-_OUR_WORKER = re.compile(r".*_\d+")
+_RANK_FOLDER = re.compile(r"rank[-_]?\d+")
+_LIGHTNING_STAGE = re.compile(r"\[Strategy\].*\.(training|validation|test|predict)_step")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Recording:
     stamp: int  # larger is newer
     trace: str | None
     profile: str | None
+    is_stamped: bool = True  # else the stamp is only when the file was last changed
 
     @property
     def path(self) -> str:
@@ -67,32 +69,24 @@ def new_folder(dirpath: str, run: Run) -> str:
 
 def find_windows(folder: str) -> list[Window]:
     """Every window below a folder, oldest first."""
-    grouped: dict[tuple[str, str], list[Recording]] = defaultdict(list)
-    for recording in _recordings(folder):
-        ours = _FOLDER.fullmatch(os.path.basename(recording.folder))
-        if ours:
-            grouped[os.path.dirname(recording.folder), ours["window"] + (ours["version"] or "")].append(
-                recording
-            )
+    # Runs that reuse a folder repeat a window's name. Each rank's newest recording is of the newest run.
+    runs: dict[tuple[str, str], list[dict[object, Recording]]] = defaultdict(list)
+    for recording in reversed(_recordings(folder)):
+        parent, name = os.path.split(recording.folder)
+        if ours := _FOLDER.fullmatch(name):
+            key = (parent, ours["window"])
         else:
-            grouped[recording.folder, ""].append(recording)
-    windows = [Window(*key, tuple(reversed(recordings))) for key, recordings in grouped.items()]
-    return sorted(windows, key=lambda window: window.recordings[0].stamp)
-
-
-def prune(dirpath: str, rank: int, keep: int) -> None:
-    """Remove all but the newest `keep` traces that this rank wrote. Saved profiles stay."""
-    traces = [
-        recording.trace
-        for recording in _recordings(dirpath)
-        if recording.trace
-        and _OUR_WORKER.fullmatch(recording.worker)
-        and storage.join(dirpath, os.path.basename(recording.folder)) == recording.folder
-        and (ours := _FOLDER.fullmatch(os.path.basename(recording.folder)))
-        and int(ours["rank"]) == rank
+            key = (parent if _RANK_FOLDER.fullmatch(name) else recording.folder, "")
+        rank = ours["rank"] if ours else recording
+        if all(rank in run for run in runs[key]):
+            runs[key].append({})
+        next(run for run in runs[key] if rank not in run)[rank] = recording
+    windows = [
+        Window(run_folder, name + (f"-v{version}" if version else ""), tuple(run.values()))
+        for (run_folder, name), newest_first in runs.items()
+        for version, run in enumerate(reversed(newest_first))
     ]
-    for trace in traces[: max(len(traces) - keep, 0)]:
-        storage.remove(trace)
+    return sorted(windows, key=lambda window: window.recordings[0].stamp)
 
 
 def _recordings(folder: str) -> list[Recording]:
@@ -102,13 +96,20 @@ def _recordings(folder: str) -> list[Recording]:
     for path in paths:
         if match := _FILE.fullmatch(os.path.basename(path)):
             found[os.path.dirname(path), match["worker"], match["stamp"]][match["kind"]] = path
+    # Lightning's profiler also writes traces of validation, and writes them last.
+    stages = {key: match[1] for key in found if (match := _LIGHTNING_STAGE.search(key[1]))}
+    for key, stage in stages.items() if "training" in stages.values() else ():
+        if stage != "training":
+            del found[key]
     if not found:  # such as rank0.json and rank1.json, from export_chrome_trace
         for path in paths:
             name = os.path.basename(path)
             if name.endswith((".json", ".json.gz")) and storage.join(folder, name) == path:
                 found[os.path.dirname(path), name, None]["pt.trace"] = path
     recordings = [
-        Recording(parent, worker, _age(stamp, files), files.get("pt.trace"), files.get("modprof"))
+        Recording(
+            parent, worker, _age(stamp, files), files.get("pt.trace"), files.get("modprof"), stamp is not None
+        )
         for (parent, worker, stamp), files in found.items()
     ]
     return sorted(recordings, key=lambda recording: recording.stamp)

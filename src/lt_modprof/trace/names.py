@@ -32,19 +32,20 @@ class Kind(IntEnum):
     FETCH = 3
     TRANSFER = 4
     TRAINER = 5  # a callback or another hook of Lightning's
-    MODULE = 6
-    LIGHTNING_MODULE = 7
-    TORCH_MODULE = 8
-    RANGE = 9  # anyone's record_function
-    COMPILE = 10
-    NODE = 11
-    COMMUNICATION = 12
-    OPERATOR = 13
-    RUNTIME = 14
-    FRAME = 15
-    GPU = 16
-    RECORDING = 17  # the time for which the profiler ran
-    IGNORED = 18
+    VALIDATION = 6
+    MODULE = 7
+    LIGHTNING_MODULE = 8
+    TORCH_MODULE = 9
+    RANGE = 10  # anyone's record_function
+    COMPILE = 11
+    NODE = 12
+    COMMUNICATION = 13
+    OPERATOR = 14
+    RUNTIME = 15
+    FRAME = 16
+    GPU = 17
+    RECORDING = 18  # the time for which the profiler ran
+    IGNORED = 19
 
 
 _GPU_CATEGORIES = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}
@@ -67,6 +68,7 @@ _LIGHTNING_ACTIONS = (
     (re.compile(r"\[Strategy\].*\.backward$"), Kind.BACKWARD),
     (re.compile(r"\.train_dataloader_next$"), Kind.FETCH),
     (re.compile(r"\.batch_to_device$"), Kind.TRANSFER),
+    (re.compile(r"\.(val_next|on_validation_model_zero_grad|validation_step)$"), Kind.VALIDATION),
     (re.compile(r"\[Callback\]"), Kind.TRAINER),
 )
 _BARE_NODE = re.compile(r"(?!aten::).*(Backward\d*|AccumulateGrad|CopySlices|CopyBackwards)$")

@@ -87,7 +87,10 @@ def _run(document: Document[Event], described: metadata.Metadata | None) -> Run:
         run = Run(rank=document.distributed.rank, world_size=max(document.distributed.world_size, 1))
     if run.gpu is None and document.gpus:
         run = msgspec.structs.replace(run, gpu=document.gpus[0].name or None)
-    return run
+    extras = tuple(
+        name for name in ("with_stack", "record_shapes", "profile_memory") if getattr(document, name)
+    )
+    return msgspec.structs.replace(run, extras=extras)
 
 
 class _ThreadNumbers(dict[tuple[object, object], int]):

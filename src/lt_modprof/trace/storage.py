@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
 
+from lt_modprof.errors import InputError
+
 
 def is_remote(path: str) -> bool:
     return "://" in path
@@ -15,7 +17,10 @@ def is_remote(path: str) -> bool:
 def _filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
-    return cast("tuple[Any, str]", fsspec.core.url_to_fs(url))
+    try:
+        return cast("tuple[Any, str]", fsspec.core.url_to_fs(url))
+    except (ImportError, ValueError) as error:  # an unknown scheme, or one that needs another package
+        raise InputError(f"{url}: {error}") from None
 
 
 def join(folder: str, name: str) -> str:

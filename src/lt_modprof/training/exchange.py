@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.ranks import mean_clock, merge, without_details
-from lt_modprof.capture.distributed import gather, rank_and_world_size
+from lt_modprof.capture.distributed import Group
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.model import Clock, ProfileData
 from lt_modprof.trace import storage
@@ -19,26 +19,27 @@ from lt_modprof.trace.document import decode_profile
 from lt_modprof.training.trackers import run_folder
 
 
-def share_profile(own: ProfileData | None) -> ProfileData | None:
-    rank, world_size = rank_and_world_size()
-    if world_size == 1:
+def share_profile(group: Group, own: ProfileData | None) -> ProfileData | None:
+    if not group.is_connected:
         return own
-    have_one = gather(own is not None)
+    have_one = group.gather(own is not None)
     if not any(have_one):
         return None
     packed = None
     with warn_on_failure("send this rank's profile"):
         if own is not None:  # the merge keeps the details of the lowest rank only
-            sent = own if rank == have_one.index(True) else without_details(own)
+            sent = own if group.rank == have_one.index(True) else without_details(own)
             packed = zlib.compress(msgspec.json.encode(sent), 1)
-    received = [each for each in gather(packed) if each]
+    received = [each for each in group.gather(packed) if each]
     with warn_on_failure("merge the ranks' profiles"):
         return merge(decode_profile(zlib.decompress(each)) for each in received)
     return None
 
 
-def share_clock(profile: ProfileData | None, clock: Clock | None, overhead_ms: float) -> ProfileData | None:
-    clocks, overheads = zip(*gather((clock, overhead_ms)), strict=True)
+def share_clock(
+    group: Group, profile: ProfileData | None, clock: Clock | None, overhead_ms: float
+) -> ProfileData | None:
+    clocks, overheads = zip(*group.gather((clock, overhead_ms)), strict=True)
     with warn_on_failure("add the unprofiled steps to the profile"):
         return profile and with_findings(
             replace(profile, clock=mean_clock(clocks), overhead_ms=max(overheads))
@@ -46,9 +47,9 @@ def share_clock(profile: ProfileData | None, clock: Clock | None, overhead_ms: f
     return profile
 
 
-def share_default_folder(trainer: Any) -> str:
+def share_default_folder(group: Group, trainer: Any) -> str:
     folder = str(trainer.default_root_dir)
     if trainer.is_global_zero:
         with warn_on_failure("find the logger's folder"):
             folder = run_folder(trainer)
-    return storage.join(gather(folder)[0], "modprof")
+    return storage.join(group.gather(folder)[0], "modprof")

@@ -3,22 +3,23 @@
 Nothing that leads to a collective may depend on a rank's own luck or speed.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from lt_modprof.arguments import RecordingOptions
 from lt_modprof.capture.clock import RECENT_STEPS
-from lt_modprof.capture.distributed import gather
 from lt_modprof.capture.schedule import Outlook, Plan
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.model import Clock, ProfileData
 from lt_modprof.recorder import Recorder
 from lt_modprof.training import exchange, slowdown, trainer_internals
 from lt_modprof.training.monitor import Monitor
+from lt_modprof.training.outlook import ManualSteps, epoch_length, look_ahead
 from lt_modprof.training.publisher import Publisher
 from lt_modprof.training.slowdown import Aftermath, SlowdownWatch
+
+_LONGEST_DELAY = 1000  # batches, before publishing in an epoch that may never end
 
 
 class Fit:
@@ -35,12 +36,15 @@ class Fit:
         self.recorder = recorder
         self.has_profile = False
         self._trainer = trainer
+        self._group = recorder.group
         self._monitor = monitor
         self._period = options.every_n_train_steps
         self._every_n_epochs = every_n_epochs
         self._keep = keep
         self._publisher = Publisher(trainer)
         self._watch = SlowdownWatch() if profile_slowdowns else None
+        self._manual = None if trainer.lightning_module.automatic_optimization else ManualSteps(trainer)
+        self._has_collected = False
         self._in_epoch = False
         self._index = 0  # batches finished in this epoch
         self._last_epoch_length: int | None = None
@@ -67,27 +71,34 @@ class Fit:
                 recorder.follow(Plan(0, 0, 1), replace(self._outlook(), epoch_length=self._index + 1))
             recorder.note_batch(batch)
             if self._aftermath.before_ms is None and recorder.is_recording:
-                self._aftermath.before_ms = list(recorder.clock.recent)
+                self._aftermath.before_ms = self._recent_work_ms()
                 recorder.clock.recent.clear()
 
     def batch_ended(self) -> None:
         recorder, trainer = self.recorder, self._trainer
         self._index += 1
-        recorder.step(pausing=trainer.is_last_batch)
+        stepped = None
+        if self._manual:
+            stepped, recorder.cycle = self._manual.observe(), self._manual.cycle
+        recorder.step(pausing=trainer.is_last_batch, stepped=stepped)
         if self._period and recorder.step_number % self._period == 0:
             self._is_due = True
         if recorder.plan is not None:
             self._batches_since_window = 0
             return
         if self._aftermath.after_ms is None and len(recorder.clock.recent) == RECENT_STEPS:
-            self._aftermath.after_ms = list(recorder.clock.recent)
+            self._aftermath.after_ms = self._recent_work_ms()
         self._batches_since_window += 1
         count = self._batches_since_window
         # Asking the other ranks costs a collective, so ask after 1, 2, 4, 8... batches.
         if recorder.has_result and (self._period or self._watch) and count & (count - 1) == 0:
-            if all(gather(recorder.result_is_ready)):
-                self.settle(after_batch=True)
+            if all(self._group.gather(recorder.result_is_ready)):
+                self._collect()
+                if self._period or self._slowdown:
+                    self._publish(after_batch=True)
             recorder.clock.begin()
+        if count == _LONGEST_DELAY and self._epoch_length is None:
+            self.settle(after_batch=True)
         if self._watch and count % RECENT_STEPS == 1 and count > 1:
             self._look_for_slowdown(self._watch)
         if recorder.flowing:
@@ -100,10 +111,14 @@ class Fit:
         """EarlyStopping and ModelCheckpoint may look for the metrics now, before the epoch is over."""
         if self.recorder.has_result:
             self._collect()
-            if self._period or self._slowdown:
+            if (
+                self._period
+                or self._slowdown
+                or (self._epoch_length is None and not self._trainer.is_last_batch)
+            ):
                 self._publish(after_batch=False)
             else:
-                profile = exchange.share_clock(self._merged, *self._clock_and_overhead())
+                profile = exchange.share_clock(self._group, self._merged, *self._clock_and_overhead())
                 with warn_on_failure("log the profile"):
                     if profile is not None:
                         self._publisher.show_to_callbacks(self._monitor.preview(profile))
@@ -143,7 +158,8 @@ class Fit:
         self._in_epoch = True
         self._index, _ = trainer_internals.finished_batches(self._trainer)
         self.recorder.epoch = self._trainer.current_epoch
-        if not (self._period or self._watch):  # those publish early, with the steps since they last did
+        self.recorder.clock.ignore_next = True
+        if not self._period:
             self.recorder.clock.reset()
         if not self._period and self._trainer.current_epoch % self._every_n_epochs == 0:
             self._slowdown = None
@@ -156,30 +172,20 @@ class Fit:
             self.recorder.clock.begin()
             self.recorder.schedule(self._outlook())
 
+    @property
+    def _epoch_length(self) -> int | None:
+        return epoch_length(self._trainer) or self._last_epoch_length
+
     def _outlook(self) -> Outlook:
-        trainer, accumulate = self._trainer, self._trainer.accumulate_grad_batches
-        known_length = _finite(trainer.num_training_batches)
-        length = known_length or self._last_epoch_length
-        limits = [self._period] if self._period else []
-        if length and not self._period:
-            limits.append(length - self._index)
-        elif length and trainer.max_epochs not in (None, -1):
-            limits.append(length * (trainer.max_epochs - trainer.current_epoch) - self._index)
-        if trainer.max_steps != -1:
-            steps_a_batch = (
-                1 if trainer.lightning_module.automatic_optimization else max(len(trainer.optimizers), 1)
-            )
-            steps_left = math.ceil((trainer.max_steps - trainer.global_step) / steps_a_batch)
-            limits.append(steps_left * accumulate - self._index % accumulate)
-        return Outlook(
-            left=min(limits, default=None),
+        return look_ahead(
+            self._trainer,
             index=self._index,
-            epoch_length=length,
-            validate_every=_finite(getattr(trainer, "val_check_batch", None))
-            if trainer.enable_validation
-            else None,
-            since_validation=self.recorder.step_number if trainer.check_val_every_n_epoch is None else None,
-            accumulate=accumulate,
+            step=self.recorder.step_number,
+            length=self._epoch_length,
+            period=self._period,
+            accumulate=self._manual.cycle if self._manual else self._trainer.accumulate_grad_batches,
+            # A callback that monitors our keys fails at a validation that comes before them.
+            before_validation=not self._has_collected and bool(self._publisher.monitored_keys()),
         )
 
     def _collect(self) -> None:
@@ -187,14 +193,19 @@ class Fit:
         with warn_on_failure("collect the profile"):
             self._own = self.recorder.collect()
         with self.recorder.holding_up():
-            self._merged = exchange.share_profile(self._own)
-        self._unpublished = True
+            self._merged = exchange.share_profile(self._group, self._own)
+        self._unpublished = self._has_collected = True
+        if self._merged is None:
+            self._publisher.stand_in_for_monitored_keys()
+
+    def _recent_work_ms(self) -> list[float]:
+        return [wall - wait for wall, wait in self.recorder.clock.recent]
 
     def _clock_and_overhead(self) -> tuple[Clock | None, float]:
-        return self.recorder.clock.summary(), self.recorder.overhead_ms()
+        return self.recorder.unprofiled(), self.recorder.overhead_ms()
 
     def _publish(self, after_batch: bool) -> None:
-        profile = exchange.share_clock(self._merged, *self._clock_and_overhead())
+        profile = exchange.share_clock(self._group, self._merged, *self._clock_and_overhead())
         own, reason = self._own, self._slowdown
         self._unpublished, self._own, self._merged, self._slowdown = False, None, None, None
         with warn_on_failure("save the profile"):
@@ -211,18 +222,20 @@ class Fit:
             self._publisher.publish(self._monitor.review(profile, is_extra=reason is not None), step)
             if reason and good:
                 self._publisher.announce([(None, slowdown.explain(good, profile, *reason))], step)
-            advice = self._aftermath.judge(self.recorder.clock.recent, profile)
+            advice = self._aftermath.judge(self._recent_work_ms(), profile)
             if advice and self._trainer.is_global_zero:
                 warn(advice)
 
     def _look_for_slowdown(self, watch: SlowdownWatch) -> None:
         recorder = self.recorder
-        is_slow = len(recorder.clock.recent) == RECENT_STEPS and watch.is_slow(recorder.clock.recent)
+        is_slow = len(recorder.clock.recent) == RECENT_STEPS and watch.is_slow(
+            wall for wall, _ in recorder.clock.recent
+        )
         if not (watch.may_catch(recorder.step_number) and recorder.flowing):
             return
-        wanted = is_slow and self._monitor.last_good is not None
+        wanted = is_slow and (self._monitor.last_good or self._merged) is not None
         reasons = [
-            each for each in gather((watch.usual_ms or 0.0, watch.slow_ms) if wanted else None) if each
+            each for each in self._group.gather((watch.usual_ms, watch.slow_ms) if wanted else None) if each
         ]
         if reasons:
             self.settle(after_batch=True)
@@ -230,7 +243,3 @@ class Fit:
             watch.caught(recorder.step_number)
             recorder.clock.reset()
             recorder.schedule(self._outlook(), wait=0)
-
-
-def _finite(count: float | None) -> int | None:
-    return None if count is None or math.isinf(count) else int(count)

@@ -10,6 +10,8 @@ from lt_modprof.outputs.terminal import printable
 from lt_modprof.training import trackers
 from lt_modprof.training.monitor import Review
 
+_WORST = 1e38
+
 
 class Publisher:
     """Not through `self.log`, which would average over windows, keep stale keys, and refuse some hooks."""
@@ -25,6 +27,21 @@ class Publisher:
                 shown.pop(key, None)
             shown.update(tensors)
         self._keys = set(metrics)
+
+    def monitored_keys(self) -> dict[str, str]:
+        """Our keys that EarlyStopping or ModelCheckpoint look for, each with its mode."""
+        return {
+            callback.monitor: getattr(callback, "mode", "min")
+            for callback in self._trainer.callbacks
+            if str(getattr(callback, "monitor", "")).startswith("modprof/")
+        }
+
+    def stand_in_for_monitored_keys(self) -> None:
+        """After a failed first window. A missing key would end the run, and so would NaN or infinity."""
+        shown = self._trainer.callback_metrics
+        for key, mode in self.monitored_keys().items():
+            if key not in shown:
+                shown.update(as_tensors({key: _WORST if mode == "min" else -_WORST}))
 
     def publish(self, review: Review, step: int) -> None:
         trainer = self._trainer

@@ -1,8 +1,9 @@
 """Notices on the every-step clock that training has become slower, and says why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import median, quantiles
+from math import inf
+from statistics import fmean, median, quantiles
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from lt_modprof.model import ProfileData
 
 SLOWER = 1.2
 BLOCKS_TO_LAST = 2
+USUAL_BLOCKS = 5
 FIRST_REST = 100  # batches
 SLOWER_AFTER_FIRST_WINDOW = 1.08
 _STEP_CULPRITS = ("data_wait", "communication", "optimizer")
@@ -21,19 +23,21 @@ class SlowdownWatch:
     """Sees the step times block by block. The rest after each catch doubles, which bounds their number."""
 
     def __init__(self) -> None:
-        self.usual_ms: float | None = None
         self.slow_ms = 0.0
+        self._usual_blocks: list[float] = []
         self._slow_blocks = 0
         self._rest = FIRST_REST
         self._resting_until = 0
 
-    def is_slow(self, block_ms: Sequence[float]) -> bool:
-        self.slow_ms = median(block_ms)
-        if self.usual_ms is not None and quantiles(block_ms)[0] > SLOWER * self.usual_ms:
-            self._slow_blocks += 1
-        else:
-            self._slow_blocks = 0
-            self.usual_ms = min(self.usual_ms or self.slow_ms, self.slow_ms)
+    @property
+    def usual_ms(self) -> float:
+        return median(self._usual_blocks or [inf])
+
+    def is_slow(self, block_ms: Iterable[float]) -> bool:
+        self.slow_ms = fmean(block_ms)  # not the median: a slowdown may come in bursts
+        self._slow_blocks = self._slow_blocks + 1 if self.slow_ms > SLOWER * self.usual_ms else 0
+        if not self._slow_blocks and len(self._usual_blocks) < USUAL_BLOCKS:
+            self._usual_blocks.append(self.slow_ms)
         return self._slow_blocks >= BLOCKS_TO_LAST
 
     def may_catch(self, step: int) -> bool:
@@ -44,7 +48,7 @@ class SlowdownWatch:
         self._resting_until = step + self._rest
         self._rest *= 2
         self._slow_blocks = 0
-        self.usual_ms = None
+        self._usual_blocks = []
 
 
 def explain(good: ProfileData, slow: ProfileData, usual_ms: float, slow_ms: float) -> AlertEvent:
@@ -65,7 +69,9 @@ def explain(good: ProfileData, slow: ProfileData, usual_ms: float, slow_ms: floa
 class Aftermath:
     """CUPTI stays attached after a window, and is reported to slow every launch from then on."""
 
-    before_ms: Sequence[float] | None = None  # the steps just before the first window
+    before_ms: Sequence[float] | None = (
+        None  # the steps just before the first window, less their wait for data
+    )
     after_ms: Sequence[float] | None = None  # and those just after it
     judged: bool = False
 

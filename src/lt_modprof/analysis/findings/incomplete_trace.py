@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from lt_modprof.model import Finding, ProfileData
 
 MIN_SHARE = 0.05
+MIN_STALLED_SHARE = 0.1
 NO_KERNELS = (
     "A GPU was in use but no kernels were recorded, so these are CPU times. CUPTI is probably missing, "
     "lacks permission, or is held by another tool (Nsight, DCGM): look for a CUPTI message from torch."
@@ -24,6 +25,15 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             cost_ms=early,
             message=f"{early:.3g} ms of GPU work a step has no launch in the trace, and is not counted. "
             "It was queued earlier: call torch.cuda.synchronize() before recording begins.",
+        )
+    stalled = totals.stalled_cuda_ms or 0.0
+    if stalled > MIN_STALLED_SHARE * totals.wall_ms:
+        yield Finding(
+            code="incomplete-trace",
+            cost_ms=stalled,
+            message=f"For {stalled:.3g} ms a step, work was queued and the trace shows the GPU idle. It was "
+            "probably busy with something unrecorded, such as a CUDA graph or another process: profile once "
+            "without those.",
         )
     launches, lost = totals.launches or 0.0, totals.lost_launches or 0.0
     if lost > MIN_SHARE * launches:

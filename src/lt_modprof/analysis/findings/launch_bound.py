@@ -26,6 +26,8 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     rows = [row for row in fold(profile.modules) if row.kernels]
     worst = max(rows, key=lambda row: row.gpu_idle_ms or 0, default=None)
     where, advice = "", "Try torch.compile, CUDA graphs or a larger batch."
+    if any(operator.name == "CompiledFunctionBackward" for operator in profile.operators):
+        advice = "Try CUDA graphs (mode='reduce-overhead'), compiling more of the step, or a larger batch."
     if idle.optimizer_ms > max(in_model / 2, (worst.gpu_idle_ms or 0) if worst else 0):
         worst, where = None, f" Most of it ({idle.optimizer_ms:.3g} ms) is in the optimizer."
         advice = "Try the optimizer's fused=True."

@@ -30,6 +30,8 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         )
     else:
         advice = "No module explains it: check what else runs on its host, such as logging."
+    if profile.missing_ranks:
+        advice += " A rank that was not recorded may be later still."
     yield Finding(
         code="straggler",
         module=module,
