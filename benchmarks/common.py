@@ -21,8 +21,7 @@ QUIET_TRAINER = {
 
 
 def silence_lightning():
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", "(?!lt_modprof)")
 
 

@@ -1,6 +1,7 @@
 """`lt-modprof report` on a large recorded trace, beside other readers. Each is a whole process."""
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import time
 from statistics import median
 
 from common import TRACES, show
+
+import lt_modprof
 
 TORCH_TB_PROFILER = """
 import sys
@@ -41,6 +44,7 @@ def main():
     if not os.path.exists(options.trace):
         print(f"\nreport_speed: skipped, since {options.trace} is missing; pass any large trace")
         return
+    compileall.compile_dir(lt_modprof.__path__[0], quiet=1)  # as installing does, and did for the others
     with tempfile.TemporaryDirectory() as scratch:
         commands = {
             "lt-modprof report": [sys.executable, "-m", "lt_modprof", "report", options.trace],

@@ -32,7 +32,7 @@ class Wide(lightning.LightningModule):
         return torch.optim.SGD(self.layers[0].parameters())
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        if batch_idx == 9:
+        if self.current_epoch == 1 and batch_idx == 9:  # the first epoch has the window
             self.microseconds = median(self.time_hooks(batch) for _ in range(9))
 
     def time_hooks(self, batch):
@@ -49,7 +49,7 @@ class Wide(lightning.LightningModule):
 def microseconds(modules, callback):
     model = Wide(modules)
     with contextlib.redirect_stdout(io.StringIO()):
-        lightning.Trainer(accelerator="cpu", callbacks=[callback], **QUIET_TRAINER).fit(
+        lightning.Trainer(accelerator="cpu", callbacks=[callback], **QUIET_TRAINER | {"max_epochs": 2}).fit(
             model, torch.ones(12, 1, 2)
         )
     return model.microseconds
@@ -61,7 +61,8 @@ def main():
     for modules in (10, 10_000):
         with tempfile.TemporaryDirectory() as folder:
             ours, empty = (
-                microseconds(modules, each) for each in (ModuleProfiler(folder), lightning.Callback())
+                microseconds(modules, each)
+                for each in (ModuleProfiler(folder, every_n_epochs=2), lightning.Callback())
             )
         rows.append([f"{modules:,}", f"{ours - empty:.1f} us"])
     show("A step outside the window", ["Modules", "Cost beyond an empty callback"], rows)

@@ -1,5 +1,3 @@
-import sys
+from lt_modprof.cli import run
 
-from lt_modprof.cli import main
-
-sys.exit(main())
+run()

@@ -1,6 +1,7 @@
 """`lt-modprof report` and `lt-modprof diff`. Exit status: 0 fine, 1 regression, 2 bad input or usage."""
 
 import argparse
+import gc
 import os
 import re
 import shlex
@@ -25,6 +26,14 @@ from lt_modprof.trace.content import DEFAULT_MAX_BYTES
 
 FINE, REGRESSION, BAD_INPUT = 0, 1, 2
 _PATH_HELP = "a trace, a saved profile, or a folder (its newest window, ranks merged)"
+
+
+def run() -> None:
+    """As a process of its own, which need not spend a tenth of its time on collecting garbage."""
+    gc.disable()
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

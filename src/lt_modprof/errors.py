@@ -1,6 +1,5 @@
 """How failures are told: bad input is an error, our own failure during training is a warning."""
 
-import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,8 @@ def warn(message: str) -> None:
         warnings.warn(text, UserWarning, stacklevel=2)
     except Warning:
         # `-W error` must not turn our warning into the end of a training run.
+        import logging
+
         logging.getLogger("lt_modprof").warning(text)
 
 

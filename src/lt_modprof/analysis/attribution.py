@@ -2,6 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from math import inf
+from operator import attrgetter
 
 from lt_modprof.analysis.autograd import ForwardIndex
 from lt_modprof.analysis.intervals import innermost, nest, start_of, union
@@ -38,7 +40,8 @@ class Attribution:
         return bool(self.launched)
 
     def of_kind(self, kind: Kind) -> list[Span]:
-        return [span for span in self.spans if span.kind is kind]
+        """Those within the steps, in order of start."""
+        return sorted((span for span in self.trace.by_kind[kind] if span.owner is not None), key=start_of)
 
 
 def attribute(trace: Trace) -> Attribution:
@@ -47,8 +50,7 @@ def attribute(trace: Trace) -> Attribution:
     for spans in trace.threads:
         nest(spans)
     spans = sorted((span for thread in trace.threads for span in thread), key=start_of)
-    runtime = Kind.RUNTIME
-    launches = {span.args.correlation: span for span in spans if span.kind is runtime}
+    launches = {span.args.correlation: span for span in sorted(trace.by_kind[Kind.RUNTIME], key=start_of)}
     launches.pop(None, None)
     spans = steps.counted(spans)
     owners = Owners.for_trace(trace, len(steps))
@@ -61,8 +63,9 @@ def attribute(trace: Trace) -> Attribution:
 def _trim_closures(trace: Trace) -> None:
     """An optimizer's range holds the closure, which is not optimizer time: start it after backward."""
     optimizer, backward, node = Kind.OPTIMIZER, Kind.BACKWARD, Kind.NODE
-    relevant = [span for spans in trace.threads for span in spans if span.kind in (optimizer, backward, node)]
-    relevant.sort(key=start_of)
+    relevant = sorted(
+        (span for kind in (optimizer, backward, node) for span in trace.by_kind[kind]), key=start_of
+    )
     trimmed: list[tuple[Span, int]] = []
     for span in relevant:
         if span.kind is optimizer:
@@ -89,20 +92,23 @@ class _Assigner:
         self._previous_nodes: dict[Span | None, Span] = {}
         self._recomputed = _recomputed_modules(trace)
         # With `training_step` marked, an operator outside it is the trainer's. Otherwise it may be a loss.
-        marks_forward = any(span.kind is Kind.BACKWARD for spans in trace.threads for span in spans)
+        marks_forward = bool(trace.by_kind[Kind.BACKWARD])
         self._loose_operator = self._outside if marks_forward else owners.get(None, "forward")
 
     def assign(self, spans: list[Span]) -> None:
         operator_kind, runtime_kind, outside = Kind.OPERATOR, Kind.RUNTIME, self._outside
-        step_of, recomputed = self._steps.index, self._recomputed
+        recomputed, node_kind = self._recomputed, Kind.NODE
+        step, next_starts = 0, [*(start for start, _ in self._steps.bounds[1:]), inf]
         for span in spans:
-            span.step = step_of(span.start)
+            while span.start >= next_starts[step]:
+                step += 1
+            span.step = step
             parent, kind = span.parent, span.kind
             if parent is None or parent.owner is None:
                 owner, operator = outside, None
             else:
                 owner, operator = parent.owner, parent.operator
-                if operator is None and parent.kind >= Kind.NODE:
+                if operator is None and parent.kind >= node_kind:
                     operator = parent
             if kind is operator_kind:
                 if span.args.sequence is not None:
@@ -159,12 +165,10 @@ def _enclosing(span: Span, kinds: tuple[Kind, ...]) -> Span | None:
 def _recomputed_modules(trace: Trace) -> dict[Span | None, str]:
     """For each backward node that runs modules again (checkpointing), the first of them."""
     recomputed: dict[Span | None, str] = {}
-    for spans in trace.threads if trace.module_types else ():
-        for span in spans:
-            if span.kind is Kind.MODULE:
-                around = _enclosing(span, (Kind.MODULE, Kind.NODE))
-                if around is not None and around.kind is Kind.NODE:
-                    recomputed.setdefault(around, span.name)
+    for span in trace.by_kind[Kind.MODULE]:
+        around = _enclosing(span, (Kind.MODULE, Kind.NODE))
+        if around is not None and around.kind is Kind.NODE:
+            recomputed.setdefault(around, span.name)
     return recomputed
 
 
@@ -178,10 +182,11 @@ def _place_on_timeline(
     timed: list[Span] = []
     collectives: list[Span] = []
     counted_until = [begin - 1] * len(trace.threads)
+    timed_kinds = (Kind.NODE, Kind.MODULE)
     for span in spans[bisect_left(spans, begin, key=start_of) : bisect_right(spans, end, key=start_of)]:
         if span.thread == main_thread or span.start < counted_until[span.thread]:
             timed.append(span)
-        elif span.kind is Kind.NODE or span.kind is Kind.MODULE:
+        elif span.kind in timed_kinds:
             counted_until[span.thread] = span.end
             timed.append(span)
             waiting, _ = innermost(main, span.start)
@@ -208,10 +213,10 @@ def _join_gpu_events(
     trace: Trace, owners: Owners, launches: dict[int | None, Span]
 ) -> tuple[list[Span], list[Span]]:
     communication, other = owners.get(None, "communication"), owners.get(None, "other")
-    collective_names = set(filter(is_collective_kernel, {event.name for event in trace.gpu}))
+    collective_names = set(filter(is_collective_kernel, {event.name for event in trace.by_kind[Kind.GPU]}))
     launched: list[Span] = []
     unlaunched: list[Span] = []
-    for event in sorted(trace.gpu, key=lambda event: (event.start, event.end, event.name)):
+    for event in sorted(trace.by_kind[Kind.GPU], key=attrgetter("start", "end", "name")):
         launch = launches.get(event.args.correlation)
         if launch is None:
             unlaunched.append(event)

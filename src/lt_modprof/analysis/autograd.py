@@ -23,15 +23,15 @@ class ForwardIndex:
         made: dict[int, set[int]] = defaultdict(set)
         wanted: dict[int, set[int]] = defaultdict(set)
         self._threads: dict[int, int] = {}
-        for spans in trace.threads:
-            for span in spans:
+        for kind in (Kind.NODE, Kind.OPERATOR):
+            for span in (span for span in trace.by_kind[kind] if span.args.sequence is not None):
                 number, forward_thread = span.args.sequence, span.args.forward_thread
                 if number is None or number < 0:
                     continue
-                if not forward_thread and span.kind is not Kind.NODE:
+                if not forward_thread and kind is not Kind.NODE:
                     made[span.thread].add(number)
                     continue
-                node = span if span.kind is Kind.NODE else span.parent
+                node = span if kind is Kind.NODE else span.parent
                 if node is not None and node.kind is Kind.NODE:
                     self._numbered[node] = span
                     wanted[forward_thread or 0].add(number)

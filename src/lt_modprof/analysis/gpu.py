@@ -45,11 +45,12 @@ def _charge_idle(attribution: Attribution, gaps: list[Interval]) -> list[Interva
     for start, end in gaps:
         step = attribution.steps.index(start)
         # Once the next kernel is queued, the rest of the gap is not the host's doing.
-        queued = max(min(launch_ends.get(end, end), end), start)
+        queued = launch_ends.get(end, end)
+        queued = start if queued < start else end if queued > end else queued
         outside.idle_ns[step] += end - queued
         if end - queued > _STALL_NS:
             stalled.append((queued, end))
-        for index, ns in split((start, queued), times):
+        for index, ns in split((start, queued), times) if queued > start else ():
             (owners[index] if index >= 0 else outside).idle_ns[step] += ns
     return stalled
 

@@ -10,13 +10,23 @@ Interval = tuple[int, int]
 start_of = attrgetter("start")
 
 
+def _outermost_first(span: Span) -> tuple[int, int, int, str]:
+    return -span.end, span.kind, span.args.external_id or 0, span.name
+
+
 def nest(spans: list[Span]) -> None:
     """Sort one thread's spans outermost first, and set their parents and self times.
 
     Ranges do not nest strictly. One that straddles the end of another becomes its child if it lies
     mostly inside, and its successor otherwise; either way one of the two loses the overlap.
     """
-    spans.sort(key=lambda span: (span.start, -span.end, span.kind, span.args.external_id or 0, span.name))
+    spans.sort(key=start_of)
+    first = 0
+    for index in range(1, len(spans) + 1):  # a full key for all of them would take twice as long
+        if index == len(spans) or spans[index].start != spans[first].start:
+            if index - first > 1:
+                spans[first:index] = sorted(spans[first:index], key=_outermost_first)
+            first = index
     parent: Span | None = None
     for span in spans:
         start, end = span.start, span.end
@@ -51,13 +61,18 @@ def innermost(nested: list[Span], time: int) -> tuple[Span | None, int | None]:
 
 
 def union(intervals: Iterable[Interval]) -> list[Interval]:
+    ordered = sorted(intervals)
+    if not ordered:
+        return []
     merged: list[Interval] = []
-    for start, end in sorted(intervals):
-        if not merged or start > merged[-1][1]:
-            merged.append((start, end))
-        elif end > merged[-1][1]:
-            merged[-1] = (merged[-1][0], end)
-    return merged
+    first, last = ordered[0]
+    for start, end in ordered:
+        if start > last:
+            merged.append((first, last))
+            first, last = start, end
+        elif end > last:
+            last = end
+    return [*merged, (first, last)]
 
 
 def subtract(intervals: list[Interval], holes: list[Interval]) -> list[Interval]:
@@ -83,6 +98,6 @@ def split(interval: Interval, times: list[int]) -> Iterator[tuple[int, int]]:
     start, end = interval
     index = bisect_right(times, start)
     while start < end:
-        until = min(times[index], end) if index < len(times) else end
+        until = times[index] if index < len(times) and times[index] < end else end
         yield index - 1, until - start
         start, index = until, index + 1

@@ -64,19 +64,20 @@ class OperatorTable:
 
     def _tally(self, operator: Span) -> _Tally:
         """Counts the call too, the first time an operator is seen."""
-        tally = self._tally_of.get(operator)
-        if tally is None:
-            forward = operator.forward
-            key = (
-                operator.owner.module,
-                operator.owner.phase,
-                node_name(operator),
-                bytes((forward or operator).args.dims).translate(None, b" \t\r\n"),
-                self._stacks.source(operator),
-                forward.name if forward else None,
-            )
-            tally = self._tally_of[operator] = self._tallies[key]
-            tally.calls += self._attribution.steps.weights[operator.step]
+        if operator in self._tally_of:
+            return self._tally_of[operator]
+        forward, owner = operator.forward, operator.owner
+        dims = (forward or operator).args.dims
+        key = (
+            owner.module,
+            owner.phase,
+            node_name(operator),
+            bytes(dims).translate(None, b" \t\r\n") if dims else b"",
+            self._stacks.source(operator) if self._stacks.recorded else None,
+            forward.name if forward else None,
+        )
+        tally = self._tally_of[operator] = self._tallies[key]
+        tally.calls += self._attribution.steps.weights[operator.step]
         return tally
 
     def _add_host_time(self) -> None:

@@ -29,19 +29,21 @@ class Stacks:
     def __init__(self, attribution: Attribution) -> None:
         self._attribution = attribution
         self._nodes: dict[tuple[int, str], int] = {}
-        self._threads: list[list[Span]] = []
+        self._threads: list[list[Span]] = [[] for _ in attribution.trace.threads]
         self._places: dict[Span, tuple[int, str | None]] = {}  # the tree node, and the nearest function
         trace = attribution.trace
-        self.recorded = any(trace.frames)
-        for frames, spans in zip(trace.frames, trace.threads, strict=True) if self.recorded else ():
-            levels = [frame for frame in frames if _is_users(frame.name)]
-            levels += [Span(s.start, s.end, s.kind, label(s.name)) for s in spans if s.kind is Kind.MODULE]
+        self.recorded = bool(trace.by_kind[Kind.FRAME])
+        for frame in trace.by_kind[Kind.FRAME]:
+            if _is_users(frame.name):
+                self._threads[frame.thread].append(frame)
+        for call in trace.by_kind[Kind.MODULE] if self.recorded else ():
+            self._threads[call.thread].append(Span(call.start, call.end, call.kind, label(call.name)))
+        for levels in self._threads:
             nest(levels)
             for level in levels:
                 parent, source = self._places[level.parent] if level.parent else (_NO_FRAME, None)
                 source = level.name if level.kind is Kind.FRAME else source
                 self._places[level] = (self._child(parent, level.name), source)
-            self._threads.append(levels)
 
     def source(self, span: Span) -> str | None:
         """The user's function that ran an operator, or the forward operator of a backward node."""

@@ -79,19 +79,17 @@ def find_steps(trace: Trace) -> Steps:
         if not 0 < len(weights) <= len(marks):
             raise InputError(f"it should hold {len(weights)} steps but has {len(marks)}")
         return Steps(bounds[: len(weights)], weights, main_thread, first_number, exact=True)
-    whole_steps = _lightning_batches(trace.threads[main_thread], bounds[-1][1]) or _without_stubs(
-        trace, bounds
-    )
+    whole_steps = _lightning_batches(trace, bounds[-1][1]) or _without_stubs(trace, bounds)
     weights = [1 / len(whole_steps)] * len(whole_steps)
     return Steps(whole_steps, weights, main_thread, first_number, exact=whole_steps != bounds)
 
 
-def _lightning_batches(main: list[Span], end: int) -> list[Interval]:
+def _lightning_batches(trace: Trace, end: int) -> list[Interval]:
     """Lightning's profiler ends its steps between forward and backward, so cut at the fetches instead."""
-    roots = sorted(span.start for span in main if span.kind is Kind.MODULE and span.name == ROOT)
-    backwards = sorted(span.start for span in main if span.kind is Kind.BACKWARD)
-    fetches = sorted(span.start for span in main if span.kind is Kind.FETCH and span.name.endswith("_next"))
-    stops = sorted([*fetches, *(span.start for span in main if span.kind is Kind.VALIDATION), end])
+    roots = [span.start for span in trace.by_kind[Kind.MODULE] if span.name == ROOT]
+    backwards = sorted(map(start_of, trace.by_kind[Kind.BACKWARD]))
+    fetches = sorted(span.start for span in trace.by_kind[Kind.FETCH] if span.name.endswith("_next"))
+    stops = sorted([*fetches, *map(start_of, trace.by_kind[Kind.VALIDATION]), end])
     batches = []
     for root in roots if fetches else ():
         before = bisect_right(fetches, root)
@@ -106,12 +104,11 @@ def _without_stubs(trace: Trace, bounds: list[Interval]) -> list[Interval]:
     starts = [start for start, _ in bounds[1:]]
     counts = [Counter[Kind]() for _ in bounds]
     telling = (Kind.MODULE, Kind.NODE, Kind.OPERATOR)
-    for spans in trace.threads:
-        for kind in telling:
-            times = sorted(span.start for span in spans if span.kind is kind)
-            edges = [0, *(bisect_left(times, start) for start in starts), len(times)]
-            for count, (first, last) in zip(counts, pairwise(edges), strict=True):
-                count[kind] += last - first
+    for kind in telling:
+        times = sorted(map(start_of, trace.by_kind[kind]))
+        edges = [0, *(bisect_left(times, start) for start in starts), len(times)]
+        for count, (first, last) in zip(counts, pairwise(edges), strict=True):
+            count[kind] = last - first
     while len(counts) > 1 and any(
         counts[-1][kind] < _STUB_SHARE * min(count[kind] for count in counts[:-1]) for kind in telling
     ):

@@ -101,7 +101,9 @@ def summarise(attribution: Attribution) -> ProfileData:
             run=replace(
                 run,
                 step=steps.first_number if run.step is None else run.step,
-                gpu_in_use=run.gpu_in_use or bool(attribution.trace.gpu) or any(map(_is_launch, runtime)),
+                gpu_in_use=run.gpu_in_use
+                or bool(attribution.trace.by_kind[Kind.GPU])
+                or bool(_launches(runtime)),
             ),
             step_rows=tuple(map(step_row, range(len(steps)))),
             syncs=syncs,
@@ -148,15 +150,15 @@ def _breakdown(series: _Series, reduce: Callable[[Sequence[int]], float]) -> Bre
     return Breakdown(**{name: to_ms(reduce(by_step)) for name, by_step in series.items()})
 
 
-def _is_launch(call: Span) -> bool:
-    return "Launch" in call.name and "HostFunc" not in call.name
+def _launches(runtime: list[Span]) -> list[Span]:
+    return [call for call in runtime if "Launch" in call.name and "HostFunc" not in call.name]
 
 
 def _count_launches(attribution: Attribution, runtime: list[Span]) -> tuple[float, float]:
     weights = attribution.steps.weights
     answered = {event.parent for event in attribution.launched}
     answered |= {call.parent for call in answered if call}  # a runtime call around the driver's
-    launches = list(filter(_is_launch, runtime))
+    launches = _launches(runtime)
     lost = [call for call in launches if call not in answered and not _is_inside_launch(call)]
     return round(fsum(weights[c.step] for c in launches), 6), round(fsum(weights[c.step] for c in lost), 6)
 

@@ -23,7 +23,7 @@ class StepClock:
 
     def reset(self) -> None:
         self._samples: list[_Sample] = []  # each the mean of `_stride` steps
-        self._pending: list[_Sample] = []
+        self._pending = (0, 0.0, 0.0)  # the count and sums of the steps since
         self._stride = 1
 
     def begin(self) -> None:
@@ -45,10 +45,11 @@ class StepClock:
         ignored, self.ignore_next = self.ignore_next, False
         if not (profiled or ignored):
             self.recent.append(sample)
-            self._pending.append(sample)
-            if len(self._pending) == self._stride:
-                self._samples.append(sample if self._stride == 1 else _mean(self._pending))
-                self._pending.clear()
+            count, wall, wait = self._pending
+            count, wall, wait = self._pending = (count + 1, wall + sample[0], wait + sample[1])
+            if count == self._stride:
+                self._samples.append((wall / count, wait / count))
+                self._pending = (0, 0.0, 0.0)
                 if len(self._samples) == _MAX_SAMPLES:  # an epoch may be endless
                     self._samples = _block_means(self._samples, 2)
                     self._stride *= 2
@@ -69,7 +70,7 @@ class StepClock:
             return None
         walls, waits = zip(*blocks, strict=True)
         return Clock(
-            steps=count * self._stride + len(self._pending),
+            steps=count * self._stride + self._pending[0],
             wall_ms=median(walls),
             wall_spread_ms=_spread(walls),
             data_wait_ms=median(waits) if self._sees_fetches else None,

@@ -65,8 +65,9 @@ def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
     ordered = sorted(sums.items(), key=lambda item: -item[1][1])[:top_k]
     lines = [[_shorten(key[0]), *key[1:4], count(calls), ms(time), key[4]] for key, (calls, time) in ordered]
     headers = ["name", "module", "phase", "outermost operator", "calls", "its time", "source"]
+    places = _without_empty_columns(headers, lines, text_columns=4, trailing=1)
     return sections(
-        f"{printable(heading(profile))}\n{_without_empty_columns(headers, lines, text_columns=4, trailing=1)}",
+        f"{printable(heading(profile))}\n{places}",
         _glossary(key[0] for key, _ in ordered),
         "\n".join(map(paragraph, notes(profile))),
     )

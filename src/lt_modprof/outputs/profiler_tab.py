@@ -4,7 +4,6 @@ That plugin stopped in 2023. It knows launches, data loading and modules only un
 so each gets a marked copy; the originals stay for other tools, and our reader skips the copies.
 """
 
-import gzip
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -15,6 +14,7 @@ from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.model import Phase
 from lt_modprof.outputs.profiler_tab_modules import Box, module_boxes
 from lt_modprof.trace import names
+from lt_modprof.trace.compression import GzipFile
 from lt_modprof.trace.content import Content
 from lt_modprof.trace.document import ADDED_MARK, Document, Event, is_bare_array
 from lt_modprof.trace.names import Kind
@@ -39,7 +39,7 @@ def write_trace(
     # Additions go first: of two events that cover the same time, the plugin nests the later inside.
     added = msgspec.json.encode(list(_additions(events, document.base_ns, attribution)))[1:-1]
     kept = list(_kept(events, originals, attribution))
-    with gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0) as packed:
+    with GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0) as packed:
         # HolisticTraceAnalysis looks for the rank line by line, with a space after the colon.
         lines = (
             msgspec.json.format(msgspec.json.encode({key: value}), indent=0)[1:-1]

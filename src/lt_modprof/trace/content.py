@@ -1,15 +1,14 @@
 """From a file as people bring it to JSON in UTF-8."""
 
 import codecs
-import gzip
 import io
 import json
 import re
-import zlib
 from typing import IO
 
 from lt_modprof.errors import InputError
 from lt_modprof.trace import storage
+from lt_modprof.trace.compression import DAMAGE, GzipFile
 
 DEFAULT_MAX_BYTES = 4 << 30
 Content = bytes | bytearray
@@ -27,7 +26,7 @@ def read(path: str, max_bytes: int = DEFAULT_MAX_BYTES) -> Content:
             content = _unpack(file if file.seekable() else io.BytesIO(file.read(max_bytes + 1)), max_bytes)
     except EOFError:
         raise InputError("it is cut off: the gzip stream ends early") from None
-    except (gzip.BadGzipFile, zlib.error) as error:
+    except DAMAGE as error:
         raise InputError(f"its gzip data is damaged ({error})") from None
     except OSError as error:
         reason = "no such file or folder" if isinstance(error, FileNotFoundError) else error.strerror
@@ -59,7 +58,7 @@ def _unpack(file: IO[bytes], max_bytes: int) -> Content:
     # Only unpacking tells the size. Past a point, count without keeping: a bomb must not fill the memory.
     content = bytearray()
     size = 0
-    with gzip.GzipFile(fileobj=file) as stream:
+    with GzipFile(mode="rb", fileobj=file) as stream:
         while chunk := stream.read(_CHUNK):
             size += len(chunk)
             _check_size(size, max_bytes)

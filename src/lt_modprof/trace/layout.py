@@ -8,7 +8,6 @@ torch-tb-profiler reads a folder only once, so every window of every rank has it
 
 import os
 import re
-import socket
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -54,6 +53,8 @@ class Window:
 
 def new_stem() -> str:
     """A file name as `tensorboard_trace_handler` makes it, without the suffix."""
+    import socket
+
     return f"{socket.gethostname()}_{os.getpid()}.{time.time_ns()}"
 
 

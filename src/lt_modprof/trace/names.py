@@ -72,6 +72,9 @@ _LIGHTNING_ACTIONS = (
     (re.compile(r"\[Callback\]"), Kind.TRAINER),
 )
 _BARE_NODE = re.compile(r"(?!aten::).*(Backward\d*|AccumulateGrad|CopySlices|CopyBackwards)$")
+_BOOKKEEPING = re.compile(
+    r"Occupancy|EventQuery|StreamIsCapturing|StreamWaitEvent|LastError|DeviceGetAttribute"
+)
 _COLLECTIVE_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl)", re.IGNORECASE)
 
 
@@ -130,6 +133,11 @@ def without_wrappers(path: str) -> str:
 def is_bare_node(name: str) -> bool:
     """Before torch 1.10, no `evaluate_function` range surrounded a backward node."""
     return _BARE_NODE.match(name) is not None
+
+
+def is_bookkeeping(runtime_call: str) -> bool:
+    """A call that neither launches work nor waits for it. Half of a trace's runtime calls can be such."""
+    return _BOOKKEEPING.search(runtime_call) is not None
 
 
 def is_collective_kernel(name: str) -> bool:

@@ -1,7 +1,8 @@
 """Sorts a trace's events into threads, GPU work and steps, on a clock of whole nanoseconds."""
 
-import re
+from collections import defaultdict
 from dataclasses import dataclass, field
+from math import floor
 from typing import Any
 
 import msgspec
@@ -17,7 +18,9 @@ from lt_modprof.trace.names import Kind
 NO_ARGS = Args()
 # Past this many microseconds a float no longer holds every nanosecond.
 _FLOAT_LIMIT_US = 2**43
-_FRACTIONAL_STAMP = re.compile(rb'"ts"\s*:\s*"?\d{13,}\.\d')
+_HOST_KINDS = frozenset(kind for kind in Kind if Kind.STEP < kind <= Kind.RUNTIME)
+_NEGLIGIBLE_US = 10.0  # shorter bookkeeping calls stay in their operator's own time
+_NO_KIND = Kind.IGNORED
 _MODULE_KINDS_BEST_FIRST = (Kind.MODULE, Kind.LIGHTNING_MODULE, Kind.TORCH_MODULE)
 
 
@@ -45,16 +48,17 @@ class Trace:
     metadata: metadata.Metadata | None
     with_flops: bool
     origin_us: int = 0  # the file's `ts` at our time zero
-    end: int | None = None  # when the profiler stopped
-    threads: list[list[Span]] = field(default_factory=list)
-    frames: list[list[Span]] = field(default_factory=list)  # Python calls, by thread
-    steps: list[Span] = field(default_factory=list)
-    gpu: list[Span] = field(default_factory=list)
+    by_kind: dict[Kind, list[Span]] = field(default_factory=lambda: defaultdict(list))
+    threads: list[list[Span]] = field(default_factory=list)  # the host's events, but for steps and frames
     memory: list[Span] = field(default_factory=list)
     # From a backward node's (thread, start) to the thread of its forward operator.
     flows: dict[tuple[int, int], int] = field(default_factory=dict)
     module_types: dict[str, str] = field(default_factory=dict)
     has_module_paths: bool = False  # as opposed to torch's labels (`Linear_3`), or no modules
+
+    @property
+    def steps(self) -> list[Span]:
+        return self.by_kind[Kind.STEP]
 
 
 def read_trace(document: Document[Event], content: Content) -> Trace:
@@ -64,19 +68,20 @@ def read_trace(document: Document[Event], content: Content) -> Trace:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"its modprof metadata is damaged ({error})") from None
     trace = Trace(_run(document, described), described, bool(document.with_flops))
-    trace.origin_us = int(min((e.ts for e in events if e.ph == "X" and e.ts), default=0))
+    trace.origin_us = int(next((event.ts for event in events if event.ph == "X" and event.ts), 0))
     stamps = None
-    if trace.origin_us > _FLOAT_LIMIT_US and _FRACTIONAL_STAMP.search(content):
+    if trace.origin_us > _FLOAT_LIMIT_US and _has_fractions(events):
         stamps = [float(ts - trace.origin_us) if ts is not None else 0.0 for ts in exact_times(content)]
     _sort_events(trace, events, stamps)
     if not any(trace.threads):
         raise InputError("it holds no torch.profiler events from the host; record with ProfilerActivity.CPU")
     _choose_module_ranges(trace)
     _promote_bare_nodes(trace)
+    stopped = max((span.end for span in trace.by_kind[Kind.RECORDING]), default=None)
     for step in trace.steps:
         # A step still open when the profiler stopped can be given any end at all.
-        if trace.end is not None and step.start < trace.end:
-            step.end = min(step.end, trace.end)
+        if stopped is not None and step.start < stopped:
+            step.end = min(step.end, stopped)
     trace.steps.sort(key=lambda step: (step.start, step.end))
     return trace
 
@@ -104,78 +109,80 @@ class _ThreadNumbers(dict[tuple[object, object], int]):
         number = self[key] = self._by_text.setdefault(f"{key[0]}/{key[1]}", len(self._by_text))
         if number == len(self._trace.threads):
             self._trace.threads.append([])
-            self._trace.frames.append([])
         return number
 
 
+def _has_fractions(events: list[Event]) -> bool:
+    """Kineto writes fractions for all events or for none, so a sample tells."""
+    return any((event.ts or 0) % 1 or (event.dur or 0) % 1 for event in events[:: len(events) // 1000 + 1])
+
+
 def _sort_events(trace: Trace, events: list[Event], stamps: list[float] | None) -> None:
+    """The hottest loop of all, hence the look-ups that it keeps from one event to the next."""
     numbers = _ThreadNumbers(trace)
-    known: dict[tuple[str | None, str | None], tuple[Kind, str]] = {}
+    known: dict[tuple[str | None, str | None], tuple[Kind, str, list[Span], float]] = {}
     flow_starts: dict[object, int] = {}
     flow_ends: dict[object, tuple[int, int]] = {}
-    origin, threads = float(trace.origin_us), trace.threads
-    last_host_kind, step_kind = Kind.RUNTIME, Kind.STEP
+    origin, threads, host_kinds = float(trace.origin_us), trace.threads, _HOST_KINDS
+    pid: object = object()
+    tid, thread = pid, -1
     for position, event in enumerate(events):
-        complete = event.ph == "X"
-        if not (complete or event.cat == "fwdbwd" or event.name == "[memory]") or event.ts is None:
+        category, ts, duration = event.cat, event.ts, event.dur
+        if category == "ac2g" or ts is None:
             continue
         args = event.args or NO_ARGS
         if args.added:
             continue
-        start = round((stamps[position] if stamps else event.ts - origin) * 1000)
-        thread = numbers[event.pid, event.tid]
-        if not complete:
-            if event.name == "[memory]":
-                trace.memory.append(Span(start, start, Kind.IGNORED, "", args, thread))
-            elif event.ph == "s":
-                flow_starts[event.id] = thread
-            else:
-                flow_ends[event.id] = (thread, start)
-            continue
-        if event.dur is None or event.dur < 0:
-            continue
-        key = (event.cat, event.name)
-        if key not in known:
-            known[key] = (names.classify(event.cat or "", event.name or ""), event.name or "")
-        kind, name = known[key]
-        span = Span(start, start + round(event.dur * 1000), kind, name, args, thread, position)
-        if kind is step_kind:
-            trace.steps.append(span)
-        elif kind <= last_host_kind:
-            threads[thread].append(span)
-        elif kind is Kind.GPU:
-            trace.gpu.append(span)
-        elif kind is Kind.FRAME:
-            trace.frames[thread].append(span)
-        elif kind is Kind.RECORDING:
-            trace.end = max(span.end, trace.end or span.end)
+        start = floor((stamps[position] if stamps else ts - origin) * 1000.0 + 0.5)
+        if event.tid != tid or event.pid != pid:
+            pid, tid = event.pid, event.tid
+            thread = numbers[pid, tid]
+        if event.ph == "X":
+            if duration is None or duration < 0.0:
+                continue
+            if (found := known.get((category, event.name))) is None:
+                kind = names.classify(category or "", event.name or "")
+                least_us = (
+                    _NEGLIGIBLE_US if kind is Kind.RUNTIME and names.is_bookkeeping(event.name or "") else 0.0
+                )
+                found = known[category, event.name] = (kind, event.name or "", trace.by_kind[kind], least_us)
+            kind, name, of_kind, least_us = found
+            if duration < least_us:
+                continue
+            span = Span(start, start + floor(duration * 1000.0 + 0.5), kind, name, args, thread, position)
+            of_kind.append(span)
+            if kind in host_kinds:
+                threads[thread].append(span)
+        elif event.name == "[memory]":
+            trace.memory.append(Span(start, start, _NO_KIND, "", args, thread))
+        elif category == "fwdbwd" and event.ph == "s":
+            flow_starts[event.id] = thread
+        elif category == "fwdbwd":
+            flow_ends[event.id] = (thread, start)
     trace.flows = {end: flow_starts[flow] for flow, end in flow_ends.items() if flow in flow_starts}
 
 
 def _choose_module_ranges(trace: Trace) -> None:
     """Keep one family of module ranges, as `Kind.MODULE` under the modules' names."""
-    low, high = Kind.MODULE, Kind.TORCH_MODULE
-    ranges = [span for spans in trace.threads for span in spans if low <= span.kind <= high]
-    present = {span.kind for span in ranges}
-    best = next((kind for kind in _MODULE_KINDS_BEST_FIRST if kind in present), None)
-    trace.has_module_paths = best in (Kind.MODULE, Kind.LIGHTNING_MODULE)
-    if len(present) > 1:
-        trace.threads = [
-            [span for span in spans if span.kind is best or not low <= span.kind <= high]
-            for spans in trace.threads
-        ]
-    for span in sorted((span for span in ranges if span.kind is best), key=lambda span: span.start):
+    families = [family for kind in _MODULE_KINDS_BEST_FIRST if (family := trace.by_kind.pop(kind, None))]
+    if not families:
+        return
+    if unwanted := {span for family in families[1:] for span in family}:
+        trace.threads = [[span for span in spans if span not in unwanted] for spans in trace.threads]
+    trace.has_module_paths = families[0][0].kind is not Kind.TORCH_MODULE
+    trace.by_kind[Kind.MODULE] = sorted(families[0], key=lambda span: span.start)
+    for span in trace.by_kind[Kind.MODULE]:
         span.name, module_type = names.module_of(span.kind, span.name)
         span.kind = Kind.MODULE
         trace.module_types[span.name] = module_type
 
 
 def _promote_bare_nodes(trace: Trace) -> None:
-    node = Kind.NODE
-    if any(span.kind is node for spans in trace.threads for span in spans):
+    if trace.by_kind[Kind.NODE]:
         return
-    bare = set(filter(names.is_bare_node, {span.name for spans in trace.threads for span in spans}))
-    for spans in trace.threads if bare else ():
-        for span in spans:
-            if span.kind is Kind.OPERATOR and span.name in bare:
-                span.kind = node
+    operators = trace.by_kind[Kind.OPERATOR]
+    bare = set(filter(names.is_bare_node, {span.name for span in operators}))
+    trace.by_kind[Kind.NODE] = [span for span in operators if span.name in bare]
+    trace.by_kind[Kind.OPERATOR] = [span for span in operators if span.name not in bare]
+    for span in trace.by_kind[Kind.NODE]:
+        span.kind = Kind.NODE

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
@@ -76,7 +75,7 @@ def write_whole(path: str) -> Iterator[IO[bytes]]:
         return
     if not is_remote(path):
         path = os.path.realpath(path)
-    partial = join(os.path.dirname(path), f".{uuid.uuid4().hex}.partial")
+    partial = join(os.path.dirname(path), f".{os.urandom(8).hex()}.partial")
     try:
         if is_remote(path):
             filesystem, inner = _filesystem(path)
