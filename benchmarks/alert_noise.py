@@ -1,40 +1,50 @@
 """How often a comparison raises a false alarm, and how often it names a planted slowdown.
 
-Each trial records three windows of a real model: a baseline, an unchanged one, and one in which a module
-that holds 5% or more of the step spins for an extra quarter of its time, in both phases.
+Each trial records two windows of a real model: an unchanged one, and one in which a module that holds 5% or
+more of the step spins for an extra quarter of the time it has just taken, in both phases. Both are compared
+with the three unchanged windows before, as alerts do, and with the last of them alone, as `diff` does.
 """
 
 import argparse
 import random
 import tempfile
 import time
-from pathlib import Path
+from collections import Counter
 
 import torch
 from common import show
 from torch import nn
 
-from lt_modprof import diff, profile
+from lt_modprof import profile
+from lt_modprof.analysis.changes import Changes
+from lt_modprof.training.monitor import BASELINE_WINDOWS
 
 SLOWDOWN, MIN_SHARE = 0.25, 0.05
 
 
-def spin(ms):
-    until = time.perf_counter() + ms / 1e3
-    while time.perf_counter() < until:
-        pass
+class Stopwatch:
+    def start(self):
+        self.began = time.perf_counter()
+
+    def overrun(self):
+        now = time.perf_counter()
+        until = now + SLOWDOWN * (now - self.began)
+        while time.perf_counter() < until:
+            pass
 
 
-class Delay(torch.autograd.Function):
+class Mark(torch.autograd.Function):
+    """Calls one function on the way forward and another on the way back."""
+
     @staticmethod
-    def forward(ctx, x, forward_ms, backward_ms):
-        ctx.backward_ms = backward_ms
-        spin(forward_ms)
+    def forward(ctx, x, on_forward, on_backward):
+        ctx.on_backward = on_backward
+        on_forward()
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx, gradient):
-        spin(ctx.backward_ms)
+        ctx.on_backward()
         return gradient, None, None
 
 
@@ -55,70 +65,62 @@ def record(model, optimizer, batch, options):
     return session.last_profile
 
 
-def plant(model, baseline, target):
-    """Slow down every instance of a folded row. Returns the hooks."""
-    hooks = []
-    for row in baseline.modules:
-        if row.group == target.name:
-            extra = [SLOWDOWN * ms / row.calls for ms in (row.cpu.self_forward_ms, row.cpu.self_backward_ms)]
+def plant(module):
+    """Returns the hooks."""
+    watch = Stopwatch()
 
-            def delay(module, inputs, output, extra=extra):
-                if isinstance(output, tuple):
-                    return Delay.apply(output[0], *extra), *output[1:]
-                return Delay.apply(output, *extra)
+    def before(module, inputs):
+        return (Mark.apply(inputs[0], watch.start, watch.overrun),) * len(inputs)  # attention takes it thrice
 
-            hooks.append(model.get_submodule(row.name).register_forward_hook(delay))
-    return hooks
+    def after(module, inputs, output):
+        if isinstance(output, tuple):
+            return Mark.apply(output[0], watch.overrun, watch.start), *output[1:]
+        return Mark.apply(output, watch.overrun, watch.start)
+
+    return [module.register_forward_pre_hook(before), module.register_forward_hook(after)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=100)
-    parser.add_argument("--active", type=int, default=3)
-    parser.add_argument("--keep", type=Path, help="save the profiles in this folder")
+    parser.add_argument("--active", type=int, default=10)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     choose = random.Random(0).choice
     model, batch = build_model(), torch.randn(8, 48, 4096)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    record(model, optimizer, batch, options)
+    batch.requires_grad_()  # so that the first module's backward reaches its mark
+    history = [record(model, optimizer, batch, options) for _ in range(1 + BASELINE_WINDOWS)]
 
-    module_alarms = any_alarms = named = 0
-    shares = []
-    for trial in range(options.trials):
-        baseline, unchanged = (record(model, optimizer, batch, options) for _ in range(2))
-        step_ms = baseline.phases.total_ms
-        target = choose([row for row in baseline.top(100) if row.cpu.self_ms >= MIN_SHARE * step_ms])
-        shares.append(target.cpu.self_ms / step_ms)
-        hooks = plant(model, baseline, target)
+    tallies = {BASELINE_WINDOWS: Counter(), 1: Counter()}
+    shares, paces = [], []
+    for _ in range(options.trials):
+        last = history[-1]
+        target = choose([row for row in last.top(100) if row.cpu.self_ms >= MIN_SHARE * last.phases.total_ms])
+        shares.append(target.cpu.self_ms / last.phases.total_ms)
+        instances = [model.get_submodule(row.name) for row in last.modules if row.group == target.name]
+        hooks = [hook for module in instances for hook in plant(module)]
         slowed = record(model, optimizer, batch, options)
         for hook in hooks:
             hook.remove()
-
-        alarms = diff(baseline, unchanged).regressions
-        any_alarms += bool(alarms)
-        module_alarms += any(change.module is not None for change in alarms)
-        named += any(change.module == target.name for change in diff(baseline, slowed).regressions)
-        if options.keep:
-            for name, window in (
-                ("baseline", baseline),
-                ("unchanged", unchanged),
-                (f"slowed-{target.name}", slowed),
-            ):
-                window.save(options.keep / f"{trial:03d}-{name}.json.gz")
+        unchanged = record(model, optimizer, batch, options)
+        paces.append(unchanged.totals.wall_ms)
+        for windows, tally in tallies.items():
+            quiet = Changes(history[-windows:], [unchanged])
+            tally["false"] += bool(quiet.modules or any(change.significant for change in quiet.step))
+            culprits = Changes(history[-windows:], [slowed]).culprits()
+            tally["named"] += any(change.module == target.name for change in culprits)
+        history = [*history[1:], unchanged]
 
     rows = [
-        ["Unchanged comparisons with any alarm", f"{any_alarms} of {options.trials}"],
-        ["... with an alarm that names a module", f"{module_alarms} of {options.trials}"],
-        ["Planted slowdowns named", f"{named} of {options.trials}"],
-        ["Share of the step held by the planted modules", f"{min(shares):.0%} to {max(shares):.0%}"],
+        [str(windows), *(f"{tally[key]} of {options.trials}" for key in ("false", "named"))]
+        for windows, tally in tallies.items()
     ]
-    show(
-        f"Alert noise: {len(baseline.modules)} modules, wait=1, warmup=2, active={options.active}",
-        ["", ""],
-        rows,
-    )
+    title = f"Alert noise: {len(last.modules)} modules, wait=1, warmup=2, active={options.active}"
+    show(title, ["Baseline windows", "False alarms", "Planted slowdowns named"], rows)
+    print(f"\nThe planted modules held {min(shares):.0%} to {max(shares):.0%} of the step.")
+    print(f"Unchanged steps took {min(paces):.0f} to {max(paces):.0f} ms.")
 
 
 if __name__ == "__main__":

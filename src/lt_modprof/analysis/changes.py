@@ -99,16 +99,25 @@ class Changes:
         own = sorted(own, key=lambda key: -median(old[key]))[: max(len(own) // 2, 5)]
         own = [key for key in own if median(old[key]) > 0]
 
-        old_pace = noise.pace([old[key] for key in own], sum(profile.steps for profile in before))
-        new_pace = noise.pace([new[key] for key in own], sum(profile.steps for profile in after))
-        series = {key: (_steady(old[key], old_pace), _steady(new[key], new_pace)) for key in shared}
-        ratios = [median(series[key][1]) / median(series[key][0]) for key in own]
         device = after[0].device
-        drift = self.drift = noise.allowed_drift(ratios, max(old_pace.spread, new_pace.spread), device)
+        old_pace = noise.pace([old[key] for key in own], sum(profile.steps for profile in before), device)
+        new_pace = noise.pace([new[key] for key in own], sum(profile.steps for profile in after), device)
+        # A module too small to matter even in its slowest step need not be looked at.
+        large = [key for key in shared if max(new[key]) >= noise.MIN_SHARE_OF_STEP * step_ms]
+        series = {key: (_steady(old[key], old_pace), _steady(new[key], new_pace)) for key in (*own, *large)}
+        ratios = [median(series[key][1]) / median(series[key][0]) for key in own]
+        drift = noise.allowed_drift(ratios, max(old_pace.spread, new_pace.spread), device)
         significant = noise.significant_increases(series, device, step_ms, drift)
 
+        # The step's quantities are taken as they were, so all of the machine's drift is in them. Python
+        # between the operators suffers about twice as much from it as the modules do.
+        self.drift = noise.allowed_drift(
+            [median(new[key]) / median(old[key]) for key in own],
+            max(old_pace.spread, new_pace.spread),
+            device,
+        )
         step_series = _step_series(before, after)
-        significant |= noise.significant_increases(step_series, device, step_ms, drift)
+        significant |= noise.significant_increases(step_series, device, step_ms, self.drift**2)
         changes = {
             key: Change(
                 **key._asdict(),
@@ -116,9 +125,8 @@ class Changes:
                 after_ms=median(new_samples),
                 significant=key in significant,
             )
-            for key, (old_samples, new_samples) in (
-                step_series | {key: (old[key], new[key]) for key in shared if key in significant}
-            ).items()
+            for key, (old_samples, new_samples) in (series | step_series).items()
+            if key in significant or key.module is None
         }
         self.step = [change for change in changes.values() if change.module is None]
         self.modules = [change for change in changes.values() if change.module is not None]

@@ -17,7 +17,7 @@ MIN_SHARE_OF_STEP = 0.0075
 MIN_MS = 0.01
 # How far the whole machine may drift between two windows: in its own standard deviations, and at most.
 # A CPU core runs at two thirds of its speed while its hyperthread sibling is busy.
-DRIFT_ALLOWANCE = 30.0
+DRIFT_ALLOWANCE = 100.0
 MAX_DRIFT: dict[Device, float] = {"cuda": 1.05, "cpu": 1.6}
 # What differs between two windows but not within one (memory layout, clocks), in typical spreads.
 BETWEEN_WINDOWS = 0.5
@@ -34,13 +34,15 @@ class Pace:
     spread: float
 
 
-def pace(series: Sequence[Samples], steps: int) -> Pace:
+def pace(series: Sequence[Samples], steps: int, device: Device) -> Pace:
     """From the median module, so that no single module moves it."""
     relative = [[value / middle for value in each] for each in series if (middle := median(each)) > 0]
     if len(relative) < 5:
         return Pace([1.0] * steps, 0.0)
     factors = [median(column) or 1.0 for column in zip(*relative, strict=True)]
-    return Pace(factors, _deviation(_residuals(factors)))
+    # Other work on the machine can only slow a CPU down, so its quickest step is the truest.
+    reference = min(factors) if device == "cpu" else 1.0
+    return Pace([factor / reference for factor in factors], _deviation(_residuals(factors)))
 
 
 def significant_increases(
