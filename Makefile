@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-gpu lint bench
+.PHONY: setup demo test test-gpu lint bench bench-alerts
 
 setup: $(VENV)/.installed
 
@@ -33,3 +33,7 @@ bench: setup
 	$(BIN)/python benchmarks/report_speed.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/gpu.py
+
+bench-alerts: setup
+	$(BIN)/python benchmarks/alert_noise.py --active 20
+	$(BIN)/python benchmarks/alert_noise.py --active 3

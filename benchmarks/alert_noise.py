@@ -83,7 +83,7 @@ def plant(module):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=100)
-    parser.add_argument("--active", type=int, default=10)
+    parser.add_argument("--active", type=int, default=20)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+import torch
 from training import fit, owners_of, rows
 
 from lt_modprof import load
@@ -59,6 +61,7 @@ def test_ddp_spawn_with_rank_0_recording_and_an_alert_that_stops_both(tmp_path):
     assert load(tmp_path / "lightning_logs/version_0/modprof").modules == result.modules
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 itself fails on a CPU in torch 2.6")
 def test_fsdp2(tmp_path):
     result, _, _ = run("fsdp2", tmp_path)
     assert owners_of(result, "AddmmBackward0") == LINEARS

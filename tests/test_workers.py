@@ -132,6 +132,7 @@ def test_the_ring_keeps_only_the_newest():
     assert ring.read(0) == ([], False)
 
 
+@pytest.mark.filterwarnings("ignore:lt_modprof.*Nothing was recorded")
 def test_a_worker_forked_inside_the_window_does_not_collect_events(tmp_path):
     with profile(blocks(), tmp_path, wait=0, warmup=0):
         (grown_mb,) = DataLoader(Growth(1), batch_size=None, num_workers=1)

@@ -127,7 +127,11 @@ class OperatorTable:
 
 def _part_rows(parts: _Parts, leave_out: str | None = None) -> tuple[Part, ...]:
     ordered = sorted(parts.items(), key=lambda item: (-item[1][1], item[0]))
-    return tuple(Part(name, round(calls, 6), to_ms(ns)) for name, (calls, ns) in ordered if name != leave_out)
+    # From a list: on Python 3.10 only then is an empty result the default `()`, which JSON leaves out.
+    parts_shown = [
+        Part(name, round(calls, 6), to_ms(ns)) for name, (calls, ns) in ordered if name != leave_out
+    ]
+    return tuple(parts_shown)
 
 
 def _shapes_text(dims: bytes) -> str | None:

@@ -65,7 +65,7 @@ function workTables(store, work) {
   ]);
   if (leftOut) rows.push([h("span", { class: "muted" }, `${count(leftOut)} more`), "", time(restMs)]);
   const parts = (title, unit, entries) =>
-    entries &&
+    entries?.length > 0 &&
     table(
       [[title], ["Calls", "number"], [unit, "number"]],
       entries.map(([name, calls, cost]) => [
