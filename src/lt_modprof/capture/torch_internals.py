@@ -56,8 +56,11 @@ def _step_counters() -> dict[str, int] | None:
     return getattr(getattr(torch.autograd.profiler, "KinetoStepTracker", None), "_step_dict", None)
 
 
-def new_profiler(**options: Any) -> torch.profiler.profile:
+def new_profiler(trace_only: bool, **options: Any) -> torch.profiler.profile:
     """A profiler that leaves no mark for `another_profiler_is_open` to follow up."""
+    if trace_only:  # spares building the Python events when it stops
+        with suppress(AttributeError, TypeError):
+            options["experimental_config"] = torch._C._profiler._ExperimentalConfig(trace_only=True)
     counters = _step_counters()
     had_counter = counters is None or _STEP_COUNTER in counters
     profiler = torch.profiler.profile(**options)

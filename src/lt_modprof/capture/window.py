@@ -64,6 +64,8 @@ class Window:
         self.began_ns = 0
         self.backlog_ms = 0.0  # spent waiting for earlier steps' kernels, which is no cost of ours
         self._profiler = torch_internals.new_profiler(
+            # The mode is experimental, and has yet to be checked against a GPU's kernels.
+            trace_only=not gpus and not options.with_stack,
             activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if gpus else [])],
             record_shapes=options.record_shapes or options.with_flops,
             profile_memory=options.profile_memory,
