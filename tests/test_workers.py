@@ -136,4 +136,4 @@ def test_the_ring_keeps_only_the_newest():
 def test_a_worker_forked_inside_the_window_does_not_collect_events(tmp_path):
     with profile(blocks(), tmp_path, wait=0, warmup=0):
         (grown_mb,) = DataLoader(Growth(1), batch_size=None, num_workers=1)
-    assert grown_mb < 10  # collecting takes over 30
+    assert grown_mb < 10  # collecting takes about 100

@@ -48,11 +48,14 @@ class Growth(Items):
             with open("/proc/self/statm") as file:
                 return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
-        value = torch.zeros(1).add_(1)
-        before = resident_mb()
-        for _ in range(100_000):
-            value.add_(1)
-        return resident_mb() - before
+        def growth_mb():
+            value, before = torch.zeros(1), resident_mb()
+            for _ in range(100_000):
+                value.add_(1)
+            return resident_mb() - before
+
+        # Collecting events grows it in every round. A new process also maps pages in, but only once.
+        return min(growth_mb() for _ in range(3))
 
 
 def set_offset(worker):
