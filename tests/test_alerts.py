@@ -4,6 +4,7 @@ import itertools
 
 import lightning
 import pytest
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import TensorBoardLogger
 from recorded import recorded_profile
 from test_diff import window
@@ -205,3 +206,10 @@ def test_watching_for_slowdowns_does_not_delay_the_clock(tmp_path, monkeypatch):
         profile_slowdowns=True,
     )
     assert scalars(logger.log_dir)["modprof/step/wall_ms"] == [(19, 150), (39, 100)]
+
+
+def test_a_window_collected_early_is_there_for_a_monitor_at_validation(tmp_path, monkeypatch):
+    stopper = EarlyStopping("modprof/step/wall_ms", patience=99)
+    callbacks, options = [FakeTime(monkeypatch, ()), stopper], {"val_check_interval": 15}
+    fit(tmp_path, None, loader(30), loader(1), callbacks, options, profile_slowdowns=True)
+    assert stopper.best_score == pytest.approx(100)

@@ -111,17 +111,16 @@ class Fit:
         """EarlyStopping and ModelCheckpoint may look for the metrics now, before the epoch is over."""
         if self.recorder.has_result:
             self._collect()
-            if (
-                self._period
-                or self._slowdown
-                or (self._epoch_length is None and not self._trainer.is_last_batch)
-            ):
-                self._publish(after_batch=False)
-            else:
-                profile = exchange.share_clock(self._group, self._merged, *self._clock_and_overhead())
-                with warn_on_failure("log the profile"):
-                    if profile is not None:
-                        self._publisher.show_to_callbacks(self._monitor.preview(profile))
+        if not self._unpublished:
+            return
+        may_never_end = self._epoch_length is None and not self._trainer.is_last_batch
+        if self._period or self._slowdown or may_never_end:
+            self._publish(after_batch=False)
+            return
+        profile = exchange.share_clock(self._group, self._merged, *self._clock_and_overhead())
+        with warn_on_failure("log the profile"):
+            if profile is not None:
+                self._publisher.show_to_callbacks(self._monitor.preview(profile))
 
     def epoch_ended(self) -> None:
         recorder = self.recorder
