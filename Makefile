@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The simulated GPU needs torch's CUDA build (6 GB), so it has an environment of its own.
+GPUSIM_VENV ?= .venv-gpusim
+ON_GPUSIM := tools/gpusim/run $(GPUSIM_VENV)/bin/python
 
-.PHONY: setup demo test test-gpu lint bench bench-alerts
+.PHONY: setup demo test test-fast test-gpu test-gpusim lint bench bench-alerts
 
 setup: $(VENV)/.installed
 
@@ -12,14 +15,25 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[test,lint]"
 	touch $@
 
+$(GPUSIM_VENV)/.installed: pyproject.toml tools/gpusim/requirements.txt
+	PYTHON=$(PYTHON) tools/gpusim/setup $(GPUSIM_VENV) --quiet --editable . hypothesis pytest-xdist
+	touch $@
+
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/gpu
+
+test-fast: setup
+	$(BIN)/python -m pytest --numprocesses 2 tests/unit
 
 test-gpu: setup
-	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m pytest tests/gpu
+
+test-gpusim: $(GPUSIM_VENV)/.installed
+	$(ON_GPUSIM) -m pytest tools/gpusim/selftest.py
+	GPUSIM_DEVICES=2 $(ON_GPUSIM) -m pytest tests/gpu
 
 lint: setup
 	$(BIN)/ruff check .
