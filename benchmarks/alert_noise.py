@@ -16,8 +16,8 @@ from common import show
 from torch import nn
 
 from lt_modprof import profile
-from lt_modprof.analysis.changes import Changes
-from lt_modprof.training.monitor import BASELINE_WINDOWS
+from lt_modprof.recording.monitor import BASELINE_WINDOWS
+from lt_modprof.regression.changes import Changes
 
 SLOWDOWN, MIN_SHARE = 0.25, 0.05
 

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lt_modprof.alerts import Alert
     from lt_modprof.callback import ModuleProfiler
     from lt_modprof.loop import profile
+    from lt_modprof.regression.alerts import Alert
     from lt_modprof.results import Profile, diff, load
 
 __all__ = ["Alert", "ModuleProfiler", "Profile", "diff", "load", "profile"]
 
 # Imported on first use: torch and Lightning take seconds to load, and reports need neither.
 _HOMES = {
-    "Alert": "alerts",
+    "Alert": "regression.alerts",
     "ModuleProfiler": "callback",
     "Profile": "results",
     "diff": "results",

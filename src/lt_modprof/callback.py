@@ -9,25 +9,25 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch import Callback
 
-from lt_modprof import arguments
-from lt_modprof.alerts import Alert, as_rules
+from lt_modprof import options
 from lt_modprof.analysis.folding import group_names, matches
-from lt_modprof.arguments import RecordingOptions
 from lt_modprof.capture import module_tree
+from lt_modprof.capture.dataloader import WorkerTap
 from lt_modprof.capture.distributed import Group
-from lt_modprof.capture.loaders import WorkerTap
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.window import Subject
-from lt_modprof.delivery import timeout_s
 from lt_modprof.errors import InputError, describe, warn, warn_on_failure
-from lt_modprof.model import ROOT, ProfileData
-from lt_modprof.outputs import text
-from lt_modprof.recorder import PATIENCE_AFTER_EXCEPTION_S, Recorder
+from lt_modprof.options import RecordingOptions
+from lt_modprof.recording import exchange, trainer_internals
+from lt_modprof.recording.delivery import timeout_s
+from lt_modprof.recording.fit import Fit
+from lt_modprof.recording.monitor import Monitor
+from lt_modprof.recording.recorder import PATIENCE_AFTER_EXCEPTION_S, Recorder
+from lt_modprof.regression.alerts import Alert, as_rules
+from lt_modprof.reporters import text
 from lt_modprof.results import Profile, as_profile, load
+from lt_modprof.schema import ROOT, ProfileData
 from lt_modprof.trace import names, storage
-from lt_modprof.training import exchange, trainer_internals
-from lt_modprof.training.fit import Fit
-from lt_modprof.training.monitor import Monitor
 
 if TYPE_CHECKING:
     _Callback = Callback
@@ -97,13 +97,13 @@ class ModuleProfiler(_Callback):
         baseline: str | os.PathLike | Profile | None = None,  # type: ignore[type-arg]
         profile_slowdowns: bool = False,
     ) -> None:
-        self._dirpath = arguments.optional_path("dirpath", dirpath)
+        self._dirpath = options.optional_path("dirpath", dirpath)
         self._options = RecordingOptions(
             wait=wait,
             warmup=warmup,
             active=active,
             every_n_train_steps=every_n_train_steps,
-            ranks=arguments.rank_numbers(ranks),
+            ranks=options.rank_numbers(ranks),
             keep_last=keep_last,
             record_shapes=record_shapes,
             profile_memory=profile_memory,
@@ -112,9 +112,9 @@ class ModuleProfiler(_Callback):
             dataloader_workers=dataloader_workers,
             force_eager=force_eager,
         )
-        arguments.whole_number("top_k", top_k, 1)
-        arguments.whole_number("every_n_epochs", every_n_epochs, 1)
-        arguments.flag("profile_slowdowns", profile_slowdowns)
+        options.whole_number("top_k", top_k, 1)
+        options.whole_number("every_n_epochs", every_n_epochs, 1)
+        options.flag("profile_slowdowns", profile_slowdowns)
         if every_n_train_steps is not None and every_n_epochs != 1:
             raise ValueError("every_n_epochs and every_n_train_steps exclude each other")
         timeout_s()
@@ -122,7 +122,7 @@ class ModuleProfiler(_Callback):
         self._every_n_epochs = every_n_epochs
         self._profile_slowdowns = profile_slowdowns
         self._monitor = Monitor(
-            top_k, arguments.patterns("watch", watch), as_rules(alerts), _load_baseline(baseline)
+            top_k, options.patterns("watch", watch), as_rules(alerts), _load_baseline(baseline)
         )
         self._last_profile: Profile | None = None
         self._model_id: int | None = None
@@ -287,7 +287,7 @@ def _print_summary(profile: Profile, top_k: int, dirpath: str) -> None:
 def _load_baseline(baseline: object) -> Profile | None:
     if isinstance(baseline, Profile):
         return baseline
-    path = arguments.optional_path("baseline", baseline)
+    path = options.optional_path("baseline", baseline)
     try:
         return None if path is None else load(path)
     except InputError as error:

@@ -12,15 +12,16 @@ from pathlib import PurePath
 import msgspec
 from msgspec.structs import replace
 
-from lt_modprof.analysis.diff import compare
 from lt_modprof.errors import InputError
-from lt_modprof.loading import OpenTrace, Progress, load_path, newest_window
-from lt_modprof.outputs import operator_text, text
-from lt_modprof.outputs.diff_text import diff_report
-from lt_modprof.outputs.stacks import folded_stacks
-from lt_modprof.outputs.tables import to_csv
-from lt_modprof.outputs.terminal import printable
-from lt_modprof.progress import status_line
+from lt_modprof.profile_reader import Progress, load_path, newest_window
+from lt_modprof.regression.diff import compare
+from lt_modprof.reporters import operator_text, text
+from lt_modprof.reporters.diff_text import diff_report
+from lt_modprof.reporters.stacks import folded_stacks
+from lt_modprof.reporters.status_line import status_line
+from lt_modprof.reporters.tables import to_csv
+from lt_modprof.reporters.tensorboard.open_trace import OpenTrace
+from lt_modprof.reporters.terminal import printable
 from lt_modprof.trace import layout, storage
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES
 
@@ -137,9 +138,9 @@ def _report(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
     if options.format == "stacks":
         return folded_stacks(profile, options.weight), FINE
     if options.format == "html":
-        from lt_modprof import page  # Jinja2 is slow to import
+        from lt_modprof.reporters import html  # Jinja2 is slow to import
 
-        return page.report_html(profile, options.path), FINE
+        return html.report_html(profile, options.path), FINE
     if options.module is not None:
         names = operator_text.selected_modules(profile, options.module)
         modules = tuple(row for row in profile.modules if row.name in names)
@@ -178,9 +179,9 @@ def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
         REGRESSION if limit is not None and any(c.increase_pct > limit for c in result.regressions) else FINE
     )
     if options.format == "html":
-        from lt_modprof import page
+        from lt_modprof.reporters import html
 
-        return page.diff_html(before, after), status
+        return html.diff_html(before, after), status
     return (_json(result) if options.format == "json" else diff_report(result, options.top)), status
 
 

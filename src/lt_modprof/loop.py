@@ -4,16 +4,16 @@ import os
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from lt_modprof import arguments
-from lt_modprof.arguments import Ranks, RecordingOptions
+from lt_modprof import options
+from lt_modprof.capture.dataloader import WorkerTap, time_fetches
 from lt_modprof.capture.distributed import Group
-from lt_modprof.capture.loaders import WorkerTap, time_fetches
 from lt_modprof.capture.module_tree import check_is_module
 from lt_modprof.capture.patches import Patches
-from lt_modprof.capture.schedule import Outlook
 from lt_modprof.capture.window import Subject
 from lt_modprof.errors import warn, warn_on_failure
-from lt_modprof.recorder import PATIENCE_AFTER_EXCEPTION_S, Recorder
+from lt_modprof.options import Ranks, RecordingOptions
+from lt_modprof.recording.recorder import PATIENCE_AFTER_EXCEPTION_S, Recorder
+from lt_modprof.recording.schedule import Outlook
 from lt_modprof.results import Profile, as_profile
 from lt_modprof.trace import storage
 
@@ -54,13 +54,13 @@ class profile:
     ) -> None:
         check_is_module(model)
         self._subject = Subject(model)
-        self._dirpath = storage.absolute(arguments.optional_path("dirpath", dirpath) or "modprof")
+        self._dirpath = storage.absolute(options.optional_path("dirpath", dirpath) or "modprof")
         self._options = RecordingOptions(
             wait=wait,
             warmup=warmup,
             active=active,
             every_n_train_steps=every_n_train_steps,
-            ranks=arguments.rank_numbers(ranks),
+            ranks=options.rank_numbers(ranks),
             keep_last=keep_last,
             record_shapes=record_shapes,
             profile_memory=profile_memory,

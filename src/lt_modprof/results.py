@@ -1,4 +1,4 @@
-"""`Profile`, `load` and `diff`: the data of model.py, with the ways to show it."""
+"""`Profile`, `load` and `diff`: the data of schema.py, with the ways to show it."""
 
 import os
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import msgspec
 from msgspec.structs import asdict
 
 from lt_modprof.analysis import folding
-from lt_modprof.analysis.diff import DiffData, compare
-from lt_modprof.loading import load_path
-from lt_modprof.model import ModuleRow, ProfileData
-from lt_modprof.outputs import metrics, tables, text
-from lt_modprof.outputs.diff_text import diff_report
+from lt_modprof.profile_reader import load_path
+from lt_modprof.regression.diff import DiffData, compare
+from lt_modprof.reporters import metrics, tables, text
+from lt_modprof.reporters.diff_text import diff_report
+from lt_modprof.schema import ModuleRow, ProfileData
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES
 from lt_modprof.trace.document import save_profile
 
@@ -59,9 +59,9 @@ class Profile(ProfileData, frozen=True):
         return f"<Profile: {len(self.modules)} modules, {self.steps} steps, {self.device} time>"
 
     def _repr_html_(self) -> str:
-        from lt_modprof import page
+        from lt_modprof.reporters import html
 
-        return page.notebook_html(self)
+        return html.notebook_html(self)
 
 
 class Diff(DiffData, frozen=True):

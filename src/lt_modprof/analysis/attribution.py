@@ -9,7 +9,7 @@ from lt_modprof.analysis.autograd import ForwardIndex
 from lt_modprof.analysis.intervals import innermost, nest, start_of, union
 from lt_modprof.analysis.owners import Owner, Owners
 from lt_modprof.analysis.steps import Steps, find_steps
-from lt_modprof.model import Phase
+from lt_modprof.schema import Phase
 from lt_modprof.trace.names import Kind, is_collective_kernel
 from lt_modprof.trace.reader import Span, Trace
 

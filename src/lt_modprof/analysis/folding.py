@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import astuple, replace
 
-from lt_modprof.model import ModuleRow, Times, label
+from lt_modprof.schema import ModuleRow, Times, label
 from lt_modprof.trace.metadata import ModuleInfo
 
 _SUMMED = (

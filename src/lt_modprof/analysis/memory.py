@@ -5,7 +5,7 @@ from math import inf
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.intervals import innermost
-from lt_modprof.model import MemoryPeak
+from lt_modprof.schema import MemoryPeak
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 

@@ -8,7 +8,7 @@ from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.folding import group_names
 from lt_modprof.analysis.owners import Call, Owner
 from lt_modprof.analysis.steps import to_ms
-from lt_modprof.model import ModuleRow, Times
+from lt_modprof.schema import ModuleRow, Times
 from lt_modprof.trace.names import Kind, is_compiled_region
 
 _COLUMNS = {"forward": 0, "backward": 1, "recompute": 2}

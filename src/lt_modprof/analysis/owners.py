@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lt_modprof.model import ROOT, Phase
+from lt_modprof.schema import ROOT, Phase
 from lt_modprof.trace.metadata import ModuleInfo
 from lt_modprof.trace.reader import Trace
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.folding import sum_rows
-from lt_modprof.model import Clock, ModuleRow, ProfileData, RankRow
+from lt_modprof.schema import Clock, ModuleRow, ProfileData, RankRow
 
 _Row = TypeVar("_Row", bound=Struct)
 

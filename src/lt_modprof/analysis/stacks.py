@@ -9,7 +9,7 @@ from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.autograd import node_name
 from lt_modprof.analysis.intervals import innermost, nest, split, subtract, union
 from lt_modprof.analysis.steps import to_ms
-from lt_modprof.model import StackFrame, label
+from lt_modprof.schema import StackFrame, label
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from lt_modprof.analysis.intervals import Interval, start_of
 from lt_modprof.errors import InputError
-from lt_modprof.model import ROOT
+from lt_modprof.schema import ROOT
 from lt_modprof.trace.names import STEP_PREFIX, Kind
 from lt_modprof.trace.reader import Span, Trace
 

@@ -8,10 +8,10 @@ from math import fsum
 from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.analysis.data_loading import loader_ranges
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.gpu import gpu_timeline
 from lt_modprof.analysis.intervals import union
-from lt_modprof.analysis.loaders import loader_ranges
 from lt_modprof.analysis.memory import measure_memory
 from lt_modprof.analysis.modules import module_rows
 from lt_modprof.analysis.operators import OperatorTable
@@ -19,7 +19,7 @@ from lt_modprof.analysis.owners import Owner
 from lt_modprof.analysis.stacks import Stacks
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.analysis.waits import find_start_ups, find_syncs
-from lt_modprof.model import Breakdown, ProfileData, StepRow, Totals
+from lt_modprof.schema import Breakdown, ProfileData, StepRow, Totals
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 

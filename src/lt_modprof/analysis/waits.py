@@ -8,7 +8,7 @@ from lt_modprof.analysis.autograd import node_name
 from lt_modprof.analysis.intervals import Interval, subtract
 from lt_modprof.analysis.stacks import Stacks
 from lt_modprof.analysis.steps import to_ms
-from lt_modprof.model import Phase, StartUp, Sync
+from lt_modprof.schema import Phase, StartUp, Sync
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 

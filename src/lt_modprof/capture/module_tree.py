@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lt_modprof.capture.torch_internals import compiled_in_place, dynamo_has_compiled
-from lt_modprof.model import ROOT
+from lt_modprof.schema import ROOT
 from lt_modprof.trace.metadata import ModuleInfo
 from lt_modprof.trace.names import COMPILED_SEGMENT, WRAPPER_SEGMENTS
 

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from torch import nn
 from torch.profiler import ProfilerActivity
 
-from lt_modprof.arguments import RecordingOptions
 from lt_modprof.capture import module_tree, torch_internals
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.ranges import Ranges
 from lt_modprof.errors import InputError
-from lt_modprof.model import ROOT, Run
+from lt_modprof.options import RecordingOptions
+from lt_modprof.schema import ROOT, Run
 from lt_modprof.trace import metadata, names
 
 _open_windows: set["Window"] = set()

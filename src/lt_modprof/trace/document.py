@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from lt_modprof.errors import InputError, NotATrace
-from lt_modprof.model import SCHEMA_VERSION, ProfileData
+from lt_modprof.schema import SCHEMA_VERSION, ProfileData
 from lt_modprof.trace import storage
 from lt_modprof.trace.content import Content, repair
 from lt_modprof.trace.metadata import check_version

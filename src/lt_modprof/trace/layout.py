@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from lt_modprof.model import Run
+from lt_modprof.schema import Run
 from lt_modprof.trace import storage
 
 TRACE_SUFFIX = ".pt.trace.json.gz"

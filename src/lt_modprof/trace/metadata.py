@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from lt_modprof.errors import InputError
-from lt_modprof.model import Run
+from lt_modprof.schema import Run
 from lt_modprof.trace.names import escape
 
 KEY = "modprof"

@@ -4,7 +4,7 @@ import re
 from enum import IntEnum
 from urllib.parse import quote, unquote
 
-from lt_modprof.model import ROOT
+from lt_modprof.schema import ROOT
 
 OUR_PREFIX = "modprof::"
 MODULE_PREFIX = "modprof::module "

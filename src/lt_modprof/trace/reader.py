@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from lt_modprof.errors import InputError
-from lt_modprof.model import Run
+from lt_modprof.schema import Run
 from lt_modprof.trace import metadata, names
 from lt_modprof.trace.content import Content
 from lt_modprof.trace.document import Args, Document, Event, exact_times

@@ -12,7 +12,7 @@ from lt_modprof.analysis.findings import (
     outlier_instance,
     straggler,
 )
-from lt_modprof.model import ProfileData
+from lt_modprof.schema import ProfileData
 
 _RULES = (
     cold_step,

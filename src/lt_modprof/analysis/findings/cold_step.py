@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
-from lt_modprof.model import Finding, ProfileData, label
+from lt_modprof.schema import Finding, ProfileData, label
 
 MIN_SHARE = 0.1
 FIRST_STEP_RATIO = 3.0

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from lt_modprof.model import Finding, Phase, ProfileData, Sync, label
+from lt_modprof.schema import Finding, Phase, ProfileData, Sync, label
 
 # Every loop moves a batch and logs a loss, so a wait outside the model must cost something to be named.
 MIN_SHARE_OUTSIDE_MODULES = 0.02

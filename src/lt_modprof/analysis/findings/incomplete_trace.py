@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lt_modprof.model import Finding, ProfileData
+from lt_modprof.schema import Finding, ProfileData
 
 MIN_SHARE = 0.05
 MIN_STALLED_SHARE = 0.1

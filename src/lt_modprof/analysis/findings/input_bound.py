@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lt_modprof.model import Finding, ProfileData
+from lt_modprof.schema import Finding, ProfileData
 from lt_modprof.trace.names import WORKER_BATCH, WORKER_ITEMS
 
 MIN_SHARE = 0.1

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lt_modprof.analysis.folding import fold
-from lt_modprof.model import Finding, ProfileData, label
+from lt_modprof.schema import Finding, ProfileData, label
 
 MIN_SHARE = 0.2
 MIN_KERNELS = 20

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from lt_modprof.model import Finding, ModuleRow, ProfileData
+from lt_modprof.schema import Finding, ModuleRow, ProfileData
 
 MIN_BLOCKS = 3
 MIN_RATIO = 1.5

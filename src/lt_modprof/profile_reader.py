@@ -1,0 +1,109 @@
+"""From a path to a profile: the one way that the callback's helper, `load` and the command line all take."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from lt_modprof.analysis.attribution import attribute
+from lt_modprof.analysis.ranks import merge
+from lt_modprof.analysis.summary import summarise, without_gc
+from lt_modprof.errors import InputError, NotATrace
+from lt_modprof.schema import ProfileData, Run
+from lt_modprof.trace import content, document, layout, storage
+from lt_modprof.trace.content import DEFAULT_MAX_BYTES
+from lt_modprof.trace.reader import read_trace
+
+Progress = Callable[[str], None]
+_SAME_WINDOW_NS = 3600 * 10**9  # generous, since the clocks of hosts differ
+
+
+def _silent(activity: str) -> None:
+    pass
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        with without_gc():
+            yield
+    except InputError as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent) -> ProfileData:
+    name = os.path.basename(path)
+    with reading(path):
+        progress(f"reading {name}")
+        decoded, text = document.decode(content.read(path, max_bytes))
+        if decoded.events is None:
+            return document.decode_profile(text, decoded.schema_version or 0)
+        progress(f"analysing {len(decoded.events):,} events of {name}")
+        trace = read_trace(decoded, text)
+        del decoded, text  # the larger part of the memory
+        return summarise(attribute(trace))
+
+
+def newest_window(folder: str) -> layout.Window:
+    windows = layout.find_windows(folder)
+    if not windows:
+        raise InputError(f"{folder}: it holds no traces or saved profiles")
+    return windows[-1]
+
+
+def load_window(
+    window: layout.Window, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent
+) -> ProfileData:
+    """Merge the ranks, holding one trace at a time."""
+
+    profiles = _profiles(window, max_bytes, progress)
+    newest = next(profiles)
+    if newest.ranks:  # merged already
+        return newest
+
+    def identity(run: Run) -> tuple[object, ...]:
+        return run.world_size, run.expected_ranks, run.step, run.torch_version
+
+    def ranks() -> Iterator[ProfileData]:
+        seen = {newest.run.rank}
+        yield newest
+        while len(seen) < newest.run.world_size and (profile := next(profiles, None)):
+            if (
+                not profile.ranks
+                and profile.run.rank not in seen
+                and identity(profile.run) == identity(newest.run)
+            ):
+                seen.add(profile.run.rank)
+                yield profile
+
+    return merge(ranks())
+
+
+def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iterator[ProfileData]:
+    """The newest of each process, newest first. There is at least one."""
+    workers: set[tuple[str, str]] = set()
+    newest: layout.Recording | None = None
+    others: list[NotATrace] = []  # such as a config.json beside rank0.json
+    for recording in window.recordings:
+        is_stale = newest and recording.is_stamped and newest.stamp - recording.stamp > _SAME_WINDOW_NS
+        if is_stale or (recording.folder, recording.worker) in workers:
+            continue
+        workers.add((recording.folder, recording.worker))
+        try:
+            profile = load_file(recording.path, max_bytes, progress)
+        except NotATrace as error:
+            if recording.is_stamped:
+                raise
+            others.append(error)
+            continue
+        newest = newest or recording
+        yield profile
+    if newest is None:
+        raise others[0]
+
+
+def load_path(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent) -> ProfileData:
+    try:
+        window = newest_window(path) if storage.is_folder(path) else None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error}") from None
+    return load_window(window, max_bytes, progress) if window else load_file(path, max_bytes, progress)

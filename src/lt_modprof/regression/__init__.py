@@ -1,0 +1,1 @@
+"""What became slower: statistics, comparisons and alerts."""

@@ -1,0 +1,138 @@
+"""Alert rules, and what each finds in a window."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, get_args
+
+from lt_modprof import options
+from lt_modprof.analysis.folding import matches, select
+from lt_modprof.analysis.step_quantities import step_quantities
+from lt_modprof.regression.changes import STEP_QUANTITIES, Change, Changes, ModulePhase, StepQuantity
+from lt_modprof.schema import ProfileData, Times
+
+
+@dataclass(frozen=True)
+class AlertEvent:
+    """What an alert's function is called with. `module` is None for a quantity of the whole step."""
+
+    message: str
+    module: str | None
+    quantity: str  # the module's phase, or the step quantity
+    value_ms: float
+    baseline_ms: float | None  # None for an absolute limit
+    increase_pct: float | None
+    epoch: int | None
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Alert:
+    """A rule that is checked against every window (docs/alerts.md).
+
+    Args:
+        module: A module's name or a glob. Its time includes its children's.
+        step: Instead of `module`, a quantity of the whole step, such as "wall" or "data_wait".
+        above_ms: Fire when the time per step is above this.
+        increase_pct: Fire when the time is significantly above the baseline, by more than this.
+        phase: For a module: "forward", "backward" or "all".
+        action: "warn", "stop" (training, on all ranks), or a function that rank 0 calls with the event.
+    """
+
+    module: str | None = None
+    _: KW_ONLY
+    step: StepQuantity | None = None
+    above_ms: float | None = None
+    increase_pct: float | None = None
+    phase: ModulePhase = "all"
+    action: Literal["warn", "stop"] | Callable[[AlertEvent], Any] = "warn"
+
+    def __post_init__(self) -> None:
+        if (self.module is None) == (self.step is None):
+            raise ValueError("an Alert needs either module (a name or glob) or step (a quantity)")
+        if self.module is not None and not isinstance(self.module, str):
+            raise TypeError(f"module must be a name or glob, not {self.module!r}")
+        if self.step is not None and self.step not in STEP_QUANTITIES:
+            raise ValueError(f"step must be one of {', '.join(STEP_QUANTITIES)}, not {self.step!r}")
+        if (self.above_ms is None) == (self.increase_pct is None):
+            raise ValueError("an Alert needs either above_ms or increase_pct")
+        limit = "increase_pct" if self.above_ms is None else "above_ms"
+        options.amount(limit, getattr(self, limit))
+        if self.phase not in get_args(ModulePhase):
+            raise ValueError(f"phase must be 'forward', 'backward' or 'all', not {self.phase!r}")
+        if self.step is not None and self.phase != "all":
+            raise ValueError(f"phase is for modules; for the whole step use step={self.phase!r}")
+        if self.action not in ("warn", "stop") and not callable(self.action):
+            raise ValueError(f"action must be 'warn', 'stop' or a function, not {self.action!r}")
+
+
+def as_rules(alerts: object) -> tuple[Alert, ...]:
+    """Mappings are taken too, as configuration files give them."""
+    items: list[Any] = (
+        list(alerts) if isinstance(alerts, Iterable) and not isinstance(alerts, Mapping) else [alerts]
+    )
+    if not all(isinstance(item, Alert | Mapping) for item in items):
+        raise TypeError(f"alerts must be a list of Alert, not {alerts!r}")
+    return tuple(item if isinstance(item, Alert) else Alert(**item) for item in items)
+
+
+def check(rule: Alert, profile: ProfileData, changes: Changes | None) -> list[AlertEvent]:
+    """What fires the rule, the worst first."""
+    if rule.above_ms is not None:
+        over = sorted(_above_limit(rule, profile, rule.above_ms), key=lambda change: -change.after_ms)
+        return [
+            event(
+                profile, c, f"{c.subject} takes {c.after_ms:.4g} ms, above the limit of {rule.above_ms:g} ms"
+            )
+            for c in over
+        ]
+    if changes is None:
+        return []
+    if rule.module is None:
+        slower = [change for change in changes.step if change.significant and change.quantity == rule.step]
+    else:
+        slower = [
+            change
+            for change in changes.modules
+            if matches(change.module or "", rule.module) and rule.phase in ("all", change.quantity)
+        ]
+    slower = [change for change in slower if change.increase_pct > (rule.increase_pct or 0)]
+    return [event(profile, c, str(c)) for c in (slower if rule.module is None else changes.culprits(slower))]
+
+
+def event(profile: ProfileData, change: Change, message: str) -> AlertEvent:
+    return AlertEvent(
+        message=message,
+        module=change.module,
+        quantity=change.quantity,
+        value_ms=change.after_ms,
+        baseline_ms=change.before_ms or None,
+        increase_pct=change.increase_pct if change.before_ms else None,
+        epoch=profile.run.epoch,
+        step=profile.run.step,
+    )
+
+
+def _above_limit(rule: Alert, profile: ProfileData, limit_ms: float) -> Iterator[Change]:
+    if rule.module is None:
+        value = step_quantities(profile).get(rule.step or "", 0.0)
+        if value > limit_ms:
+            yield Change(module=None, quantity=rule.step or "", before_ms=0, after_ms=value)
+        return
+    over = [row for row in select(profile.modules, rule.module) if _time(row.times, rule.phase) > limit_ms]
+    parents = {row.parent for row in over}  # over the limit only because a child is
+    for row in over:
+        if row.name not in parents:
+            yield Change(
+                module=row.name, quantity=rule.phase, before_ms=0, after_ms=_time(row.times, rule.phase)
+            )
+
+
+def _time(times: Times, phase: ModulePhase) -> float:
+    if phase == "all":
+        return times.total_ms
+    return times.forward_ms if phase == "forward" else times.backward_ms + times.recompute_ms
+
+
+def with_notes(found: AlertEvent, notes: Iterable[str]) -> AlertEvent:
+    """Add what else differs from the baseline."""
+    return replace(found, message=" ".join([f"{found.message}.", *(notes if found.baseline_ms else ())]))

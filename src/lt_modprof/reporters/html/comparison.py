@@ -1,0 +1,155 @@
+"""The view of two profiles: the same picture, with each module's change."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import astuple, replace
+
+from lt_modprof.analysis.folding import fold
+from lt_modprof.regression.changes import Change
+from lt_modprof.regression.diff import DiffData, ModuleDiff, compare
+from lt_modprof.reporters.diff_text import with_operator
+from lt_modprof.reporters.html import tree
+from lt_modprof.reporters.html.report import model_name
+from lt_modprof.reporters.html.step import measure
+from lt_modprof.reporters.html.view import (
+    Advice,
+    Delta,
+    Node,
+    NodeChange,
+    NodeTimes,
+    Split,
+    StepChange,
+    Tone,
+    View,
+    short,
+)
+from lt_modprof.reporters.notes import NO_MODULES, setting
+from lt_modprof.schema import ModuleRow, ProfileData
+
+_NOTHING = NodeTimes(*[Split.of(0, 0, 0)] * 3)
+# A phase takes the colour of its module's change only if it holds this much of that change.
+_PHASE_SHARE = 0.2
+
+
+def diff_view(before: ProfileData, after: ProfileData) -> View:
+    diff = compare(before, after)
+    instances = []
+    if any(row.name != row.group for row in (*before.modules, *after.modules)):
+        instances = _tree(before.modules, after.modules, diff.instances, diff.regressions)
+    culprits = [change.module for change in diff.regressions if change.module is not None]
+    return View(
+        kind="diff",
+        title=f"{model_name(after)}: what changed",
+        subtitles=[f"Before: {setting(before)}", f"After: {setting(after)}"],
+        notes=[*diff.caveats, *([] if before.modules or after.modules else [NO_MODULES])],
+        measures=[
+            measure(after, diff.device, "after", "After"),
+            measure(before, diff.device, "before", "Before"),
+        ],
+        advice=[_advice(change, diff) for change in diff.regressions],
+        folded=_tree(fold(before.modules), fold(after.modules), diff.modules, diff.regressions, instances),
+        instances=instances or None,
+        first_choice=next(iter([*culprits, *(row.name for row in diff.modules)]), None),
+        step_changes=[
+            StepChange(
+                change.quantity.replace("_", " ").replace("cuda", "GPU kernels"),
+                change.before_ms,
+                change.after_ms,
+                _delta(change.before_ms, change.after_ms),
+                _direction(change.increase_ms) if change.significant else "same",
+            )
+            for change in diff.step
+            if change.before_ms or change.after_ms
+        ],
+    )
+
+
+def _advice(change: Change, diff: DiffData) -> Advice:
+    return Advice(cost_ms=change.increase_ms, message=f"{with_operator(change, diff)}.", module=change.module)
+
+
+def _delta(before: float, after: float) -> Delta:
+    return Delta(short(after - before), short(100 * (after / before - 1)) if before else None)
+
+
+def _direction(change_ms: float) -> Tone:
+    return "slower" if change_ms > 0 else "faster"
+
+
+def _tree(
+    before: Sequence[ModuleRow],
+    after: Sequence[ModuleRow],
+    diffs: Sequence[ModuleDiff],
+    regressions: Sequence[Change],
+    instances: Sequence[Node] = (),
+) -> list[Node]:
+    old, new = ({row.name: row.times for row in rows} for rows in (before, after))
+    nodes = tree.nodes(
+        [*after, *(row for row in before if row.name not in new)], {"after": new, "before": old}
+    )
+    by_name: dict[str | None, ModuleDiff] = {diff.name: diff for diff in diffs}
+    slower_with_children = {change.module for change in regressions if change.with_children}
+    # For each node and phase, the sum of the significant changes in and below it.
+    held = [[0.0] * 4 for _ in nodes]
+    # One instance's change can drown in the noise of its group, which must still lead the reader to it.
+    places = {node.name: index for index, node in enumerate(nodes)}
+    for instance in instances:
+        if instance.group is not None and not by_name[instance.group].significant:
+            held[places[instance.group]] = _plus(held[places[instance.group]], _marked(instance))
+    for index in reversed(range(len(nodes))):
+        node = nodes[index]
+        was, now = (node.times.get(key, _NOTHING) for key in ("before", "after"))
+        diff = by_name.get(node.name)
+        together = node.name in slower_with_children
+        moved = _significant(was.area, now.area) if together else [0.0] * 4
+        if diff and not together and (diff.significant or not (diff.before and diff.after)):
+            moved = _significant(was.own, now.own)
+        change = NodeChange(
+            own=_delta(was.own.all, now.own.all),
+            total=_delta(was.total.all, now.total.all),
+            areas=tuple(map(_delta, astuple(was.area), astuple(now.area))),
+            tones=tuple(_tone(node, ms, below) for ms, below in zip(moved, held[index], strict=True)),
+            operators=tuple(
+                (
+                    op.name,
+                    op.phase,
+                    short(op.before_ms),
+                    short(op.after_ms),
+                    _delta(op.before_ms, op.after_ms),
+                )
+                for op in (diff.operators if diff else ())
+            ),
+        )
+        nodes[index] = replace(node, change=change)
+        if node.parent >= 0:
+            held[node.parent] = _plus(held[node.parent], held[index], moved)
+    return nodes
+
+
+def _plus(*rows: list[float]) -> list[float]:
+    return [sum(column) for column in zip(*rows, strict=True)]
+
+
+def _marked(node: Node) -> list[float]:
+    """A finished node's change in the phases that are coloured for it."""
+    assert node.change is not None
+    pairs = zip(node.change.areas, node.change.tones, strict=True)
+    return [delta.ms if tone in ("slower", "faster") else 0.0 for delta, tone in pairs]
+
+
+def _significant(before: Split, after: Split) -> list[float]:
+    changes = [new - old for old, new in zip(astuple(before), astuple(after), strict=True)]
+    whole = changes[-1]
+    return [ms if whole and ms / whole >= _PHASE_SHARE else 0.0 for ms in changes]
+
+
+def _tone(node: Node, own_ms: float, below_ms: float) -> Tone:
+    if "before" not in node.times:
+        return "added"
+    if "after" not in node.times:
+        return "removed"
+    if own_ms:
+        return _direction(own_ms)
+    if below_ms:
+        return "holds-slower" if below_ms > 0 else "holds-faster"
+    return "same"

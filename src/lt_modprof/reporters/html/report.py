@@ -1,0 +1,76 @@
+"""The view of one profile."""
+
+from collections.abc import Sequence
+
+from lt_modprof.analysis.folding import fold, top
+from lt_modprof.reporters.html import tree
+from lt_modprof.reporters.html.step import DEVICE_NAMES, measure, step_bar
+from lt_modprof.reporters.html.view import Advice, Node, RankLine, Trend, View, short
+from lt_modprof.reporters.html.work import WorkIndex
+from lt_modprof.reporters.notes import notes, setting
+from lt_modprof.reporters.terminal import size
+from lt_modprof.schema import Device, ModuleRow, ProfileData, RankRow, label
+
+_COSTLIEST_SHOWN = 5
+_LOADER_RANGES_SHOWN = 100
+
+
+def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Sequence[str] = ()) -> View:
+    devices: list[Device] = ["cuda", "cpu"] if profile.device == "cuda" else ["cpu"]
+    index = WorkIndex(profile)
+    folded = index.attach(_tree(fold(profile.modules)), {row.name: row.group for row in profile.modules})
+    instances = None
+    if any(row.name != row.group for row in profile.modules):
+        instances = index.attach(_tree(profile.modules), {row.name: row.name for row in profile.modules})
+    phase_work = index.by_phase()
+    costliest = [(row.name, short(row.times.self_ms)) for row in top(profile.modules, _COSTLIEST_SHOWN)]
+    peak = profile.memory_peak
+    return View(
+        kind="report",
+        title=model_name(profile),
+        subtitles=[setting(profile)],
+        notes=[*notes(profile), *more_notes],
+        measures=[measure(profile, device, device, DEVICE_NAMES[device]) for device in devices],
+        advice=[
+            Advice(code=each.code, cost_ms=each.cost_ms, message=each.message, module=each.module)
+            for each in profile.findings
+        ],
+        folded=folded,
+        instances=instances,
+        first_choice=costliest[0][0] if costliest else None,
+        costliest=costliest,
+        texts=index.texts,
+        work=index.work,
+        phase_work=phase_work,
+        loaders=[
+            ("training process" if r.loader is None else f"loader {r.loader} workers", r.name, r.calls, r.ms)
+            for r in profile.loader_ranges[:_LOADER_RANGES_SHOWN]
+        ],
+        ranks=[_rank_line(row, devices) for row in profile.ranks],
+        memory_peak=f"Peak memory: {size(peak.bytes)}, in {label(peak.module)} ({peak.phase})."
+        if peak
+        else None,
+        trend=trend,
+    )
+
+
+def model_name(profile: ProfileData) -> str:
+    roots = [row for row in profile.modules if row.parent is None]
+    return max(roots, key=lambda row: row.times.total_ms).type if roots else "Trace"
+
+
+def _tree(rows: Sequence[ModuleRow]) -> list[Node]:
+    cuda = {row.name: row.cuda for row in rows if row.cuda}
+    return tree.nodes(rows, ({"cuda": cuda} if cuda else {}) | {"cpu": {row.name: row.cpu for row in rows}})
+
+
+def _rank_line(row: RankRow, devices: Sequence[Device]) -> RankLine:
+    return RankLine(
+        rank=row.rank,
+        wall_ms=row.totals.wall_ms,
+        bars={device: step_bar(row.totals, device) for device in devices},
+        exposed_communication_ms=row.totals.exposed_communication_ms,
+        data_wait_ms=row.totals.data_wait_ms,
+        slow_module=row.slow_module if row.slow_module_extra_ms > 0 else None,
+        slow_module_extra_ms=row.slow_module_extra_ms,
+    )

@@ -1,0 +1,72 @@
+"""Module rows as the nodes of one tree, parents first."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from lt_modprof.reporters.html.view import Node, NodeTimes, Split
+from lt_modprof.reporters.terminal import printable
+from lt_modprof.schema import ModuleRow, Times, label
+
+_NUMBERED = re.compile(r"\d+|N(-.*)?")
+
+
+def nodes(rows: Sequence[ModuleRow], measures: Mapping[str, Mapping[str, Times]]) -> list[Node]:
+    """`measures` holds, for each measure, the times of the modules that it has."""
+    found = []
+    places: dict[str | None, int] = {None: -1}
+    if sum(row.parent is None for row in rows) > 1:
+        found.append(Node(name=None, label="All modules", leaf="All modules", type="", parent=-1, times={}))
+        places[None] = 0
+    for row in rows:
+        places[row.name] = len(found)
+        found.append(_node(row, places[row.parent]))
+    for key, times in measures.items():
+        _add_times(found, key, times)
+    return found
+
+
+def _node(row: ModuleRow, parent: int) -> Node:
+    return Node(
+        name=row.name,
+        label=printable(label(row.name)),
+        leaf=printable(_leaf(row)),
+        type=printable(row.type),
+        parent=parent,
+        times={},
+        group=None if row.group == row.name else row.group,
+        instances=row.instances,
+        compiled=row.compiled,
+        parameters=row.parameters,
+        calls=row.calls,
+        kernels=row.kernels,
+        gpu_idle_ms=row.gpu_idle_ms,
+        allocated_bytes=row.allocated_bytes,
+        held_bytes=row.held_bytes,
+        flops=row.flops,
+        flops_per_second=row.flops_per_second,
+        slowest_rank=row.slowest_rank,
+        slowest_rank_ms=row.slowest_rank_ms,
+    )
+
+
+def _leaf(row: ModuleRow) -> str:
+    if not row.parent or not row.name.startswith(f"{row.parent}."):
+        return label(row.name)
+    leaf = row.name.removeprefix(f"{row.parent}.")
+    # "3" says nothing on its own; "layers.3" does.
+    return f"{row.parent.rpartition('.')[2]}.{leaf}" if _NUMBERED.fullmatch(leaf) else leaf
+
+
+def _add_times(tree: list[Node], key: str, measured: Mapping[str, Times]) -> None:
+    areas = [[0.0, 0.0, 0.0] for _ in tree]
+    for index in reversed(range(len(tree))):
+        node, area = tree[index], areas[index]
+        if node.name is None:
+            node.times[key] = NodeTimes(Split.of(0, 0, 0), Split.of(*area), Split.of(*area))
+        elif times := measured.get(node.name):
+            own = (times.self_forward_ms, times.self_backward_ms, times.self_recompute_ms)
+            area = [below + ms for below, ms in zip(area, own, strict=True)]
+            total = Split.of(times.forward_ms, times.backward_ms, times.recompute_ms)
+            node.times[key] = NodeTimes(Split.of(*own), total, Split.of(*area))
+        if node.parent >= 0:
+            areas[node.parent] = [a + b for a, b in zip(areas[node.parent], area, strict=True)]

@@ -1,0 +1,56 @@
+"""A profile as metric keys and values (docs/metrics.md)."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from lt_modprof.analysis.folding import fold, select
+from lt_modprof.analysis.step_quantities import step_quantities
+from lt_modprof.schema import ROOT, ProfileData
+
+REGRESSION_KEY = "modprof/max_regression_pct"
+_ROOT_KEY = "_root"
+_MAX_NAME = 100 - len("modprof/backward_cuda_ms/")
+# MLflow also refuses names that read as a path going up or nowhere.
+_PLAIN = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
+
+
+def metrics(profile: ProfileData, modules: Sequence[str], watch: Sequence[str] = ()) -> dict[str, float]:
+    """`modules` are folded names. One that did not run in this window took no time."""
+    rows = {row.name: row for row in fold(profile.modules)}
+    keys = key_names({*rows, *modules, *(row.name for row in profile.modules)})
+    device = profile.device
+    values = {f"modprof/step/{name}_ms": value for name, value in step_quantities(profile).items()}
+    for name in modules:
+        times = rows[name].times if name in rows else None
+        forward = times.self_forward_ms if times else 0.0
+        backward = times.self_backward_ms + times.self_recompute_ms if times else 0.0
+        values[f"modprof/{device}_ms/{keys[name]}"] = forward + backward
+        values[f"modprof/forward_{device}_ms/{keys[name]}"] = forward
+        values[f"modprof/backward_{device}_ms/{keys[name]}"] = backward
+    for pattern in watch:
+        for row in select(profile.modules, pattern):
+            values[f"modprof/total_{device}_ms/{keys[row.name]}"] = row.times.total_ms
+    if profile.totals.host_syncs is not None:
+        values["modprof/step/host_syncs"] = profile.totals.host_syncs
+    if profile.overhead_ms is not None:
+        values["modprof/overhead_ms"] = profile.overhead_ms
+    return values
+
+
+def key_names(names: Iterable[str]) -> dict[str, str]:
+    """Names that every tracker keeps whole and apart. One that has to change gets a hash of the original."""
+    names = set(names)
+    spellings = Counter((name or _ROOT_KEY).lower() for name in names | {ROOT})  # W&B ignores case
+
+    def key(name: str) -> str:
+        if name == ROOT:
+            return _ROOT_KEY
+        if _PLAIN.fullmatch(name) and len(name) <= _MAX_NAME and spellings[name.lower()] == 1:
+            return name
+        digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+        readable = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-(_MAX_NAME - 9) :].strip(".")
+        return f"{readable}-{digest}"
+
+    return {name: key(name) for name in names}

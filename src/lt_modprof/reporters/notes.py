@@ -1,0 +1,66 @@
+"""The sentences that every report shows about how far its numbers can be trusted."""
+
+from lt_modprof.schema import ProfileData
+
+NO_MODULES = (
+    "This trace has no module ranges. To get modules, record with ModuleProfiler, lt_modprof.profile(), "
+    "or torch.profiler.profile(with_stack=True)."
+)
+COLD = "The run's first step had to be measured, so one-off start-up costs are included."
+
+
+def notes(profile: ProfileData) -> list[str]:
+    found = []
+    if not profile.modules:
+        found.append(NO_MODULES)
+    if profile.run.cold:
+        found.append(COLD)
+    if profile.lacks_optimizer:
+        found.append("The window holds no optimizer step, so that cost is missing.")
+    if profile.run.eager:
+        found.append("Eager: compiled code ran eagerly in this window, so these are not the compiled times.")
+    if profile.ranks:
+        found.append(
+            f"Times are means over {len(profile.ranks)} ranks; operators are rank {profile.run.rank}'s."
+        )
+    if profile.missing_ranks:
+        found.append(f"Missing ranks: {_runs(profile.missing_ranks)}.")
+    return found
+
+
+def heading(profile: ProfileData) -> str:
+    return f"{profile.device.upper()} ms per step ({setting(profile)})"
+
+
+def setting(profile: ProfileData) -> str:
+    run = profile.run
+    facts = [
+        f"mean of {profile.steps} steps" if profile.steps > 1 else "1 step",
+        run.epoch is not None and f"epoch {run.epoch}",
+        run.step is not None and f"from step {run.step}",
+        run.world_size > 1 and not profile.ranks and f"rank {run.rank}",
+        profile.device == "cuda" and run.gpu,
+        run.eager and "eager",
+    ]
+    return ", ".join(fact for fact in facts if fact)
+
+
+def clock_summary(profile: ProfileData) -> str:
+    def step(wall_ms: float, data_wait_ms: float | None) -> str:
+        return f"{wall_ms:,.2f} ms" + ("" if data_wait_ms is None else f" (data wait {data_wait_ms:,.2f})")
+
+    totals, clock = profile.totals, profile.clock
+    text = f"Profiled step: {step(totals.wall_ms, totals.data_wait_ms)}."
+    if clock and clock.wall_ms:
+        text += (
+            f" Median of {clock.steps} unprofiled: {step(clock.wall_ms, clock.data_wait_ms)}."
+            f" Stretch: {totals.wall_ms / clock.wall_ms:.2f}x."
+        )
+    return text
+
+
+def _runs(numbers: tuple[int, ...]) -> str:
+    present = set(numbers)
+    firsts = [number for number in numbers if number - 1 not in present]
+    lasts = [number for number in numbers if number + 1 not in present]
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))

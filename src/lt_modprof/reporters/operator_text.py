@@ -1,0 +1,138 @@
+"""Text views from a module to its operators, and from an operator to its modules."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from lt_modprof.analysis.folding import select
+from lt_modprof.errors import InputError
+from lt_modprof.reporters.glossary import explain
+from lt_modprof.reporters.notes import NO_MODULES, heading, notes
+from lt_modprof.reporters.terminal import count, ms, paragraph, printable, sections, table
+from lt_modprof.schema import OperatorRow, Part, ProfileData, label
+
+_KERNEL_NAME_LENGTH = 100
+
+
+def selected_modules(profile: ProfileData, pattern: str) -> set[str]:
+    """The instances that a name or glob matches, with everything below them."""
+    chosen = {row.name for row in select(profile.modules, pattern)}
+    if not chosen:
+        raise InputError(f"no module matches {pattern!r}. " + ("" if profile.modules else NO_MODULES))
+    names: set[str] = set()
+    for row in profile.modules:
+        if row.name in chosen or row.group in chosen or row.parent in names:
+            names.add(row.name)
+    return names
+
+
+def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
+    names = selected_modules(profile, pattern)
+    operators = [row for row in profile.operators if row.module in names]
+    rows = sorted(select(profile.modules, pattern), key=lambda row: -row.times.total_ms)
+    lines = [
+        [label(r.name), r.type, count(r.calls)]
+        + [ms(t) for t in (r.times.forward_ms, r.times.backward_ms, r.times.recompute_ms, r.times.self_ms)]
+        for r in rows[:top_k]
+    ]
+    headers = ["module, with children", "type", "calls", "forward", "backward", "recompute", "self"]
+    more = f"\n({len(rows) - top_k} more match)" if len(rows) > top_k else ""
+    return sections(
+        f"{printable(heading(profile))}\n{table(headers, lines, text_columns=2)}{more}",
+        operator_table(profile, operators, top_k),
+        _parts_table("kernel", (part for row in operators for part in row.kernels), top_k),
+        "" if profile.device == "cuda" else _parts_table("inner operator", _inner(operators), top_k),
+        "\n".join(map(paragraph, notes(profile))),
+    )
+
+
+def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
+    """Where an operator or kernel runs, also where it is only part of another operator."""
+
+    def is_match(name: str) -> bool:
+        return any(fnmatchcase(each, pattern) for each in (name, name.rpartition("::")[2])) or name == pattern
+
+    groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
+    sums: dict[tuple[str, str, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for row in profile.operators:
+        found = [(part.name, part.calls) for part in (*row.inner, *row.kernels) if is_match(part.name)]
+        for name, calls in [(row.name, row.calls)] if is_match(row.name) else found:
+            place = sums[name, label(groups.get(row.module)), row.phase, _title(row), row.source or ""]
+            place[0] += calls
+            place[1] += row.ms
+    if not sums:
+        raise InputError(f"no operator or kernel matches {pattern!r}")
+    ordered = sorted(sums.items(), key=lambda item: -item[1][1])[:top_k]
+    lines = [[_shorten(key[0]), *key[1:4], count(calls), ms(time), key[4]] for key, (calls, time) in ordered]
+    headers = ["name", "module", "phase", "outermost operator", "calls", "its time", "source"]
+    places = _without_empty_columns(headers, lines, text_columns=4, trailing=1)
+    return sections(
+        f"{printable(heading(profile))}\n{places}",
+        _glossary(key[0] for key, _ in ordered),
+        "\n".join(map(paragraph, notes(profile))),
+    )
+
+
+def operator_table(profile: ProfileData, operators: Sequence[OperatorRow], top_k: int) -> str:
+    groups: dict[str | None, str] = {row.name: label(row.group) for row in profile.modules}
+    alike: dict[tuple[str, ...], list[OperatorRow]] = defaultdict(list)
+    for row in operators:
+        alike[_title(row), groups.get(row.module, ""), row.phase, row.shapes or "", row.source or ""].append(
+            row
+        )
+    ordered = sorted(alike.items(), key=lambda item: -sum(row.ms for row in item[1]))[:top_k]
+    lines = [
+        [
+            *key[:3],
+            count(sum(row.calls for row in rows)),
+            ms(sum(row.ms for row in rows)),
+            _shorten(key[3]),
+            key[4],
+        ]
+        for key, rows in ordered
+    ]
+    headers = ["operator", "module", "phase", "calls", "time", "input shapes", "source"]
+    if not lines:
+        return ""
+    return sections(
+        _without_empty_columns(headers, lines, text_columns=3, trailing=2),
+        _glossary(rows[0].name for _, rows in ordered),
+    )
+
+
+def _inner(operators: Iterable[OperatorRow]) -> Iterable[Part]:
+    return (part for row in operators for part in row.inner)
+
+
+def _title(row: OperatorRow) -> str:
+    return f"{row.name} <- {row.forward_op}" if row.forward_op else row.name
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _KERNEL_NAME_LENGTH else f"{text[: _KERNEL_NAME_LENGTH - 3]}..."
+
+
+def _without_empty_columns(
+    headers: list[str], lines: list[list[str]], text_columns: int, trailing: int
+) -> str:
+    kept = [index for index in range(len(headers)) if any(line[index] for line in lines)]
+    return table(
+        [headers[index] for index in kept],
+        [[line[index] for index in kept] for line in lines],
+        text_columns=sum(index < text_columns for index in kept),
+        notes=sum(index >= len(headers) - trailing for index in kept),
+    )
+
+
+def _parts_table(title: str, parts: Iterable[Part], top_k: int) -> str:
+    sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for part in parts:
+        sums[part.name][0] += part.calls
+        sums[part.name][1] += part.ms
+    ordered = sorted(sums.items(), key=lambda item: -item[1][1])[:top_k]
+    lines = [[_shorten(name), count(calls), ms(time)] for name, (calls, time) in ordered]
+    return table([title, "calls", "time"], lines) if lines else ""
+
+
+def _glossary(names: Iterable[str]) -> str:
+    return "\n".join(paragraph(f"{name}: {text}") for name in dict.fromkeys(names) if (text := explain(name)))

@@ -1,0 +1,1 @@
+"""For TensorBoard: our Modules tab, and the events that the stock profiler tab needs."""

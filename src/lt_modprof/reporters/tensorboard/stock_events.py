@@ -1,0 +1,158 @@
+"""Makes a trace that torch-tb-profiler understands, by splicing events in (docs/formats.md).
+
+That plugin stopped in 2023. It knows launches, data loading and modules only under their old names,
+so each gets a marked copy; the originals stay for other tools, and our reader skips the copies.
+"""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import msgspec
+from msgspec import Raw
+
+from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.reporters.tensorboard.stock_modules import Box, module_boxes
+from lt_modprof.schema import Phase
+from lt_modprof.trace import names
+from lt_modprof.trace.compression import GzipFile
+from lt_modprof.trace.content import Content
+from lt_modprof.trace.document import ADDED_MARK, Document, Event, is_bare_array
+from lt_modprof.trace.names import Kind
+from lt_modprof.trace.reader import Span
+
+_FETCH_NAME = "enumerate(DataLoader)#_DataLoaderIter.__next__"
+_FIRST_ADDED_ID = 1 << 40  # far above any id of torch's, and exact in JavaScript
+_FIRST_WORKER_PID = 1 << 30
+_GZIP_LEVEL = 1
+_Json = dict[str, Any]
+
+
+def write_trace(
+    file: IO[bytes], content: Content, document: Document[Event], attribution: Attribution
+) -> None:
+    if not content.isascii():  # a stray byte in a field we never read would still stop the plugin
+        content = content.decode(errors="replace").encode()
+    header = {"traceEvents": Raw(content)} if is_bare_array(content) else _decode(content, dict[str, Raw])
+    originals = _decode(header.pop("traceEvents"), list[Raw])
+    header.pop("Framework", None)  # with it, the plugin ignores module events
+    events = document.events or []
+    # Additions go first: of two events that cover the same time, the plugin nests the later inside.
+    added = msgspec.json.encode(list(_additions(events, document.base_ns, attribution)))[1:-1]
+    kept = list(_kept(events, originals, attribution))
+    with GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0) as packed:
+        # HolisticTraceAnalysis looks for the rank line by line, with a space after the colon.
+        lines = (
+            msgspec.json.format(msgspec.json.encode({key: value}), indent=0)[1:-1]
+            for key, value in header.items()
+        )
+        packed.write(b"{\n" + b"".join(line + b",\n" for line in lines) + b'"traceEvents": [\n' + added)
+        for first in range(0, len(kept), 10_000):
+            packed.write((b",\n" if first or added else b"") + b",\n".join(kept[first : first + 10_000]))
+        packed.write(b"\n]}\n")
+
+
+def _decode(content: Content | Raw, shape: Any) -> Any:
+    return msgspec.json.decode(content, type=shape)
+
+
+def _kept(events: list[Event], originals: list[Raw], attribution: Attribution) -> Iterator[Any]:
+    trace, steps = attribution.trace, attribution.steps
+    unfinished = {step.position for step in trace.steps if step.start >= steps.bounds[-1][1]}
+    for position, (event, raw) in enumerate(zip(events, originals, strict=True)):
+        if event.args and event.args.added:
+            continue
+        name = event.name or ""
+        changes: _Json = {}
+        if event.name is None or (event.ph == "X" and event.cat is None):
+            changes = {"name": name, "cat": event.cat or ""}
+        elif event.cat == "cpu_op":
+            if name.startswith(names.OUR_PREFIX):  # recorded as operators only because that is cheaper
+                changes = {"cat": "user_annotation"}
+        elif event.cat == "gpu_user_annotation":
+            if name.startswith(names.STEP_PREFIX):  # the plugin would count it as one more step
+                changes = {"name": name.replace(names.STEP_PREFIX, "GPU step ")}
+        elif event.cat == "python_function":
+            if "RecordFunctionFast" in name:  # it straddles our range, which Perfetto would then drop
+                continue
+            if name.startswith(names.TORCH_MODULE_PREFIX):  # ours replace torch's in the Module view
+                changes = {"args": {**_decode(raw, _Json).get("args", {}), "Python module id": None}}
+        elif position in unfinished:
+            continue
+        yield msgspec.json.encode(_decode(raw, _Json) | changes) if changes else raw
+
+
+def _additions(events: list[Event], base_ns: int, attribution: Attribution) -> Iterator[_Json]:
+    def copy(span: Span, category: str, name: str, **args: object) -> _Json:
+        return _event(Box.of(events[span.position]), category, name, args)
+
+    boxes = module_boxes(events, attribution)
+    ids: dict[tuple[str, Phase], int] = {}
+    for box in boxes:
+        ids.setdefault((box.module, box.phase), _FIRST_ADDED_ID + len(ids))
+    infos = attribution.owners.modules
+    for box in boxes:
+        parent = infos[box.module].parent
+        while parent is not None and (parent, box.phase) not in ids:
+            parent = infos[parent].parent
+        # One id for all calls of a module, so that the plugin lists it once.
+        own_id, parent_id = ids[box.module, box.phase], None if parent is None else ids[parent, box.phase]
+        title = (box.module or infos[box.module].type) + ("" if box.phase == "forward" else f" [{box.phase}]")
+        args = {"Python id": own_id, "Python parent id": parent_id, "Python module id": own_id}
+        yield _event(box, "python_function", names.TORCH_MODULE_PREFIX + title, args)
+
+    for span in attribution.of_kind(Kind.FETCH):
+        is_outermost = span.parent is None or span.parent.kind is not Kind.FETCH
+        needs_copy = events[span.position].cat == "user_annotation" or span.name == names.FETCH_RANGE
+        if is_outermost and needs_copy:
+            yield copy(span, "cpu_op", _FETCH_NAME)
+
+    launches = dict.fromkeys(event.parent for event in attribution.launched if event.parent)
+    for launch in launches:
+        if events[launch.position].cat == "Runtime":
+            continue
+        # The plugin joins a launch to its operator by this id, which some traces get wrong.
+        operator = launch.parent
+        while operator is not None and operator.kind is Kind.RUNTIME:
+            operator = operator.parent
+        external_id = operator.args.external_id if operator and _is_listed(events, operator) else None
+        if not external_id:
+            external_id = 2 * _FIRST_ADDED_ID + launch.position
+            yield copy(launch, "cpu_op", launch.name, **{"External id": external_id})
+        yield copy(
+            launch,
+            "Runtime",
+            launch.name,
+            correlation=launch.args.correlation,
+            **{"External id": external_id},
+        )
+
+    yield from _worker_lanes(base_ns, attribution)
+
+
+def _is_listed(events: list[Event], span: Span) -> bool:
+    return events[span.position].cat == "cpu_op" and span.kind >= Kind.NODE
+
+
+def _event(box: Box, category: str, name: str, args: _Json) -> _Json:
+    place = {"pid": box.pid, "tid": box.tid, "ts": box.start, "dur": box.end - box.start}
+    return {"ph": "X", "cat": category, "name": name, **place, "args": {**args, ADDED_MARK: True}}
+
+
+def _worker_lanes(base_ns: int, attribution: Attribution) -> Iterator[_Json]:
+    metadata = attribution.trace.metadata
+    for lane in metadata.workers if metadata else ():
+        pid, tid = _FIRST_WORKER_PID + lane.loader, lane.worker + 1
+        for kind, title in (
+            ("process", f"DataLoader {lane.loader} workers"),
+            ("thread", f"worker {lane.worker}"),
+        ):
+            yield {
+                "ph": "M",
+                "name": f"{kind}_name",
+                "pid": pid,
+                "tid": tid,
+                "args": {"name": title, ADDED_MARK: True},
+            }
+        for name, start, end in lane.spans:
+            box = Box(pid, tid, (start - base_ns) / 1000, (end - base_ns) / 1000)
+            yield _event(box, "dataloader_worker", name, {})

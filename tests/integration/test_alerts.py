@@ -1,0 +1,215 @@
+"""Alerts, through a real Trainer that is fed built traces."""
+
+import itertools
+
+import lightning
+import pytest
+from built_windows import window
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.loggers import TensorBoardLogger
+from recorded import recorded_profile
+from torch import nn
+from training import WIDTH, Model, export_instead, fit, loader, new_trainer, our_warnings, scalars
+
+from lt_modprof import Alert, ModuleProfiler
+from lt_modprof.recording import clock
+from lt_modprof.regression.slowdown import Aftermath, SlowdownWatch
+
+GOOD, SLOW = window(), window(backward={"attn": 1.5})
+MESSAGE = "layers.N.attn backward is up 50% (12 to 18 ms)."
+
+
+def model():
+    """With the module names of the built traces."""
+    built = Model()
+    built.layers = nn.ModuleList(
+        nn.ModuleDict({"attn": nn.Identity(), "mlp": nn.Identity()}) for _ in range(4)
+    )
+    built.head = nn.Identity()
+    return built
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    numbers = itertools.count()
+
+    def run(windows, ckpt_path=None, epochs=None, logger=False, **options):
+        export_instead(monkeypatch, *(each.save(tmp_path / f"{next(numbers)}.json") for each in windows))
+        trainer = new_trainer(
+            tmp_path, ModuleProfiler(**options), max_epochs=epochs or len(windows), logger=logger
+        )
+        with our_warnings() as warned:
+            trainer.fit(model(), loader(8), ckpt_path=ckpt_path)
+        return trainer, warned
+
+    return run
+
+
+def test_max_regression_needs_no_configuration(train, tmp_path):
+    logger = TensorBoardLogger(tmp_path)
+    train([GOOD, GOOD, SLOW, SLOW, GOOD], logger=logger)
+    assert [value for _, value in scalars(logger.log_dir)["modprof/max_regression_pct"]] == [0, 0, 50, 50, 0]
+
+
+def test_once_per_episode_and_beyond_the_top_k(train):
+    _, warned = train([GOOD, SLOW, SLOW, GOOD, SLOW], top_k=1, alerts=[Alert("*", increase_pct=20)])
+    assert warned == [f"lt_modprof: alert at step {step}: {MESSAGE}" for step in (13, 37)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "fired"),
+    [
+        ({"module": "*.attn", "increase_pct": 60}, []),
+        ({"module": "*.attn", "increase_pct": 20, "phase": "forward"}, []),
+        ({"module": "head", "increase_pct": 1}, []),
+        ({"module": "layers", "increase_pct": 10}, [("layers", "backward", 42)]),
+        ({"step": "backward", "increase_pct": 10}, [(None, "backward", pytest.approx(51.05))]),
+        ({"step": "forward", "increase_pct": 1}, []),
+        ({"module": "head", "above_ms": 11.9}, [("head", "all", 12)]),
+        ({"module": "head", "above_ms": 5, "phase": "forward"}, []),
+        ({"module": "layers.N.attn", "above_ms": 21}, [("layers.N.attn", "all", 26)]),
+        ({"module": "*", "above_ms": 60}, [("", "all", pytest.approx(70.1)), ("layers", "all", 62)]),
+        ({"step": "cuda", "above_ms": 75}, [(None, "cuda", pytest.approx(76.1))]),
+    ],
+    ids=str,
+)
+def test_rules(train, rule, fired):
+    events = []
+    _, warned = train([GOOD, SLOW], alerts=[Alert(**rule, action=events.append)])
+    assert [(event.module, event.quantity, event.value_ms) for event in events] == fired
+    assert not warned
+
+
+def test_stop(train):
+    trainer, warned = train([GOOD, SLOW], epochs=9, alerts=[Alert("*", increase_pct=20, action="stop")])
+    assert trainer.current_epoch == 2
+    assert warned == [f"lt_modprof: alert at step 13: {MESSAGE} Stopping training."]
+
+
+def test_a_failing_action_and_a_rule_that_matches_nothing(train):
+    rules = [Alert("head", above_ms=1, action=lambda event: 1 / 0), Alert("decoder.*", above_ms=1)]
+    trainer, warned = train([GOOD, GOOD], alerts=rules)
+    assert trainer.current_epoch == 2
+    assert len(warned) == 2
+    assert "'decoder.*' matches no module" in warned[0]
+    assert "head takes 12 ms" in warned[1] and "ZeroDivisionError" in warned[1]
+
+
+def test_a_given_baseline(train, tmp_path):
+    baseline = window(batch_shape="[1]").save(tmp_path / "baseline.json")
+    _, warned = train([SLOW], baseline=baseline, alerts=[Alert("*", increase_pct=20)])
+    assert warned == [
+        f"lt_modprof: alert at step 5: {MESSAGE} The batch shape differs: [1] before, [2,{WIDTH}] after."
+    ]
+
+
+def test_a_baseline_from_another_device(train, tmp_path):
+    trainer, warned = train([SLOW], baseline=window(gpu=False).load(tmp_path))
+    assert "cannot be compared" in warned[0]
+    assert trainer.callback_metrics["modprof/max_regression_pct"] == 0
+
+
+def test_a_slow_creep_is_caught(train):
+    creep = [window(backward={"head": 1.04**epoch}) for epoch in range(8)]
+    assert train(creep)[0].callback_metrics["modprof/max_regression_pct"] > 25
+
+
+def test_the_baseline_and_episodes_survive_a_resume(train, tmp_path):
+    rules = [Alert("*", increase_pct=20)]
+    train([GOOD], alerts=rules)[0].save_checkpoint(tmp_path / "good.ckpt")
+    trainer, warned = train([SLOW], tmp_path / "good.ckpt", epochs=2, alerts=rules)
+    assert [MESSAGE in text for text in warned] == [True]
+    trainer.save_checkpoint(tmp_path / "slow.ckpt")
+    trainer, warned = train([SLOW], tmp_path / "slow.ckpt", epochs=3, alerts=rules)
+    assert (warned, trainer.callback_metrics["modprof/max_regression_pct"]) == ([], 50)
+
+
+def test_state_from_a_newer_release_costs_a_warning():
+    with pytest.warns(UserWarning, match="version 99 is newer"):
+        ModuleProfiler().load_state_dict({"version": 99})
+
+
+class FakeTime(lightning.Callback):
+    """Drives the step clock: 100 ms a step, and 150 in the slow ones."""
+
+    def __init__(self, monkeypatch, slow):
+        self.now, self.slow = 0.0, slow
+        monkeypatch.setattr(clock, "perf_counter", lambda: self.now)
+
+    def on_train_batch_start(self, trainer, model, batch, batch_idx):
+        self.now += 0.15 if batch_idx in self.slow else 0.1
+        if delivery := trainer.callbacks[0]._fit.recorder._result:
+            delivery._answered.wait(120)  # so that the helper's speed plays no part
+
+
+@pytest.mark.parametrize(
+    ("second", "slow", "message"),
+    [
+        (SLOW, range(60, 400), f"steps slowed from 100 to 150 ms before step 110: {MESSAGE}"),
+        (window(data_wait=30), range(60, 400), "step data wait time is up"),
+        (window(data_wait=1, communication=30), range(60, 400), "step communication time is up"),
+        (SLOW, range(60, 85), None),
+    ],
+    ids=["module", "data", "communication", "passing"],
+)
+def test_a_lasting_slowdown_opens_one_extra_window(tmp_path, monkeypatch, second, slow, message):
+    first = window(data_wait=1, communication=1)
+    export_instead(monkeypatch, first.save(tmp_path / "1.json"), second.save(tmp_path / "2.json"))
+    with our_warnings() as warned:
+        fit(tmp_path, data=loader(300), callbacks=[FakeTime(monkeypatch, slow)], profile_slowdowns=True)
+    assert [message in text for text in warned] == ([True] if message else []), warned
+    assert len(list(tmp_path.glob("modprof/*"))) == (2 if message else 1)
+
+
+def test_catches_become_rarer():
+    watch, caught = SlowdownWatch(), []
+    for step in range(0, 2000, 20):
+        if watch.is_slow([1.5 ** (step / 20)] * 20) and watch.may_catch(step):
+            watch.caught(step)
+            caught.append(step)
+    assert caught == [40, 140, 340, 740, 1540]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "told"),
+    [([350, 352], 410, True), ([350, 352], 360, False), ([60, 60], 350, False), ([350], 410, False)],
+)
+def test_a_lasting_cost_of_profiling(before, after, told):
+    # The GPU is busy for 346 ms a step, so steps of 60 ms were only the host running ahead.
+    advice = Aftermath(before, [after] * 20).judge([after] * 20, recorded_profile("h100_vgg13"))
+    assert ("TEARDOWN_CUPTI" in (advice or "")) == told
+
+
+def test_the_callback_tells_of_that_cost(tmp_path, monkeypatch):
+    export_instead(monkeypatch, GOOD.save(tmp_path / "good.json"))
+    with our_warnings() as warned:
+        fit(
+            tmp_path,
+            data=loader(40),
+            callbacks=[FakeTime(monkeypatch, range(8, 40))],
+            trainer={"max_epochs": 2},
+        )
+    assert ["100 ms before the first window and 150 ms since" in text for text in warned] == [True]
+
+
+def test_watching_for_slowdowns_does_not_delay_the_clock(tmp_path, monkeypatch):
+    class SlowFirstEpoch(FakeTime):
+        def on_train_epoch_start(self, trainer, model):
+            self.slow = range(20 if trainer.current_epoch == 0 else 0)
+
+    logger, time = TensorBoardLogger(tmp_path), SlowFirstEpoch(monkeypatch, ())
+    fit(
+        tmp_path,
+        data=loader(20),
+        callbacks=[time],
+        trainer={"max_epochs": 2, "logger": logger},
+        profile_slowdowns=True,
+    )
+    assert scalars(logger.log_dir)["modprof/step/wall_ms"] == [(19, 150), (39, 100)]
+
+
+def test_a_window_collected_early_is_there_for_a_monitor_at_validation(tmp_path, monkeypatch):
+    stopper = EarlyStopping("modprof/step/wall_ms", patience=99)
+    callbacks, options = [FakeTime(monkeypatch, ()), stopper], {"val_check_interval": 15}
+    fit(tmp_path, None, loader(30), loader(1), callbacks, options, profile_slowdowns=True)
+    assert stopper.best_score == pytest.approx(100)

@@ -1,0 +1,257 @@
+"""A failure of ours costs a warning, never the run."""
+
+import errno
+import gc
+import os
+import re
+import resource
+import sys
+import warnings
+
+import fsspec
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from training import At, Model, export_instead, fit, loader, new_trainer, our_warnings
+
+from lt_modprof import ModuleProfiler, load
+from lt_modprof.recording import delivery, helper
+from lt_modprof.recording.fit import Fit
+from lt_modprof.trace import storage
+
+
+def files(folder):
+    return sorted(path.name.split(".", 2)[-1] for path in folder.rglob("*") if path.is_file())
+
+
+def survives(folder, warning, **options):
+    with our_warnings() as warned:
+        profiler, trainer = fit(folder, **options)
+    assert trainer.global_step == 10 * trainer.max_epochs
+    assert [text for text in warned if re.search(warning, text)], warned
+    return profiler.last_profile
+
+
+def test_a_disk_that_fills_in_mid_file(tmp_path, monkeypatch):
+    def write_half(source, target, size):
+        target.write(source.read(100))
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(storage.shutil, "copyfileobj", write_half)
+    assert survives(tmp_path, "No space left on device").steps == 3
+    assert files(tmp_path) == ["modprof.json.gz"]
+
+
+def test_a_full_temporary_disk(tmp_path, monkeypatch):
+    export = torch.profiler.profile.export_chrome_trace
+
+    def with_room_for_1000_bytes(self, path):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        try:
+            export(self, path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", with_room_for_1000_bytes)
+    # Some releases of torch leave half a file, and others none.
+    assert survives(tmp_path, "cut off|is that disk full") is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a folder that even root cannot write to")
+def test_a_read_only_folder_still_gives_metrics(tmp_path):
+    assert (
+        survives(tmp_path, "could not write to /proc/self/modprof", dirpath="/proc/self/modprof").steps == 3
+    )
+
+
+def test_a_killed_helper_leaves_the_raw_trace(tmp_path):
+    kill = At(lambda trainer, _: trainer.callbacks[0]._fit.recorder._filling.process.kill())
+    assert survives(tmp_path, "ended with status -9", callbacks=[kill]) is None
+    assert files(tmp_path) == ["pt.trace.json"]
+    assert load(tmp_path).steps == 3
+
+
+def test_a_stuck_helper_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(delivery, "_HELPER_PROGRAM", "import time; time.sleep(3600)")
+    monkeypatch.setenv("LT_MODPROF_TIMEOUT_S", "1")
+    assert survives(tmp_path, "took over 1 s") is None
+    assert load(tmp_path).steps == 3
+
+
+def test_a_helper_that_dies_after_answering(tmp_path, monkeypatch):
+    sabotage = "import lt_modprof.reporters.tensorboard.open_trace as l; l.write_trace = None; from lt_"
+    monkeypatch.setattr(
+        delivery,
+        "_HELPER_PROGRAM",
+        delivery._HELPER_PROGRAM.replace("from lt_", sabotage),
+    )
+    assert survives(tmp_path, "raw trace is kept").steps == 3
+    assert files(tmp_path) == ["modprof.json.gz", "pt.trace.json"]
+
+
+def test_a_helper_that_cannot_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "no-python"))
+    assert survives(tmp_path, "did not start") is None
+    assert load(tmp_path).steps == 3
+
+
+def test_a_helper_whose_trainer_was_killed_cleans_up(tmp_path):
+    orphan = delivery.Delivery(str(tmp_path), delivery.KeptTraces(None))
+    orphan.process.stdin.close()
+    assert orphan.process.wait(120) == 0
+    assert not os.path.exists(orphan.raw_trace.removesuffix(helper.RAW_TRACE))
+    orphan.close()
+
+
+def test_corrupt_traces_are_kept_and_profiling_gives_up_after_three(tmp_path, monkeypatch):
+    (tmp_path / "corrupt").write_text('{"traceEvents": [{"ph":')
+    export_instead(monkeypatch, tmp_path / "corrupt")
+    with our_warnings() as warned:
+        fit(tmp_path / "run", trainer={"max_epochs": 5})
+    assert [("cut off" in text, "records no more" in text) for text in warned] == [(True, False)] * 3 + [
+        (False, True)
+    ]
+    assert [path.read_text() for path in tmp_path.glob("run/modprof/*/*")] == ['{"traceEvents": [{"ph":'] * 3
+
+
+@pytest.mark.parametrize("method", ["prepare_trace", "add_metadata_json", "export_chrome_trace"])
+def test_a_profiler_that_raises(tmp_path, monkeypatch, method):
+    monkeypatch.setattr(torch.profiler.profile, method, lambda *_: 1 / 0)
+    assert survives(tmp_path, "ZeroDivisionError") is None
+
+
+@pytest.mark.parametrize("method", ["_outlook", "batch_ended", "_publish"])
+def test_a_bug_of_ours(tmp_path, monkeypatch, method):
+    monkeypatch.setattr(Fit, method, lambda *_: 1 / 0)
+    assert survives(tmp_path, "ZeroDivisionError") is None
+
+
+def test_warnings_as_errors_do_not_end_the_run(tmp_path, caplog):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "lt_modprof")
+        _, trainer = fit(tmp_path, watch=["nothing"])
+    assert trainer.global_step == 10
+    assert "matches no module" in caplog.text
+
+
+def test_other_profilers_are_refused_at_setup(tmp_path):
+    with pytest.raises(ValueError, match="profiler='pytorch'"):
+        fit(tmp_path, trainer={"profiler": "pytorch"})
+    with pytest.raises((ValueError, RuntimeError), match="ModuleProfiler"):
+        fit(tmp_path, callbacks=[ModuleProfiler()])
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [(0, 0, 9), (0, 8, 1), (4, 1, 4), (6, 1, 2), (6, 0, 2)],
+    ids=["recording", "warming up", "opens in our warmup", "opens in our recording", "starts at once"],
+)
+def test_the_users_own_profiler_wins(tmp_path, schedule):
+    class Stepping(Model):
+        def on_train_batch_end(self, *_):
+            theirs.step()
+
+    wait, warmup, active = schedule
+    counts = []
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=wait, warmup=warmup, active=active, repeat=1),
+        on_trace_ready=lambda done: counts.append(sum(event.name == "aten::tanh" for event in done.events())),
+    ) as theirs:
+        result = survives(tmp_path, "another torch profiler", model=Stepping(), trainer={"max_epochs": 2})
+    assert counts == [2 * active]
+    assert result.run.epoch == 1
+
+
+def test_a_profiler_opened_inside_forward(tmp_path):
+    class Curious(Model):
+        def training_step(self, batch):
+            if self.global_step != 6:
+                return super().training_step(batch)
+            with torch.profiler.profile():
+                return super().training_step(batch)
+
+    assert survives(tmp_path, "another torch profiler", model=Curious()) is None
+
+
+def test_keep_last_removes_only_our_old_traces(tmp_path):
+    others = [
+        "mine.1.pt.trace.json.gz",
+        "saved/host_1.1.pt.trace.json.gz",
+        "step000001-rank1/host_1.1.pt.trace.json.gz",
+        "step000001-rank0/notes.pt.trace.json.gz",
+        "step000002-rank0/another-run_1.1.pt.trace.json.gz",
+    ]
+    for name in others:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    fit(tmp_path, trainer={"max_epochs": 4}, dirpath=tmp_path, keep_last=2)
+    assert sorted(path.parent.name[:9] for path in tmp_path.glob("epoch*/*.pt.trace.json.gz")) == [
+        "epoch0002",
+        "epoch0003",
+    ]
+    assert len(list(tmp_path.glob("epoch*/*.modprof.json.gz"))) == 4
+    assert all((tmp_path / name).exists() for name in others)
+
+
+def test_keep_last_zero_keeps_profiles_only(tmp_path):
+    fit(tmp_path, keep_last=0)
+    assert files(tmp_path) == ["modprof.json.gz"]
+
+
+def test_a_remote_folder(tmp_path):
+    url = f"memory://{tmp_path.name}/modprof"
+    profiler, _ = fit(tmp_path, trainer={"max_epochs": 3}, dirpath=url, keep_last=1)
+    stored = fsspec.filesystem("memory").find(url)
+    assert sorted(path.split(".", 2)[-1] for path in stored) == ["modprof.json.gz"] * 3 + ["pt.trace.json.gz"]
+    assert load(url) == profiler.last_profile
+    assert files(tmp_path) == []
+
+
+def test_200_epochs_stay_flat(tmp_path):
+    def resident():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    readings = {}
+
+    def measure(trainer, model):
+        if trainer.current_epoch in (40, 199):
+            gc.collect()
+            traces = len(list(tmp_path.glob("modprof/*/*.pt.trace.json.gz")))
+            readings[trainer.current_epoch] = (
+                len(gc.get_objects()),
+                resident(),
+                len(os.listdir("/proc/self/fd")),
+                traces,
+            )
+
+    new_trainer(tmp_path, ModuleProfiler(wait=1, warmup=0), At(measure, 0), max_epochs=200).fit(
+        Model(), loader(4)
+    )
+    objects, memory, descriptors, _ = (
+        late - early for early, late in zip(readings[40], readings[199], strict=True)
+    )
+    assert objects < 159 * 3  # one profile alone is hundreds
+    assert memory < 159 * 100_000  # one window's events are ten times that
+    assert descriptors <= 4
+    assert readings[199][-1] <= 6
+    assert len(list(tmp_path.glob("modprof/*/*.modprof.json.gz"))) == 200
+
+
+def test_emit_itt_entered_in_mid_window(tmp_path):
+    def annotate(*_):
+        with torch.autograd.profiler.emit_itt():
+            pass
+
+    assert survives(tmp_path, "another torch profiler", callbacks=[At(annotate)]) is None
+
+
+def test_monitors_survive_a_failed_first_window(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", lambda *_: 1 / 0)
+    monitors = [kind(monitor="modprof/step/wall_ms") for kind in (EarlyStopping, ModelCheckpoint)]
+    options = {"max_epochs": 2, "enable_checkpointing": True}
+    assert (
+        survives(tmp_path, "ZeroDivisionError", validation=loader(1), callbacks=monitors, trainer=options)
+        is None
+    )
