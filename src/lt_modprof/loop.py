@@ -13,7 +13,7 @@ from lt_modprof.capture.window import Subject
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.options import Ranks, RecordingOptions
 from lt_modprof.recording.recorder import PATIENCE_AFTER_EXCEPTION_S, Recorder
-from lt_modprof.recording.schedule import Outlook
+from lt_modprof.recording.schedule import UpcomingBatches
 from lt_modprof.results import Profile, as_profile
 from lt_modprof.trace import storage
 
@@ -88,7 +88,7 @@ class profile:
         workers = WorkerTap(self._patches, lambda: True) if self._options.dataloader_workers else None
         recorder = self._recorder = Recorder(self._subject, group, self._options, self._dirpath, workers)
         time_fetches(self._patches, recorder.begin_fetch, recorder.end_fetch)
-        recorder.schedule(Outlook(left=self._options.every_n_train_steps))
+        recorder.schedule(UpcomingBatches(left=self._options.every_n_train_steps))
         recorder.resume()
         return self
 
@@ -101,7 +101,7 @@ class profile:
             self._complete(recorder)
             recorder.clock.reset()
             recorder.clock.begin()
-            recorder.schedule(Outlook(left=period))
+            recorder.schedule(UpcomingBatches(left=period))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         recorder = self._recorder

@@ -15,7 +15,7 @@ from training import WIDTH, At, Model, Planted, export_instead, fit, loader, our
 
 from lt_modprof import Alert, ModuleProfiler, load, profile
 from lt_modprof.capture import module_tree
-from lt_modprof.recording.schedule import Outlook, Plan, plan_window
+from lt_modprof.recording.schedule import UpcomingBatches, Plan, plan_window
 
 STEP_KEYS = ["wall", "forward", "backward", "optimizer", "communication", "data_wait", "other"]
 
@@ -98,7 +98,7 @@ def test_a_gpu_without_kernels_gives_a_warning_and_no_cuda_metric(tmp_path, monk
     ("batches", "plan"), [(100, (3, 2, 3)), (8, (3, 2, 3)), (6, (1, 2, 3)), (4, (0, 1, 3)), (2, (0, 0, 2))]
 )
 def test_a_short_epoch_shrinks_wait_then_warmup_then_active(batches, plan):
-    assert plan_window(Plan(3, 2, 3), Outlook(left=batches, epoch_length=batches)) == Plan(*plan)
+    assert plan_window(Plan(3, 2, 3), UpcomingBatches(left=batches, epoch_length=batches)) == Plan(*plan)
 
 
 @pytest.mark.parametrize(("batches", "steps", "cold"), [(1, 1, True), (3, 3, True), (4, 3, False)])

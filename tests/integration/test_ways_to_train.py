@@ -34,7 +34,7 @@ from training import (
 )
 
 from lt_modprof import ModuleProfiler, load, profile
-from lt_modprof.recording.schedule import Outlook, Plan, plan_window, step_weights
+from lt_modprof.recording.schedule import UpcomingBatches, Plan, plan_window, step_weights
 
 LINEARS = {"net.0.fc", "net.1.fc"}
 
@@ -72,7 +72,9 @@ def test_gradient_accumulation_spreads_the_optimizer(tmp_path, accumulate, steps
 def test_every_plan_fits_and_holds_an_optimizer_step_and_no_validation(
     wait, warmup, active, length, validate, accumulate
 ):
-    outlook = Outlook(left=length, epoch_length=length, validate_every=validate, accumulate=accumulate)
+    outlook = UpcomingBatches(
+        left=length, epoch_length=length, validate_every=validate, accumulate=accumulate
+    )
     plan = plan_window(Plan(wait, warmup, active), outlook)
     recorded = range(plan.first_active + 1, plan.length + 1)  # counted from 1
     assert plan.active >= 1

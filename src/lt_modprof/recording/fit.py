@@ -15,7 +15,7 @@ from lt_modprof.recording.monitor import Monitor
 from lt_modprof.recording.outlook import ManualSteps, epoch_length, look_ahead
 from lt_modprof.recording.publisher import Publisher
 from lt_modprof.recording.recorder import Recorder
-from lt_modprof.recording.schedule import Outlook, Plan
+from lt_modprof.recording.schedule import UpcomingBatches, Plan
 from lt_modprof.regression import slowdown
 from lt_modprof.regression.slowdown import Aftermath, SlowdownWatch
 from lt_modprof.schema import Clock, ProfileData
@@ -176,7 +176,7 @@ class Fit:
     def _epoch_length(self) -> int | None:
         return epoch_length(self._trainer) or self._last_epoch_length
 
-    def _outlook(self) -> Outlook:
+    def _outlook(self) -> UpcomingBatches:
         return look_ahead(
             self._trainer,
             index=self._index,

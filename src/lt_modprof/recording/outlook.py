@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from lt_modprof.recording.schedule import Outlook
+from lt_modprof.recording.schedule import UpcomingBatches
 
 
 def epoch_length(trainer: Any) -> int | None:
@@ -19,7 +19,7 @@ def look_ahead(
     period: int | None,
     accumulate: int,
     before_validation: bool,
-) -> Outlook:
+) -> UpcomingBatches:
     """`index` and `step` count the finished batches of the epoch and of the run."""
     limits = [period] if period else []
     if length and not period:
@@ -34,7 +34,7 @@ def look_ahead(
     across_epochs = trainer.check_val_every_n_epoch is None
     if before_validation and validate_every:
         limits.append(validate_every - (step if across_epochs else index) % validate_every)
-    return Outlook(
+    return UpcomingBatches(
         left=min(limits, default=None),
         index=index,
         epoch_length=length,

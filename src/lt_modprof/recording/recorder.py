@@ -21,7 +21,7 @@ from lt_modprof.errors import describe, warn, warn_on_failure
 from lt_modprof.options import RecordingOptions
 from lt_modprof.recording.clock import StepClock
 from lt_modprof.recording.delivery import Delivery, KeptTraces
-from lt_modprof.recording.schedule import Outlook, Plan, plan_window, step_weights
+from lt_modprof.recording.schedule import UpcomingBatches, Plan, plan_window, step_weights
 from lt_modprof.reporters.notes import COLD
 from lt_modprof.schema import Clock, ProfileData, Run
 from lt_modprof.trace.names import FETCH_RANGE
@@ -35,7 +35,7 @@ PATIENCE_AFTER_EXCEPTION_S = 5.0
 class _Progress:
     """How far a plan has come."""
 
-    outlook: Outlook
+    outlook: UpcomingBatches
     skipping: bool = False  # this process records nothing of it
     position: int = 0  # batches since it was made
     stepped: list[bool] = field(default_factory=list)  # for each recorded batch, whether it ran the optimizer
@@ -77,15 +77,15 @@ class Recorder:
         self._fetch_range: object = None
         self._fetch_depth = 0
         self._kept_traces = KeptTraces(options.keep_last)
-        self._now = _Progress(Outlook())
-        self._ended = _Progress(Outlook())  # of the window that ended last
+        self._now = _Progress(UpcomingBatches())
+        self._ended = _Progress(UpcomingBatches())  # of the window that ended last
 
-    def schedule(self, outlook: Outlook, wait: int | None = None) -> None:
+    def schedule(self, outlook: UpcomingBatches, wait: int | None = None) -> None:
         options = self._options
         wanted = Plan(options.wait if wait is None else wait, options.warmup, options.active)
         self.follow(plan_window(wanted, outlook), outlook)
 
-    def follow(self, plan: Plan, outlook: Outlook) -> None:
+    def follow(self, plan: Plan, outlook: UpcomingBatches) -> None:
         self._discard_window()
         self.plan, self.cycle = plan, outlook.cycle
         self._now = _Progress(outlook, skipping=not self._records_here)

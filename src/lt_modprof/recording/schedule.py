@@ -24,7 +24,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class UpcomingBatches:
     """What is known of the coming batches. Offsets count from the next one."""
 
     left: int | None = None  # how many the window may use
@@ -53,20 +53,20 @@ class Outlook:
         return done == self.epoch_length or bool(self.validate_every and counted % self.validate_every == 0)
 
 
-def plan_window(wanted: Plan, outlook: Outlook) -> Plan:
+def plan_window(wanted: Plan, upcoming: UpcomingBatches) -> Plan:
     """The recorded batches hold no validation and end with an optimizer step.
 
     Where there are too few batches, wait shrinks first, then warmup, then active.
     """
-    cycle = outlook.cycle
+    cycle = upcoming.cycle
     # Whole cycles if they are short. A long one would make a huge trace, and weights stand in for it.
     active = cycle * ceil(wanted.active / cycle) if cycle <= 2 * wanted.active else max(wanted.active, 2)
-    left = wanted.first_active + active + cycle + _SEARCH if outlook.left is None else max(outlook.left, 1)
+    left = wanted.first_active + active + cycle + _SEARCH if upcoming.left is None else max(upcoming.left, 1)
     active = min(active, left)
 
     def fits(start: int, count: int) -> bool:
         last = start + count - 1
-        return outlook.steps_optimizer(last) and not any(map(outlook.pauses_after, range(start, last)))
+        return upcoming.steps_optimizer(last) and not any(map(upcoming.pauses_after, range(start, last)))
 
     for count in range(active, 0, -1):
         latest = min(left - count, wanted.first_active + cycle + _SEARCH)
