@@ -47,7 +47,8 @@ class ModuleRow(Struct, frozen=True, kw_only=True):
     instances: int = 1  # above 1 in folded rows only
     parameters: int | None = None
     compiled: bool = False
-    # Self time in each step, on the profile's device. Recompute counts as backward.
+    # Self time in each step, on the profile's device. Recompute counts as backward, and time that was
+    # spent queueing for a core (`StepRow.queued`) is left out.
     forward_by_step_ms: tuple[float, ...] = ()
     backward_by_step_ms: tuple[float, ...] = ()
     kernels: float | None = None
@@ -141,6 +142,23 @@ class Totals(Struct, frozen=True, kw_only=True):
     gpu_idle: Breakdown | None = None  # by what the host was doing meanwhile
 
 
+class BatchSize(Struct, frozen=True):
+    """Summed over the tensors of a batch. A module's time tends to follow one of these."""
+
+    samples: float  # the first tensor's first dimension
+    elements: float
+    pairs: float  # of elements within one sample, as attention forms them
+
+
+class HostLoad(Struct, frozen=True, kw_only=True):
+    """What the machine did to a step that ran on the CPU."""
+
+    cpu_ms: float  # the training thread's CPU time
+    queued_ms: float | None = None  # it was ready to run, and waited for a core
+    others_queued_ms: float | None = None  # likewise the process's other threads, if torch uses several
+    probe_ms: float  # the time of a fixed computation, before and after the step
+
+
 class StepRow(Struct, frozen=True, kw_only=True):
     """One recorded step. The phases are on the profile's device."""
 
@@ -148,6 +166,24 @@ class StepRow(Struct, frozen=True, kw_only=True):
     data_wait_ms: float | None
     weight: float  # its share in every mean; unequal under gradient accumulation
     phases: Breakdown
+    batch: BatchSize | None = None
+    host: HostLoad | None = None
+    queued: Breakdown | None = None  # the part of `host.queued_ms` that could be placed in the step
+
+
+class Repeat(Struct, frozen=True, kw_only=True):
+    """Extra work that comes at regular intervals, such as a generator's update in every fifth batch."""
+
+    period: int
+    steps: tuple[int, ...]  # those that have it, as remainders of the step's number over the run
+    extra_ms: float  # in each of them
+
+    @property
+    def share(self) -> float:
+        return len(self.steps) / self.period
+
+    def comes_in(self, step: int) -> bool:
+        return step % self.period in self.steps
 
 
 class Clock(Struct, frozen=True, kw_only=True):
@@ -159,6 +195,12 @@ class Clock(Struct, frozen=True, kw_only=True):
     # The distance between the first and third quartiles.
     wall_spread_ms: float = 0.0
     data_wait_spread_ms: float = 0.0
+    # The means of the blocks of steps that the medians are taken over.
+    wall_by_block_ms: tuple[float, ...] = ()
+    data_wait_by_block_ms: tuple[float, ...] = ()
+    batch_elements: float | None = None  # the mean
+    repeat: Repeat | None = None
+    typical_step: int | None = None  # where a window would have been most like the whole
 
 
 class Sync(Struct, frozen=True, kw_only=True):
@@ -238,6 +280,7 @@ class Run(Struct, frozen=True, kw_only=True):
     gpu_in_use: bool = False
     cold: bool = False  # the run's very first step was measured
     eager: bool = False  # compiled code was made to run eagerly
+    repeat: Repeat | None = None  # what the window was placed and weighted to cover
 
 
 class ProfileData(Struct, frozen=True, kw_only=True):

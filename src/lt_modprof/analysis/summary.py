@@ -17,6 +17,7 @@ from lt_modprof.analysis.modules import module_rows
 from lt_modprof.analysis.operators import OperatorTable
 from lt_modprof.analysis.owners import Owner
 from lt_modprof.analysis.stacks import Stacks
+from lt_modprof.analysis.step_facts import with_step_facts
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.analysis.waits import find_start_ups, find_syncs
 from lt_modprof.schema import Breakdown, ProfileData, StepRow, Totals
@@ -92,7 +93,8 @@ def summarise(attribution: Attribution) -> ProfileData:
         )
 
     run = attribution.trace.run
-    return with_findings(
+    profile = with_step_facts(
+        attribution,
         ProfileData(
             device="cuda" if on_gpu else "cpu",
             steps=len(steps),
@@ -112,8 +114,9 @@ def summarise(attribution: Attribution) -> ProfileData:
             memory_peak=memory_peak,
             operators=operators.rows(),
             stacks=stacks.tree(),
-        )
+        ),
     )
+    return with_findings(profile)
 
 
 def _charge_owners(attribution: Attribution) -> None:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from lt_modprof.errors import InputError
-from lt_modprof.schema import Run
+from lt_modprof.schema import BatchSize, HostLoad, Run
 from lt_modprof.trace.names import escape
 
 KEY = "modprof"
@@ -23,6 +23,16 @@ class ModuleInfo(Struct, frozen=True, array_like=True):
     compiled: bool = False
 
 
+class StepFacts(Struct, frozen=True, omit_defaults=True):
+    """What was measured beside the profiler in one step."""
+
+    batch: BatchSize | None = None
+    host: HostLoad | None = None
+    # Stretches in which the training thread queued for a core: start and end in ns since the Unix epoch,
+    # and for how many of these ns.
+    queued: tuple[tuple[int, int, int], ...] = ()
+
+
 class WorkerLane(Struct, frozen=True):
     loader: int
     worker: int
@@ -33,6 +43,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     version: int = VERSION
     run: Run = Run()
     step_weights: tuple[float, ...]  # one for each step that ran to its end
+    step_facts: tuple[StepFacts, ...] = ()
     modules: tuple[ModuleInfo, ...] = ()  # parents before children
     workers: tuple[WorkerLane, ...] = ()
 

@@ -1,0 +1,78 @@
+"""Adds what was measured beside the profiler: each step's batch size, and its waits for a core."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.analysis.intervals import innermost
+from lt_modprof.analysis.steps import to_ms
+from lt_modprof.schema import Breakdown, ModuleRow, ProfileData
+from lt_modprof.trace.metadata import StepFacts
+
+_PHASES = ("forward", "backward", "optimizer", "communication", "data", "other")
+_Waits = Counter[tuple[str | None, str]]  # ns, by module and phase
+
+
+def with_step_facts(attribution: Attribution, profile: ProfileData) -> ProfileData:
+    metadata = attribution.trace.metadata
+    facts = metadata.step_facts[: profile.steps] if metadata else ()
+    if len(facts) < profile.steps:
+        return profile
+    rows = [
+        replace(row, batch=each.batch, host=each.host)
+        for row, each in zip(profile.step_rows, facts, strict=True)
+    ]
+    if profile.device != "cpu" or not any(each.queued for each in facts):
+        return replace(profile, step_rows=tuple(rows))
+    waits = list(_waits_by_step(facts, attribution))
+    return replace(
+        profile,
+        step_rows=tuple(replace(row, queued=_by_phase(each)) for row, each in zip(rows, waits, strict=True)),
+        modules=tuple(_without_waits(row, waits) for row in profile.modules),
+    )
+
+
+def _waits_by_step(facts: tuple[StepFacts, ...], attribution: Attribution) -> Iterator[_Waits]:
+    """A thread that waits records nothing, so a wait lies in the longest silences of its stretch."""
+    trace = attribution.trace
+    spans = trace.threads[attribution.steps.main_thread]
+    edges = sorted(time for span in spans for time in (span.start, span.end))
+    zero = trace.base_ns + trace.origin_us * 1000
+    for each, (step_start, step_end) in zip(facts, attribution.steps.bounds, strict=True):
+        waits: _Waits = Counter()
+        for start, end, left in each.queued:
+            start, end = max(start - zero, step_start), min(end - zero, step_end)
+            times = [start, *edges[bisect_right(edges, start) : bisect_left(edges, end)], end]
+            for length, since in sorted(((b - a, a) for a, b in pairwise(times)), reverse=True):
+                if left <= 0 or length <= 0:
+                    break
+                span, _ = innermost(spans, since + length // 2)
+                module, phase = (
+                    (span.owner.module, span.owner.phase) if span and span.owner else (None, "other")
+                )
+                waits[module, "backward" if phase == "recompute" else phase] += min(length, left)
+                left -= length
+        yield waits
+
+
+def _by_phase(waits: _Waits) -> Breakdown:
+    phases = {
+        f"{phase}_ms": to_ms(sum(ns for key, ns in waits.items() if key[1] == phase)) for phase in _PHASES
+    }
+    return Breakdown(total_ms=to_ms(waits.total()), **phases)
+
+
+def _without_waits(row: ModuleRow, waits: list[_Waits]) -> ModuleRow:
+    def less(by_step: tuple[float, ...], phase: str) -> tuple[float, ...]:
+        pairs = zip(by_step, waits, strict=True)
+        return tuple(max(round(ms - to_ms(each[row.name, phase]), 6), 0.0) for ms, each in pairs)
+
+    return replace(
+        row,
+        forward_by_step_ms=less(row.forward_by_step_ms, "forward"),
+        backward_by_step_ms=less(row.backward_by_step_ms, "backward"),
+    )

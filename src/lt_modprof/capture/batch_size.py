@@ -1,0 +1,48 @@
+"""How much work a batch holds, from its tensors' shapes. No value is read, so nothing waits for a GPU."""
+
+from collections.abc import Mapping
+from itertools import islice
+
+import numpy
+import torch
+
+from lt_modprof.schema import BatchSize
+
+MAX_PARTS = 4096  # containers and what they hold; a batch may even hold itself
+_PLAIN = (str, bytes, int, float, type(None))
+
+
+def measure_batch(batch: object) -> tuple[BatchSize | None, int]:
+    """The size, if the batch holds tensors or arrays, and how many of its parts were looked at."""
+    samples = elements = 0
+    pairs = 0.0
+    parts = [batch]
+    for part in parts:
+        if isinstance(part, torch.Tensor):
+            count = part.numel()
+            rows = part.size(0) if count > 1 else 1
+        elif isinstance(part, numpy.ndarray):
+            count = part.size
+            rows = len(part) if count > 1 else 1
+        else:
+            if not isinstance(part, _PLAIN):
+                parts += _inner_parts(part, MAX_PARTS - len(parts))
+            continue
+        if samples <= 1 and count:  # a scalar may come first
+            samples = rows
+        elements += count
+        pairs += count * count / rows
+    return (BatchSize(float(samples), float(elements), pairs) if elements else None), len(parts)
+
+
+def _inner_parts(part: object, limit: int) -> list[object]:
+    if isinstance(part, list | tuple):
+        # A long list of numbers or words says nothing, and would cost much.
+        return [] if len(part) > 16 and isinstance(part[0], _PLAIN) else list(part[:limit])
+    if isinstance(part, dict | Mapping):
+        return list(islice(part.values(), limit))
+    if callable(part):  # a model or a class that travels with the batch
+        return []
+    if fields := getattr(type(part), "__slots__", None):
+        return [getattr(part, name, None) for name in islice(fields, limit)]
+    return list(islice(getattr(part, "__dict__", {}).values(), limit))
