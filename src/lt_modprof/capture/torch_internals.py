@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -67,6 +68,24 @@ def new_profiler(trace_only: bool, **options: Any) -> torch.profiler.profile:
     if counters is not None and not had_counter:
         counters.pop(_STEP_COUNTER, None)
     return profiler
+
+
+@cache
+def keep_gpu_tracing_possible() -> None:
+    """Kineto is set up once: if a process's first profiler has no CUDA activity, none ever records kernels.
+
+    So open an empty one that asks for CUDA and filters out all its events. That makes no CUDA context.
+    A torch that has no such filter is left alone.
+    """
+    if not torch.cuda.device_count():
+        return
+    cpu, cuda = torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA
+    autograd: Any = torch.autograd
+    with suppress(AttributeError, TypeError):
+        config = autograd.profiler.profile(use_kineto=True).config()
+        autograd._prepare_profiler(config, {cpu, cuda}, activity_filter={cuda: set()})
+        autograd._enable_profiler(config, {cpu})
+        autograd._disable_profiler()
 
 
 def another_profiler_is_open() -> bool:

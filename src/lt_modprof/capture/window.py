@@ -13,6 +13,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity
 
 from lt_modprof.capture import module_tree, torch_internals
+from lt_modprof.capture.gpu_queue import GpuQueue
+from lt_modprof.capture.library_code import mark_library_code
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.ranges import Ranges
 from lt_modprof.errors import InputError
@@ -58,14 +60,17 @@ class Window:
         if subject.device is not None and subject.device.type == "cuda":
             gpus.add(subject.device)
         self._gpus = sorted(gpus, key=str)
+        self._queue = GpuQueue(self._gpus)
+        self._untraced_device = None if gpus else _accelerator_of(subject)
         self._eager = options.force_eager
         self._step: Any = None
         self.ranges: Ranges | None = None  # set while recording
         self.began_ns = 0
-        self.backlog_ms = 0.0  # spent waiting for earlier steps' kernels, which is no cost of ours
+        self.backlog_ms = 0.0  # of `export`: spent waiting for the steps' kernels, which is no cost of ours
+        if not gpus:
+            torch_internals.keep_gpu_tracing_possible()
         self._profiler = torch_internals.new_profiler(
-            # The mode is experimental, and has yet to be checked against a GPU's kernels.
-            trace_only=not gpus and not options.with_stack,
+            trace_only=not options.with_stack,
             activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if gpus else [])],
             record_shapes=options.record_shapes or options.with_flops,
             profile_memory=options.profile_memory,
@@ -88,6 +93,8 @@ class Window:
     def begin_step(self, number: int) -> None:
         if self.ranges is None:
             self._start_recording()
+            # Waiting for earlier steps' kernels instead would take away their overlap with this step.
+            self._queue.mark()
         self._step = torch.profiler.record_function(f"{names.STEP_PREFIX}{number}")
         self._step.__enter__()
 
@@ -100,9 +107,13 @@ class Window:
         self, path: str, run: Run, weights: Sequence[float], workers: Sequence[metadata.WorkerLane]
     ) -> None:
         self.end_step()
-        self._wait_for_gpus()  # torch waits for the current device only
+        self.backlog_ms = self._queue.drain()  # torch waits for the current device only
         described = metadata.Metadata(
-            run=run, step_weights=tuple(weights), modules=tuple(self._tree.infos), workers=tuple(workers)
+            run=run,
+            step_weights=tuple(weights),
+            modules=tuple(self._tree.infos),
+            workers=tuple(workers),
+            gpu_lag_ms=self._queue.lag_at_mark_ms(),
         )
         self._profiler.add_metadata_json(metadata.KEY, metadata.encode(described))
         self.close()
@@ -116,6 +127,7 @@ class Window:
             torch_version=str(torch.__version__),
             gpu=torch.cuda.get_device_name(self._gpus[0]) if self._gpus else None,
             gpu_in_use=bool(self._gpus),
+            untraced_device=self._untraced_device,
             eager=self._eager,
         )
 
@@ -126,7 +138,6 @@ class Window:
         vars(self._profiler).pop("action_map", None)
 
     def _start_recording(self) -> None:
-        self.backlog_ms = self._wait_for_gpus()  # or kernels of earlier steps would spill into the first
         self.began_ns = time.time_ns()
         self._cleanup.callback(self.end_step)
         ranges = self.ranges = Ranges()
@@ -138,16 +149,19 @@ class Window:
                 ranges.around_module(module, names.module_range(path))
         for owner, method, name in self._subject.methods:
             ranges.around_method(owner, method, name)
+        if self._gpus:
+            patches = Patches()
+            self._cleanup.callback(patches.undo)
+            mark_library_code(patches, ranges.begin, ranges.end)
         self._started = True
         self._profiler.start_trace()
-
-    def _wait_for_gpus(self) -> float:
-        began = time.perf_counter()
-        for gpu in self._gpus:
-            torch.cuda.synchronize(gpu)
-        return (time.perf_counter() - began) * 1e3
 
     def _stop_profiler(self) -> None:
         if not self._started:  # a profiler that is only prepared cannot be stopped
             self._profiler.start_trace()
         self._profiler.stop_trace()
+
+
+def _accelerator_of(subject: Subject) -> str | None:
+    device = subject.device or next((each.device for each in subject.model.parameters()), None)
+    return None if device is None or device.type == "cpu" else device.type

@@ -46,6 +46,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     step_facts: tuple[StepFacts, ...] = ()
     modules: tuple[ModuleInfo, ...] = ()  # parents before children
     workers: tuple[WorkerLane, ...] = ()
+    gpu_lag_ms: float | None = None  # how long into the first step the GPU still ran earlier steps' work
 
 
 class _Versioned(Struct):
