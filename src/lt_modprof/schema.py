@@ -137,6 +137,10 @@ class Totals(Struct, frozen=True, kw_only=True):
     stalled_cuda_ms: float | None = None  # work was queued, yet nothing recorded ran
     launches: float | None = None
     lost_launches: float | None = None  # launches whose kernel is not in the trace
+    # Counts of recorded steps that lost GPU records: those left out, and those counted for want of others.
+    skipped_steps: float | None = None
+    partial_steps: float | None = None
+    graph_cuda_ms: float | None = None  # replayed from CUDA graphs of unknown phase; part of `other_ms`
     cpu: Breakdown
     cuda: Breakdown | None = None
     gpu_idle: Breakdown | None = None  # by what the host was doing meanwhile
@@ -212,6 +216,8 @@ class Sync(Struct, frozen=True, kw_only=True):
     source: str | None
     count: float
     blocked_ms: float
+    idle_ms: float | None = None  # the GPU's idle time that it causes
+    in_library: bool = False  # in torch's or Lightning's own code, which `source` then names
 
 
 class StartUp(Struct, frozen=True, kw_only=True):
@@ -308,6 +314,11 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     def phases(self) -> Breakdown:
         """The step on the profile's device."""
         return self.totals.cuda or self.totals.cpu
+
+    @property
+    def lacks_kernels(self) -> bool:
+        """Steps that lost GPU records had to count, so the GPU's times are lower bounds."""
+        return bool(self.totals.partial_steps)
 
     @property
     def lacks_optimizer(self) -> bool:

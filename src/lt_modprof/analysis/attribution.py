@@ -6,11 +6,13 @@ from math import inf
 from operator import attrgetter
 
 from lt_modprof.analysis.autograd import ForwardIndex
+from lt_modprof.analysis.gpu_steps import whole_gpu_steps
 from lt_modprof.analysis.intervals import innermost, nest, start_of, union
+from lt_modprof.analysis.launches import Launches
 from lt_modprof.analysis.owners import Owner, Owners
 from lt_modprof.analysis.steps import Steps, find_steps
-from lt_modprof.schema import Phase
-from lt_modprof.trace.names import Kind, is_collective_kernel
+from lt_modprof.schema import ROOT, Phase
+from lt_modprof.trace.names import Kind, is_collective_kernel, is_graph_launch
 from lt_modprof.trace.reader import Span, Trace
 
 _PHASE_OF_RANGE: dict[Kind, Phase] = {
@@ -29,10 +31,11 @@ class Attribution:
     trace: Trace
     steps: Steps
     owners: Owners
+    launches: Launches
     spans: list[Span]  # every host event, in order of start
     timed: list[Span]  # those whose self time is CPU time of a step
     launched: list[Span]  # GPU events; `parent` is the launch
-    unlaunched: list[Span]  # GPU events launched before the trace began
+    unlaunched: list[Span]  # GPU events whose launch is not in the trace
     collectives: list[Span]  # communication that ran on background threads of the host
 
     @property
@@ -50,14 +53,14 @@ def attribute(trace: Trace) -> Attribution:
     for spans in trace.threads:
         nest(spans)
     spans = sorted((span for thread in trace.threads for span in thread), key=start_of)
-    launches = {span.args.correlation: span for span in sorted(trace.by_kind[Kind.RUNTIME], key=start_of)}
-    launches.pop(None, None)
+    launches = Launches(trace)
+    steps = whole_gpu_steps(trace, steps, launches)
     spans = steps.counted(spans)
     owners = Owners.for_trace(trace, len(steps))
     _Assigner(trace, steps, owners).assign(spans)
     timed, collectives = _place_on_timeline(trace, steps, owners, spans)
-    launched, unlaunched = _join_gpu_events(trace, owners, launches)
-    return Attribution(trace, steps, owners, spans, timed, launched, unlaunched, collectives)
+    launched, unlaunched = _join_gpu_events(trace, owners, launches.by_correlation)
+    return Attribution(trace, steps, owners, launches, spans, timed, launched, unlaunched, collectives)
 
 
 def _trim_closures(trace: Trace) -> None:
@@ -94,6 +97,7 @@ class _Assigner:
         # With `training_step` marked, an operator outside it is the trainer's. Otherwise it may be a loss.
         marks_forward = bool(trace.by_kind[Kind.BACKWARD])
         self._loose_operator = self._outside if marks_forward else owners.get(None, "forward")
+        self._steps_with_backward = {steps.index(node.start) for node in trace.by_kind[Kind.NODE]}
 
     def assign(self, spans: list[Span]) -> None:
         operator_kind, runtime_kind, outside = Kind.OPERATOR, Kind.RUNTIME, self._outside
@@ -120,13 +124,20 @@ class _Assigner:
                 if owner is outside:
                     owner = self._loose_operator
             elif kind is runtime_kind:
-                if owner is outside and "Launch" in span.name:
+                if operator is None and is_graph_launch(span.name):
+                    owner = self._owner_of_graph(owner, step)
+                elif owner is outside and "Launch" in span.name:
                     owner = self._loose_operator
             else:
                 inherited, owner = owner, self._owner_of_range(span, owner)
                 if owner is not inherited or kind is Kind.NODE or kind is Kind.MODULE:
                     operator = None
             span.owner, span.operator = owner, operator
+
+    def _owner_of_graph(self, inherited: Owner, step: int) -> Owner:
+        """Where the step shows no backward pass, a graph that `training_step` replays may hold all of it."""
+        is_whole_step = inherited.module == ROOT and step not in self._steps_with_backward
+        return self._outside if is_whole_step else inherited
 
     def _owner_of_range(self, span: Span, inherited: Owner) -> Owner:
         if span.kind is Kind.NODE:
@@ -216,10 +227,14 @@ def _join_gpu_events(
     collective_names = set(filter(is_collective_kernel, {event.name for event in trace.by_kind[Kind.GPU]}))
     launched: list[Span] = []
     unlaunched: list[Span] = []
+    # We do not wait for earlier steps' work, and know that it belongs to none of ours. Ids only grow.
+    has_earlier_work = trace.metadata is not None and trace.metadata.gpu_lag_ms is not None
+    first_id = min(filter(None, launches), default=0) if has_earlier_work else -inf
     for event in sorted(trace.by_kind[Kind.GPU], key=attrgetter("start", "end", "name")):
         launch = launches.get(event.args.correlation)
         if launch is None:
-            unlaunched.append(event)
+            if (event.args.correlation or inf) >= first_id:
+                unlaunched.append(event)
         elif launch.owner is not None:  # else it was launched outside the whole steps
             event.parent, event.step = launch, launch.step
             if event.name in collective_names:

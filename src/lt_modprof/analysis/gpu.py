@@ -1,57 +1,68 @@
 """The GPU's timeline: how long a step really took, what communication was hidden, and why it idled."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.intervals import Interval, innermost, split, subtract, union
 from lt_modprof.analysis.owners import Owner
+from lt_modprof.analysis.steps import Steps
+from lt_modprof.trace.names import Kind
 
 _STALL_NS = 1_000_000
 
 
 @dataclass
 class GpuTimeline:
-    stretch: float  # above 1 when the host ran ahead, so that its steps are shorter than the GPU's
+    steps: Steps  # with the bounds that they have on the GPU
+    wall_ns: list[float]
     exposed_communication: list[Interval]
-    idle: list[Interval]
-    stalled: list[Interval]  # the part of `idle` in which queued work did not start
+    idle_by_step: list[list[Interval]]
+    stalled: list[Interval]  # the idle time in which queued work did not start
+
+    @property
+    def idle(self) -> list[Interval]:
+        return [gap for gaps in self.idle_by_step for gap in gaps]
 
 
 def gpu_timeline(attribution: Attribution) -> GpuTimeline:
     """Also charges each idle gap to whoever had the host at the time."""
     steps, launched = attribution.steps, attribution.launched
-    begin, end = steps.bounds[0][0], steps.bounds[-1][1]
-    host_length = max(end - begin, 1)
-    # We start with an empty queue. In another's marked steps, the GPU may have been as late at the start.
-    if attribution.trace.metadata or not attribution.trace.steps:
-        end = max(end, *(event.end for event in launched))
-
     communication = union((e.start, e.end) for e in launched if e.owner.phase == "communication")
     compute = union((e.start, e.end) for e in launched if e.owner.phase != "communication")
-    busy = union([*communication, *compute, *((e.start, e.end) for e in attribution.unlaunched)])
-    idle = subtract([(begin, end)], busy)
-    stalled = _charge_idle(attribution, idle)
-    working = sum(finish - start for start, finish in union([*communication, *compute]))
-    stretch = max(end - begin, working, host_length) / host_length
-    return GpuTimeline(stretch, subtract(communication, compute), idle, stalled)
+    stretch = 1.0
+    if steps.gpu_bounds:
+        steps = replace(steps, bounds=steps.gpu_bounds)
+    else:  # the host's steps are too short if it ran ever further ahead
+        stretch = max(_length(union([*communication, *compute])) / max(_length(steps.bounds), 1), 1.0)
+    wall = [(end - start) * stretch for start, end in steps.bounds]
+    busy = union((event.start, event.end) for event in attribution.trace.by_kind[Kind.GPU])
+    idle = [subtract([bounds], busy) for bounds in steps.bounds]
+    stalled = _charge_idle(attribution, idle, [start for start, _ in busy])
+    return GpuTimeline(steps, wall, subtract(communication, compute), idle, stalled)
 
 
-def _charge_idle(attribution: Attribution, gaps: list[Interval]) -> list[Interval]:
+def _length(intervals: list[Interval]) -> int:
+    return sum(end - start for start, end in intervals)
+
+
+def _charge_idle(attribution: Attribution, idle: list[list[Interval]], resumes: list[int]) -> list[Interval]:
     """Returns the long gaps during which the next kernel was queued already."""
     times, owners = _host_timeline(attribution)
     outside = attribution.owners.get(None, "other")
     launch_ends = {event.start: event.parent.end for event in attribution.launched if event.parent}
     stalled = []
-    for start, end in gaps:
-        step = attribution.steps.index(start)
-        # Once the next kernel is queued, the rest of the gap is not the host's doing.
-        queued = launch_ends.get(end, end)
-        queued = start if queued < start else end if queued > end else queued
-        outside.idle_ns[step] += end - queued
-        if end - queued > _STALL_NS:
-            stalled.append((queued, end))
-        for index, ns in split((start, queued), times) if queued > start else ():
-            (owners[index] if index >= 0 else outside).idle_ns[step] += ns
+    for step, gaps in enumerate(idle):
+        for start, end in gaps:
+            # Once the next kernel is queued, the rest of the gap is not the host's doing.
+            following = bisect_left(resumes, end)
+            queued = launch_ends.get(resumes[following], end) if following < len(resumes) else end
+            queued = start if queued < start else end if queued > end else queued
+            outside.idle_ns[step] += end - queued
+            if end - queued > _STALL_NS:
+                stalled.append((queued, end))
+            for index, ns in split((start, queued), times) if queued > start else ():
+                (owners[index] if index >= 0 else outside).idle_ns[step] += ns
     return stalled
 
 

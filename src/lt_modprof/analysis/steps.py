@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from lt_modprof.analysis.intervals import Interval, start_of
@@ -27,6 +27,9 @@ class Steps:
     main_thread: int
     first_number: int | None = None
     exact: bool = False  # what starts outside the bounds belongs to a step that is not whole
+    gpu_bounds: list[Interval] = field(default_factory=list)  # empty where they cannot be known
+    skipped: int = 0  # recorded steps that lost GPU records, and are not among these
+    partial: int = 0  # such steps that are among these, for want of whole ones
 
     def __post_init__(self) -> None:
         self._later_starts = [start for start, _ in self.bounds[1:]]

@@ -17,11 +17,12 @@ from lt_modprof.analysis.modules import module_rows
 from lt_modprof.analysis.operators import OperatorTable
 from lt_modprof.analysis.owners import Owner
 from lt_modprof.analysis.stacks import Stacks
+from lt_modprof.analysis.start_ups import find_start_ups
 from lt_modprof.analysis.step_facts import with_step_facts
 from lt_modprof.analysis.steps import to_ms
-from lt_modprof.analysis.waits import find_start_ups, find_syncs
+from lt_modprof.analysis.syncs import find_syncs
 from lt_modprof.schema import Breakdown, ProfileData, StepRow, Totals
-from lt_modprof.trace.names import Kind
+from lt_modprof.trace.names import Kind, is_graph_launch
 from lt_modprof.trace.reader import Span
 
 _PHASES = ("forward", "backward", "optimizer", "communication", "data", "other")
@@ -48,10 +49,10 @@ def summarise(attribution: Attribution) -> ProfileData:
     operators = OperatorTable(attribution, stacks)
     memory, memory_peak = measure_memory(attribution)
     runtime = attribution.of_kind(Kind.RUNTIME)
-    syncs = find_syncs(attribution, stacks, runtime)
+    syncs = find_syncs(attribution, stacks, runtime, timeline)
 
     host_wall = [end - start for start, end in steps.bounds]
-    wall = [ns * (timeline.stretch if timeline else 1) for ns in host_wall]
+    wall = timeline.wall_ns if timeline else host_wall
     cpu = _series(attribution, lambda owner: owner.cpu_ns, at_least=host_wall)
     cuda = _series(attribution, lambda owner: owner.cuda_ns)
     fetches = [span for span in attribution.of_kind(Kind.FETCH) if span.thread == steps.main_thread]
@@ -66,7 +67,6 @@ def summarise(attribution: Attribution) -> ProfileData:
         cpu=_breakdown(cpu, steps.mean),
     )
     if timeline:
-        launches, lost = _count_launches(attribution, runtime)
         gpu = _breakdown(cuda, steps.mean)
         totals = replace(
             totals,
@@ -76,12 +76,15 @@ def summarise(attribution: Attribution) -> ProfileData:
             no_launch_cuda_ms=to_ms(sum(e.end - e.start for e in attribution.unlaunched) / len(steps)),
             gpu_idle=_breakdown(_series(attribution, lambda owner: owner.idle_ns), steps.mean),
             host_syncs=round(fsum(sync.count for sync in syncs), 6),
-            stalled_cuda_ms=steps.mean_ms(steps.spread(timeline.stalled)),
-            launches=launches,
-            lost_launches=lost,
+            stalled_cuda_ms=steps.mean_ms(timeline.steps.spread(timeline.stalled)),
+            launches=_per_step(attribution, attribution.launches.made),
+            lost_launches=_per_step(attribution, attribution.launches.lost),
+            skipped_steps=float(steps.skipped),
+            partial_steps=float(steps.partial),
+            graph_cuda_ms=_graph_ms(attribution),
         )
         if not attribution.collectives:  # with gloo, communication is the host's even on a GPU
-            exposed = steps.mean_ms(steps.spread(timeline.exposed_communication))
+            exposed = steps.mean_ms(timeline.steps.spread(timeline.exposed_communication))
             totals = replace(totals, communication_ms=gpu.communication_ms, exposed_communication_ms=exposed)
 
     def step_row(index: int) -> StepRow:
@@ -105,7 +108,7 @@ def summarise(attribution: Attribution) -> ProfileData:
                 step=steps.first_number if run.step is None else run.step,
                 gpu_in_use=run.gpu_in_use
                 or bool(attribution.trace.by_kind[Kind.GPU])
-                or bool(_launches(runtime)),
+                or bool(attribution.launches.made),
             ),
             step_rows=tuple(map(step_row, range(len(steps)))),
             syncs=syncs,
@@ -153,18 +156,14 @@ def _breakdown(series: _Series, reduce: Callable[[Sequence[int]], float]) -> Bre
     return Breakdown(**{name: to_ms(reduce(by_step)) for name, by_step in series.items()})
 
 
-def _launches(runtime: list[Span]) -> list[Span]:
-    return [call for call in runtime if "Launch" in call.name and "HostFunc" not in call.name]
+def _per_step(attribution: Attribution, calls: list[Span]) -> float:
+    return round(fsum(attribution.steps.weights[call.step] for call in calls if call.owner is not None), 6)
 
 
-def _count_launches(attribution: Attribution, runtime: list[Span]) -> tuple[float, float]:
-    weights = attribution.steps.weights
-    answered = {event.parent for event in attribution.launched}
-    answered |= {call.parent for call in answered if call}  # a runtime call around the driver's
-    launches = _launches(runtime)
-    lost = [call for call in launches if call not in answered and not _is_inside_launch(call)]
-    return round(fsum(weights[c.step] for c in launches), 6), round(fsum(weights[c.step] for c in lost), 6)
-
-
-def _is_inside_launch(call: Span) -> bool:
-    return call.parent is not None and call.parent.kind is Kind.RUNTIME
+def _graph_ms(attribution: Attribution) -> float:
+    """The work replayed from graphs that belong to no module or phase."""
+    replays = {
+        call for call in attribution.launches.made if call.operator is None and is_graph_launch(call.name)
+    }
+    events = (e for e in attribution.launched if e.parent in replays and e.owner.phase == "other")
+    return to_ms(fsum((e.end - e.start) * attribution.steps.weights[e.step] for e in events))

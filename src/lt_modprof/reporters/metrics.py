@@ -22,6 +22,10 @@ def metrics(profile: ProfileData, modules: Sequence[str], watch: Sequence[str] =
     keys = key_names({*rows, *modules, *(row.name for row in profile.modules)})
     device = profile.device
     values = {f"modprof/step/{name}_ms": value for name, value in step_quantities(profile).items()}
+    if profile.overhead_ms is not None:
+        values["modprof/overhead_ms"] = profile.overhead_ms
+    if profile.lacks_kernels:
+        return values
     for name in modules:
         times = rows[name].times if name in rows else None
         forward = times.self_forward_ms if times else 0.0
@@ -34,8 +38,6 @@ def metrics(profile: ProfileData, modules: Sequence[str], watch: Sequence[str] =
             values[f"modprof/total_{device}_ms/{keys[row.name]}"] = row.times.total_ms
     if profile.totals.host_syncs is not None:
         values["modprof/step/host_syncs"] = profile.totals.host_syncs
-    if profile.overhead_ms is not None:
-        values["modprof/overhead_ms"] = profile.overhead_ms
     return values
 
 

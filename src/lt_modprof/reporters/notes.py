@@ -6,13 +6,26 @@ NO_MODULES = (
     "This trace has no module ranges. To get modules, record with ModuleProfiler, lt_modprof.profile(), "
     "or torch.profiler.profile(with_stack=True)."
 )
+NEVER_CALLED = "None of the model's modules was called in this window."
 COLD = "The run's first step had to be measured, so one-off start-up costs are included."
 
 
 def notes(profile: ProfileData) -> list[str]:
     found = []
-    if not profile.modules:
-        found.append(NO_MODULES)
+    totals = profile.totals
+    if totals.graph_cuda_ms:
+        found.append(
+            f"{totals.graph_cuda_ms:,.2f} ms a step is replayed from a CUDA graph, which hides its modules "
+            "and phases. To see them, profile some steps that run without the graph."
+        )
+    elif not profile.modules:
+        found.append(NEVER_CALLED if profile.run.torch_version else NO_MODULES)
+    if profile.run.untraced_device:
+        found.append(f"These are the host's times: work on {profile.run.untraced_device} is not recorded.")
+    if profile.lacks_kernels:
+        found.append("The profiler lost GPU records, so these times are too low.")
+    elif totals.skipped_steps:
+        found.append("Steps that lost GPU records are left out.")
     if profile.run.cold:
         found.append(COLD)
     if profile.lacks_optimizer:

@@ -46,6 +46,7 @@ def _step_table(profile: ProfileData, top_k: int) -> str:
     ) -> list[str]:
         return [name, "", "", ms(forward), ms(backward), ms(value), share(value, total)]
 
+    graph = profile.totals.graph_cuda_ms or 0.0
     headers = ["module", "type", "calls", "forward", "backward", "self", "share"]
     lines = []
     for row in shown:
@@ -59,10 +60,12 @@ def _step_table(profile: ProfileData, top_k: int) -> str:
     if profile.modules:
         lines.append(RULE)
         unattributed = (phases.unattributed_forward_ms, phases.unattributed_backward_ms)
-        remainder = line("remainder", phases.remainder_ms, *unattributed)
+        remainder = line("remainder", max(phases.remainder_ms - graph, 0.0), *unattributed)
     else:
         lines += [line("forward", phases.forward_ms), line("backward", phases.backward_ms)]
-        remainder = line("remainder", phases.other_ms)
+        remainder = line("remainder", max(phases.other_ms - graph, 0.0))
+    if graph:
+        lines.append(line("graph (phase unknown)", graph))
     lines.append(line("optimizer", phases.optimizer_ms))
     if phases.communication_ms:
         lines.append(line("communication", phases.communication_ms))
@@ -85,7 +88,7 @@ def _remarks(profile: ProfileData) -> str:
     if totals.gpu_idle:
         remarks.append(f"GPU idle: {totals.gpu_idle.total_ms:,.2f} ms a step.")
     if totals.no_launch_cuda_ms:
-        remarks.append(f"Not counted: {ms(totals.no_launch_cuda_ms)} ms a step launched before the trace.")
+        remarks.append(f"Not counted: {ms(totals.no_launch_cuda_ms)} ms a step with no launch in the trace.")
     if totals.communication_ms:
         remarks.append(
             f"Communication: {totals.communication_ms:,.2f} ms a step, of which "

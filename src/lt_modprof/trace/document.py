@@ -135,6 +135,8 @@ def _inconsistency(profile: ProfileData) -> str | None:
             return f"module {row.name!r} is listed twice or before its parent"
         if not len(row.forward_by_step_ms) == len(row.backward_by_step_ms) == profile.steps:
             return f"module {row.name!r} has no time for some steps"
+        if (profile.device == "cuda") != (row.cuda is not None):
+            return f"module {row.name!r} does not match its device"
         seen.add(row.name)
     if any(not -1 <= frame.parent < index for index, frame in enumerate(profile.stacks)):
         return "a stack frame comes before its parent"

@@ -1,10 +1,11 @@
 """What our traces say about themselves, under the top-level key `modprof` (docs/formats.md)."""
 
 from collections.abc import Callable
+from typing import Annotated
 from urllib.parse import unquote
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from lt_modprof.errors import InputError
 from lt_modprof.schema import BatchSize, HostLoad, Run
@@ -46,7 +47,8 @@ class Metadata(Struct, frozen=True, kw_only=True):
     step_facts: tuple[StepFacts, ...] = ()
     modules: tuple[ModuleInfo, ...] = ()  # parents before children
     workers: tuple[WorkerLane, ...] = ()
-    gpu_lag_ms: float | None = None  # how long into the first step the GPU still ran earlier steps' work
+    # How long into the first step the GPU still ran earlier steps' work.
+    gpu_lag_ms: Annotated[float, Meta(ge=0, le=1e12)] | None = None
 
 
 class _Versioned(Struct):

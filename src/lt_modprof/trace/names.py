@@ -13,6 +13,7 @@ TRANSFER_RANGE = "modprof::transfer"
 BACKWARD_RANGE = "modprof::backward"
 OPTIMIZER_RANGE = "modprof::optimizer"
 LIBRARY_PREFIX = "modprof::library "
+DDP_RANGE = "DistributedDataParallel.forward"
 STEP_PREFIX = "ProfilerStep#"
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 TORCH_MODULE_PREFIX = "nn.Module: "
@@ -52,6 +53,8 @@ class Kind(IntEnum):
 _GPU_CATEGORIES = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}
 _RUNTIME_CATEGORIES = {"cuda_runtime", "cuda_driver", "runtime"}
 OPERATOR_CATEGORIES = {"cpu_op", "operator"}
+_FSDP_HOOKS = ("FSDP::", "FullyShardedDataParallel._", "FullyShardedDataParallel.rate_limiter")
+_DDP_HOOKS = ("torch::distributed::reducer", "torch.distributed.ddp.reducer")
 _KIND_BY_PREFIX: tuple[tuple[str | tuple[str, ...], Kind], ...] = (
     (NODE_PREFIX, Kind.NODE),
     (MODULE_PREFIX, Kind.MODULE),
@@ -61,8 +64,9 @@ _KIND_BY_PREFIX: tuple[tuple[str | tuple[str, ...], Kind], ...] = (
     (TRANSFER_RANGE, Kind.TRANSFER),
     (BACKWARD_RANGE, Kind.BACKWARD),
     ((OPTIMIZER_RANGE, "Optimizer.step#", "Optimizer.zero_grad#"), Kind.OPTIMIZER),
-    (("c10d::", "_c10d_functional::", "nccl:", "gloo:", "record_param_comms", "FSDP::"), Kind.COMMUNICATION),
-    (("torch::distributed::reducer", "torch.distributed.ddp.reducer"), Kind.COMMUNICATION),
+    (("c10d::", "_c10d_functional::", "nccl:", "gloo:", "record_param_comms"), Kind.COMMUNICATION),
+    (_FSDP_HOOKS + _DDP_HOOKS, Kind.COMMUNICATION),
+    (LIBRARY_PREFIX, Kind.RANGE),
 )
 _LIGHTNING_ACTIONS = (
     (re.compile(r"\[Strategy\].*\.training_step$"), Kind.LIGHTNING_MODULE),
@@ -139,6 +143,17 @@ def is_bare_node(name: str) -> bool:
 def is_bookkeeping(runtime_call: str) -> bool:
     """A call that neither launches work nor waits for it. Half of a trace's runtime calls can be such."""
     return _BOOKKEEPING.search(runtime_call) is not None
+
+
+def library_of(name: str) -> str | None:
+    """Whose code a range holds, if that is not the user's."""
+    if name.startswith(LIBRARY_PREFIX):
+        return name.removeprefix(LIBRARY_PREFIX)
+    return "FSDP" if name.startswith(_FSDP_HOOKS) else "DDP" if name.startswith(_DDP_HOOKS) else None
+
+
+def is_graph_launch(runtime_call: str) -> bool:
+    return "GraphLaunch" in runtime_call
 
 
 def is_collective_kernel(name: str) -> bool:

@@ -27,5 +27,6 @@ _RULES = (
 
 
 def with_findings(profile: ProfileData) -> ProfileData:
-    findings = [finding for rule in _RULES for finding in rule.find(profile)]
+    rules = (incomplete_trace,) if profile.lacks_kernels else _RULES  # lost kernels look like idle time
+    findings = [finding for rule in rules for finding in rule.find(profile)]
     return replace(profile, findings=tuple(sorted(findings, key=lambda finding: -finding.cost_ms)))

@@ -1,4 +1,4 @@
-"""The trace lacks part of the GPU's work, so the times are too low."""
+"""The trace lacks part of the GPU's work. During training, each of these messages is also a warning."""
 
 from collections.abc import Iterator
 
@@ -7,40 +7,68 @@ from lt_modprof.schema import Finding, ProfileData
 MIN_SHARE = 0.05
 MIN_STALLED_SHARE = 0.1
 NO_KERNELS = (
-    "A GPU was in use but no kernels were recorded, so these are CPU times. CUPTI is probably missing, "
-    "lacks permission, or is held by another tool (Nsight, DCGM): look for a CUPTI message from torch."
+    "A GPU was in use but no kernels were recorded, so these are CPU times. If this process ran a "
+    "torch.profiler without CUDA activity earlier, torch records no kernels from then on. Otherwise CUPTI is "
+    "missing, lacks permission, or is held by another tool (Nsight, DCGM): look for its message from torch."
 )
+_FULL_BUFFER = "The profiler's buffer probably filled up: lower active."
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
     totals = profile.totals
+    if profile.run.untraced_device:
+        yield _finding(
+            totals.wall_ms,
+            f"The model runs on {profile.run.untraced_device}, whose kernels are not recorded. These are "
+            "the host's times: a module's time is how long it took to queue its work, or to wait for "
+            "earlier work.",
+        )
     if totals.cuda_ms is None:
         if profile.run.gpu_in_use:
-            yield Finding(code="incomplete-trace", cost_ms=totals.wall_ms, message=NO_KERNELS)
+            yield _finding(totals.wall_ms, NO_KERNELS)
         return
+    if profile.lacks_kernels:
+        yield _lost_kernels(profile, totals.cuda_ms)
+        return
+    if totals.skipped_steps:
+        yield _finding(
+            0.0,
+            "The profiler lost GPU records in some steps. Those are left out, and only whole steps count. "
+            + _FULL_BUFFER,
+        )
     early = totals.no_launch_cuda_ms or 0.0
     if early > MIN_SHARE * totals.cuda_ms:
-        yield Finding(
-            code="incomplete-trace",
-            cost_ms=early,
-            message=f"{early:.3g} ms of GPU work a step has no launch in the trace, and is not counted. "
-            "It was queued earlier: call torch.cuda.synchronize() before recording begins.",
+        cause = (
+            "torch.profiler misses some launches, such as those of cooperative kernels."
+            if profile.run.torch_version
+            else "It was queued earlier: call torch.cuda.synchronize() before recording begins."
+        )
+        yield _finding(
+            early,
+            f"{early:.3g} ms of GPU work a step has no launch in the trace, and is not counted. {cause}",
         )
     stalled = totals.stalled_cuda_ms or 0.0
     if stalled > MIN_STALLED_SHARE * totals.wall_ms:
-        yield Finding(
-            code="incomplete-trace",
-            cost_ms=stalled,
-            message=f"For {stalled:.3g} ms a step, work was queued and the trace shows the GPU idle. It was "
-            "probably busy with something unrecorded, such as a CUDA graph or another process: profile once "
-            "without those.",
+        yield _finding(
+            stalled,
+            f"For {stalled:.3g} ms a step, work was queued and the trace shows the GPU idle. It was probably "
+            "busy with something unrecorded, such as a CUDA graph or another process: profile once without "
+            "those.",
         )
-    launches, lost = totals.launches or 0.0, totals.lost_launches or 0.0
-    if lost > MIN_SHARE * launches:
-        yield Finding(
-            code="incomplete-trace",
-            count=lost,
-            cost_ms=totals.cuda_ms * lost / max(launches - lost, 1),
-            message=f"{lost:.0f} of {launches:.0f} launches a step have no kernel in the trace, so GPU times "
-            "are too low (the cost is an estimate). The profiler's buffer probably filled up: lower active.",
-        )
+
+
+def _lost_kernels(profile: ProfileData, cuda_ms: float) -> Finding:
+    launches, lost = profile.totals.launches or 0.0, profile.totals.lost_launches or 0.0
+    effect = f"GPU times are too low, so they are not logged. {_FULL_BUFFER}"
+    if not lost:
+        return _finding(profile.totals.wall_ms, f"The GPU's records stop before the window's end. {effect}")
+    return _finding(
+        cuda_ms * lost / max(launches - lost, 1),
+        f"{lost:.3g} of {launches:.0f} launches a step have no kernel in the trace (the cost is an "
+        f"estimate). {effect}",
+        count=lost,
+    )
+
+
+def _finding(cost_ms: float, message: str, count: float | None = None) -> Finding:
+    return Finding(code="incomplete-trace", count=count, cost_ms=cost_ms, message=message)

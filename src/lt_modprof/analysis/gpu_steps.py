@@ -1,0 +1,72 @@
+"""When each step ran on the GPU, and which steps the trace holds whole."""
+
+from collections import Counter
+from dataclasses import replace
+from math import fsum
+
+from lt_modprof.analysis.intervals import Interval
+from lt_modprof.analysis.launches import Launches
+from lt_modprof.analysis.steps import NS_PER_MS, Steps
+from lt_modprof.trace.names import Kind
+from lt_modprof.trace.reader import Span, Trace
+
+
+def whole_gpu_steps(trace: Trace, steps: Steps, launches: Launches) -> Steps:
+    """Leave out the steps that lost records, unless the rest would not stand for a mean step."""
+    if not trace.by_kind[Kind.GPU] or not launches.runtime:
+        return steps
+    steps = replace(steps, gpu_bounds=_gpu_bounds(trace, steps, launches))
+    damaged = {steps.index(call.start) for call in steps.counted(launches.lost_with_copies)}
+    damaged |= _cut_off(trace, steps, launches)
+    if not damaged:
+        return steps
+    kept = [index for index in range(len(steps)) if index not in damaged]
+    # Under gradient accumulation, steps with and without the optimizer each keep their share of the mean.
+    optimizing = {
+        steps.index(span.start) for span in trace.by_kind[Kind.OPTIMIZER] if "zero_grad" not in span.name
+    }
+    kinds = [index in optimizing for index in range(len(steps))]
+    if {kinds[index] for index in kept} != set(kinds):
+        return replace(steps, partial=len(damaged))
+    alike = Counter(kinds[index] for index in kept)
+    share = {kind: fsum(w for w, k in zip(steps.weights, kinds, strict=True) if k == kind) for kind in alike}
+    return replace(
+        steps,
+        bounds=[steps.bounds[index] for index in kept],
+        gpu_bounds=[steps.gpu_bounds[index] for index in kept],
+        weights=[share[kinds[index]] / alike[kinds[index]] for index in kept],
+        exact=True,
+        skipped=len(damaged),
+    )
+
+
+def _cut_off(trace: Trace, steps: Steps, launches: Launches) -> set[int]:
+    """A full buffer loses launches and kernels together, so all that shows is that the records stop."""
+    last = launches.runtime[-1]
+    # Our windows end with a wait for the GPU. In other traces, only a step without any call tells.
+    closes_with_call = trace.run.torch_version is not None
+    if not closes_with_call and (len(steps) == 1 or last.end >= steps.bounds[-1][0]):
+        return set()
+    return {index for index, (_, end) in enumerate(steps.bounds) if end > last.end}
+
+
+def _gpu_bounds(trace: Trace, steps: Steps, launches: Launches) -> list[Interval]:
+    """A step begins when host and GPU have both left the one before, and ends when both have left it."""
+    if trace.steps and not trace.metadata:
+        return []  # the GPU was behind at the start by an amount that nobody measured
+    counted = set(steps.counted(launches.runtime))
+    work: list[list[Span]] = [[] for _ in steps.bounds]
+    for event in trace.by_kind[Kind.GPU]:
+        launch = launches.by_correlation.get(event.args.correlation)
+        if launch is not None and launch in counted:
+            work[steps.index(launch.start)].append(event)
+    lag_ms = trace.metadata and trace.metadata.gpu_lag_ms
+    done = steps.bounds[0][0] + round((lag_ms or 0.0) * NS_PER_MS)
+    if work[0]:  # the lag comes from another clock, and must not cut into the main stream's work
+        ((stream, _),) = Counter(event.thread for event in work[0]).most_common(1)
+        done = min(done, *(event.start for event in work[0] if event.thread == stream))
+    bounds = []
+    for (start, end), events in zip(steps.bounds, work, strict=True):
+        bounds.append((max(start, done), max(end, done, *(event.end for event in events))))
+        done = bounds[-1][1]
+    return bounds

@@ -1,0 +1,54 @@
+"""Which runtime calls should have GPU work in the trace, and which of them lack it."""
+
+from math import inf
+
+from lt_modprof.analysis.intervals import Interval, start_of
+from lt_modprof.trace.names import Kind
+from lt_modprof.trace.reader import Span, Trace
+
+
+class Launches:
+    """Of the whole trace. Its threads must be nested already."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.runtime = sorted(trace.by_kind[Kind.RUNTIME], key=start_of)
+        self.by_correlation = {call.args.correlation: call for call in self.runtime}
+        self.by_correlation.pop(None, None)
+        answered = {self.by_correlation.get(event.args.correlation) for event in trace.by_kind[Kind.GPU]}
+        answered |= {call.parent for call in answered if call}  # a runtime call around the driver's
+        self.captures = _captures(self.runtime)
+        launching = set(filter(_is_launch, {call.name for call in self.runtime}))
+        silent = [call for call in self.runtime if call not in answered and _queues_work(call, launching)]
+        # During a capture, a call only adds a node to the graph.
+        captured = {call for call in silent if any(a <= call.start < b for a, b in self.captures)}
+        missing = [call for call in silent if call not in captured and not _is_nested(call)]
+        self.made = [call for call in self.runtime if call.name in launching and call not in captured]
+        self.lost = [call for call in missing if call.name in launching]
+        # An empty copy or memset leaves no event either, so these count only where kernels are lost too.
+        self.lost_with_copies = missing if self.lost else []
+
+
+def _is_launch(name: str) -> bool:
+    return "Launch" in name and "HostFunc" not in name
+
+
+def _queues_work(call: Span, launching: set[str]) -> bool:
+    return call.name in launching or "Memcpy" in call.name or "Memset" in call.name
+
+
+def _is_nested(call: Span) -> bool:
+    return call.parent is not None and call.parent.kind is Kind.RUNTIME
+
+
+def _captures(runtime: list[Span]) -> list[Interval]:
+    """When a CUDA graph was being captured, on any thread: backward joins from its own."""
+    captures: list[Interval] = []
+    began = -inf
+    for call in runtime:
+        if "StreamBeginCapture" in call.name:
+            began = call.start
+        elif "StreamEndCapture" in call.name:
+            captures.append((int(max(began, runtime[0].start)), call.end))
+    if began > (captures[-1][1] if captures else -inf):
+        captures.append((int(began), runtime[-1].end))
+    return captures
