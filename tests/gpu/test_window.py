@@ -54,9 +54,13 @@ def test_a_cpu_fit_makes_no_cuda_context_and_leaves_kernels_to_be_recorded(tmp_p
     script = """
         import torch
         from gpu import Busy, after_a_linear, fit_on_gpu, report
-        from training import fit
+        from training import Model, fit
 
-        on_cpu = fit("cpu", trainer={"devices": 1})[0].last_profile
+        class WithSgd(Model):  # Adam makes a context of its own
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        on_cpu = fit("cpu", WithSgd(), trainer={"devices": 1})[0].last_profile
         has_context = torch._C._cuda_hasPrimaryContext(0)
         on_gpu = fit_on_gpu("gpu", after_a_linear(Busy(2, 3)))[0].last_profile
         report([on_cpu.device, on_cpu.run.gpu_in_use, has_context, on_gpu.totals.cuda_ms])

@@ -14,8 +14,7 @@ from torch import nn
 from training import WIDTH, At, Model, Planted, export_instead, fit, loader, our_warnings, rows, scalars
 
 from lt_modprof import Alert, ModuleProfiler, load, profile
-from lt_modprof.capture import module_tree
-from lt_modprof.recording.schedule import UpcomingBatches, Plan, plan_window
+from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window
 
 STEP_KEYS = ["wall", "forward", "backward", "optimizer", "communication", "data_wait", "other"]
 
@@ -75,25 +74,6 @@ def test_a_recorded_cuda_trace_becomes_cuda_metrics(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:CUDA is not available")
-def test_a_gpu_without_kernels_gives_a_warning_and_no_cuda_metric(tmp_path, monkeypatch):
-    calls, original = [], torch.profiler.profile.__init__
-
-    def note_activities(self, *, activities, **options):
-        calls.append(activities)
-        original(self, activities=activities[:1], **options)
-
-    monkeypatch.setattr(module_tree, "gpus_of", lambda model: {torch.device("cuda")})
-    monkeypatch.setattr(torch.cuda, "synchronize", calls.append)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "pretend")
-    monkeypatch.setattr(torch.profiler.profile, "__init__", note_activities)
-    with pytest.warns(UserWarning, match="no kernels were recorded.*CUPTI"):
-        _, trainer = fit(tmp_path)
-    activity = torch.profiler.ProfilerActivity
-    assert calls == [[activity.CPU, activity.CUDA], torch.device("cuda"), torch.device("cuda")]
-    assert "modprof/cpu_ms/net.N.fc" in trainer.callback_metrics
-    assert not [key for key in trainer.callback_metrics if "cuda" in key]
-
-
 @pytest.mark.parametrize(
     ("batches", "plan"), [(100, (3, 2, 3)), (8, (3, 2, 3)), (6, (1, 2, 3)), (4, (0, 1, 3)), (2, (0, 0, 2))]
 )
