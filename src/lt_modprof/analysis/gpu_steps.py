@@ -36,7 +36,7 @@ def whole_gpu_steps(trace: Trace, steps: Steps, launches: Launches) -> Steps:
         gpu_bounds=[steps.gpu_bounds[index] for index in kept],
         weights=[share[kinds[index]] / alike[kinds[index]] for index in kept],
         exact=True,
-        skipped=len(damaged),
+        skipped=frozenset(damaged),
     )
 
 

@@ -19,7 +19,8 @@ _Waits = Counter[tuple[str | None, str]]  # ns, by module and phase
 
 def with_step_facts(attribution: Attribution, profile: ProfileData) -> ProfileData:
     metadata = attribution.trace.metadata
-    facts = metadata.step_facts[: profile.steps] if metadata else ()
+    recorded = enumerate(metadata.step_facts if metadata else ())
+    facts = tuple(each for index, each in recorded if index not in attribution.steps.skipped)[: profile.steps]
     if len(facts) < profile.steps:
         return profile
     rows = [

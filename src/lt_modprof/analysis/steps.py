@@ -28,8 +28,8 @@ class Steps:
     first_number: int | None = None
     exact: bool = False  # what starts outside the bounds belongs to a step that is not whole
     gpu_bounds: list[Interval] = field(default_factory=list)  # empty where they cannot be known
-    skipped: int = 0  # recorded steps that lost GPU records, and are not among these
-    partial: int = 0  # such steps that are among these, for want of whole ones
+    skipped: frozenset[int] = frozenset()  # the places of recorded steps that lost records, and are left out
+    partial: int = 0  # how many such steps are among these, for want of whole ones
 
     def __post_init__(self) -> None:
         self._later_starts = [start for start, _ in self.bounds[1:]]

@@ -79,7 +79,7 @@ def summarise(attribution: Attribution) -> ProfileData:
             stalled_cuda_ms=steps.mean_ms(timeline.steps.spread(timeline.stalled)),
             launches=_per_step(attribution, attribution.launches.made),
             lost_launches=_per_step(attribution, attribution.launches.lost),
-            skipped_steps=float(steps.skipped),
+            skipped_steps=float(len(steps.skipped)),
             partial_steps=float(steps.partial),
             graph_cuda_ms=_graph_ms(attribution),
         )
