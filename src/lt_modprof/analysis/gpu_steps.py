@@ -33,7 +33,7 @@ def whole_gpu_steps(trace: Trace, steps: Steps, launches: Launches) -> Steps:
     return replace(
         steps,
         bounds=[steps.bounds[index] for index in kept],
-        gpu_bounds=[steps.gpu_bounds[index] for index in kept],
+        gpu_bounds=[each for index, each in enumerate(steps.gpu_bounds) if index not in damaged],
         weights=[share[kinds[index]] / alike[kinds[index]] for index in kept],
         exact=True,
         skipped=frozenset(damaged),

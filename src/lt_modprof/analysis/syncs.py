@@ -9,7 +9,7 @@ from math import fsum
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.autograd import node_name
 from lt_modprof.analysis.gpu import GpuTimeline
-from lt_modprof.analysis.intervals import start_of, subtract
+from lt_modprof.analysis.intervals import split, start_of, subtract
 from lt_modprof.analysis.stacks import Stacks
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.schema import Phase, Sync
@@ -98,35 +98,28 @@ def _charge_idle(attribution: Attribution, waits: list[_Wait], timeline: GpuTime
 
     The lead lasts until it is used up, or until a wait that the user cannot remove takes it away.
     """
-    if not waits:
-        return
-    weights = attribution.steps.weights
-    gaps = [
-        (start, end - start, weight)
-        for gaps, weight in zip(timeline.idle_by_step, weights, strict=True)
-        for start, end in subtract(gaps, timeline.stalled)
-    ]
-    if attribution.trace.steps:  # steps repeat, so the last waits answer for the first gaps
-        last = max([waits[-1].start, *(start + ns for start, ns, _ in gaps)])
-        gaps = [(start if start + ns > waits[0].start else last, ns, w) for start, ns, w in gaps]
-        gaps.sort()
+    starts = [wait.start for wait in waits]
+    # The idle time after each wait. Steps repeat, so what precedes the first (index -1) follows the last.
+    after: dict[int, list[tuple[int, float]]] = defaultdict(list)
+    for gaps, weight in zip(timeline.idle_by_step, attribution.steps.weights, strict=True):
+        for gap in subtract(gaps, timeline.stalled) if waits else ():
+            for index, ns in split(gap, starts):
+                after[index].append((ns, weight))
+    if attribution.trace.steps:
+        after[len(waits) - 1] += after.pop(-1, [])
     leads: list[tuple[_Wait, int]] = []
-    pending = waits[::-1]
-    for start, ns, weight in gaps:
-        end = start + ns
-        while pending and pending[-1].start < end:
-            wait = pending.pop()
-            ns = min(ns, end - wait.start) if not leads else ns
-            leads.append((wait, wait.blocked_ns))
-            if wait.library or _is_timing_fence(wait.span):
-                del leads[:-1]
-        while leads and ns:
-            wait, lead = leads.pop()
-            used = min(lead, ns)
-            wait.idle_ns += used * weight
-            ns -= used
-            if lead > used:
-                leads.append((wait, lead - used))
+    for index, wait in enumerate(waits):
+        if wait.library or _is_timing_fence(wait.span):
+            leads.clear()
+        leads.append((wait, wait.blocked_ns))
+        for ns, weight in after[index]:
+            while leads and ns:
+                cause, lead = leads.pop()
+                used = min(lead, ns)
+                cause.idle_ns += used * weight
+                ns -= used
+                if lead > used:
+                    leads.append((cause, lead - used))
 
 
 class _Libraries:

@@ -1,0 +1,180 @@
+"""Steps on the GPU's timeline, lost records and the cost of syncs, on traces with explicit times."""
+
+import pytest
+from builder import TraceBuilder, module_tree
+from msgspec.structs import replace
+
+from lt_modprof.analysis.findings import with_findings
+from lt_modprof.reporters.metrics import metrics
+from lt_modprof.reporters.text import summary
+from lt_modprof.schema import Clock
+from lt_modprof.trace import metadata, names
+
+
+def as_ours(trace, folder, lag_ms=0.0, ends_at=None, weights=None):
+    """With `ends_at`, it closes with a wait for the GPU at that time, as a whole recording does."""
+    if ends_at is not None:
+        trace.event("cuda_runtime", "cudaDeviceSynchronize", ends_at, ends_at + 1, correlation=10**6)
+    trace.describe(module_tree(["a", "b"]), weights, torch_version="2.14", gpu_in_use=True)
+    trace.header[metadata.KEY]["gpu_lag_ms"] = lag_ms
+    return trace.load(folder)
+
+
+def found(profile, code):
+    return [finding for finding in profile.findings if finding.code == code]
+
+
+def test_loading_overlaps_the_kernels_of_the_step_before(tmp_path):
+    trace = TraceBuilder()
+    trace.event("kernel", "earlier", 10, 47, thread=7, pid=0, correlation=-1)
+    for start in (0, 84, 168):
+        trace.step(start, start + 84)
+        trace.range(names.FETCH_RANGE, start, start + 80)
+        trace.op("aten::mm", start + 80, start + 82, kernel=(start + 81, start + 131))
+    totals = as_ours(trace, tmp_path, lag_ms=47, ends_at=253).totals
+    assert (totals.wall_ms, totals.cuda_ms, totals.no_launch_cuda_ms) == (84, 50, 0)
+    assert (totals.gpu_idle.total_ms, totals.gpu_idle.data_ms) == (34, 33)
+
+
+@pytest.mark.parametrize("lag_error", [0, 0.5])
+def test_each_step_lasts_as_long_as_its_own_kernels(tmp_path, lag_error):
+    trace = TraceBuilder()
+    for start, kernel in ((0, (100, 600)), (3, (600, 700)), (6, (700, 1000))):
+        trace.step(start, start + 2)
+        trace.op("aten::mm", start, start + 1, kernel=kernel)
+    profile = as_ours(trace, tmp_path, lag_ms=100 + lag_error, ends_at=1000)
+    assert [row.wall_ms for row in profile.step_rows] == [500, 100, 300]
+    assert (profile.totals.gpu_idle.total_ms, profile.findings) == (0, ())
+
+
+def test_a_kernel_whose_launch_went_unrecorded_is_still_reported(tmp_path):
+    trace = TraceBuilder()
+    trace.step(0, 30)
+    trace.op("aten::mm", 0, 1, kernel=(1, 11))
+    trace.event("kernel", "cooperative", 11, 21, thread=7, pid=0, correlation=500)
+    (finding,) = found(as_ours(trace, tmp_path, ends_at=31), "incomplete-trace")
+    assert finding.cost_ms == 10
+    assert "synchronize" not in finding.message
+
+
+def steps_of_two_kernels(lost=(), records_until=99, optimizer=(), call="cudaLaunchKernel"):
+    """In step n, module `a` has two kernels of n + 1 ms each. `lost` steps lack the second."""
+    trace = TraceBuilder()
+    for step, start in enumerate((0, 20, 40)):
+        trace.step(start, start + 20)
+        trace.module("a", start, start + 10)
+        for second, at in enumerate((start, start + 5)):
+            trace.op("aten::mm", at, at + 1)
+            if at < records_until:
+                kernel = None if second and step in lost else (at + 1, at + 2 + step)
+                trace.launch(at, at + 0.5, kernel, call=call if second and step else "cudaLaunchKernel")
+        if step in optimizer:
+            trace.range(names.OPTIMIZER_RANGE, start + 10, start + 11)
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("damage", "ends_at", "by_step"),
+    [
+        ({}, 61, (2, 4, 6)),
+        ({"lost": [0]}, 61, (4, 6)),
+        ({"lost": [1]}, 61, (2, 6)),
+        ({"records_until": 22}, None, (2,)),
+        ({"records_until": 42}, None, (2, 4)),
+        ({"lost": [0, 1], "call": "cudaMemcpyAsync"}, 61, (6,)),
+    ],
+)
+def test_only_whole_steps_count(tmp_path, damage, ends_at, by_step):
+    profile = as_ours(steps_of_two_kernels(**damage), tmp_path, ends_at=ends_at)
+    assert profile.modules[-1].forward_by_step_ms == by_step
+    assert metrics(profile, ["a"])["modprof/cuda_ms/a"] == pytest.approx(sum(by_step) / len(by_step))
+    assert [row.wall_ms for row in profile.step_rows] == [20] * len(by_step)
+    assert len(found(profile, "incomplete-trace")) == ("left out" in summary(profile, 5)) == bool(damage)
+
+
+def test_an_empty_copy_is_no_loss(tmp_path):
+    profile = as_ours(steps_of_two_kernels(lost=[1], call="cudaMemcpyAsync"), tmp_path, ends_at=61)
+    assert (profile.steps, found(profile, "incomplete-trace")) == (3, [])
+
+
+def test_a_full_buffer_is_noticed_in_other_tools_traces(tmp_path):
+    profile = steps_of_two_kernels(records_until=22).load(tmp_path)
+    assert (profile.steps, profile.totals.cuda_ms, len(found(profile, "incomplete-trace"))) == (1, 2, 1)
+
+
+def test_the_optimizers_step_keeps_its_share_under_accumulation(tmp_path):
+    trace = steps_of_two_kernels(lost=[0], optimizer=[2])
+    profile = as_ours(trace, tmp_path, ends_at=61, weights=[3 / 8, 3 / 8, 1 / 4])
+    assert [row.weight for row in profile.step_rows] == [3 / 4, 1 / 4]
+
+
+@pytest.mark.parametrize(
+    ("damage", "ends_at"),
+    [({"lost": [0, 1, 2]}, 61), ({"records_until": 2}, None), ({"lost": [2], "optimizer": [2]}, 61)],
+)
+def test_without_whole_steps_no_gpu_time_is_logged(tmp_path, damage, ends_at):
+    profile = as_ours(steps_of_two_kernels(**damage), tmp_path, ends_at=ends_at)
+    assert [finding.code for finding in profile.findings] == ["incomplete-trace"]
+    assert "these times are too low" in summary(profile, 5)
+    assert metrics(profile, ["a"], watch=["a"]) == {}
+    assert metrics(replace(profile, clock=Clock(steps=5, wall_ms=19)), ["a"]) == {"modprof/step/wall_ms": 19}
+
+
+def wait(trace, start, end, module=None):
+    if module:
+        trace.module(module, start, end)
+    trace.op("aten::item", start, end)
+    trace.event("cuda_runtime", "cudaStreamSynchronize", start, end)
+
+
+def sync_costs(profile):
+    return {finding.module: finding.cost_ms for finding in found(profile, "host-sync")}
+
+
+@pytest.mark.parametrize(("host_ms", "cost"), [(2, 2), (30, 30), (70, 38)])
+def test_a_sync_costs_the_idle_time_that_the_hosts_lead_would_have_filled(tmp_path, host_ms, cost):
+    trace = TraceBuilder()
+    trace.step(0, 41 + host_ms)
+    trace.op("aten::mm", 0, 1, kernel=(0, 40))
+    wait(trace, 2, 40, "a")
+    trace.op("aten::mm", 39 + host_ms, 41 + host_ms, kernel=(40 + host_ms, 41 + host_ms))
+    profile = as_ours(trace, tmp_path, ends_at=200)
+    assert sync_costs(profile) == {"a": cost}
+    # Where unprofiled steps are shorter, the profiler made that much of the idle time.
+    unprofiled = with_findings(replace(profile, clock=Clock(steps=5, wall_ms=41 + host_ms / 2)))
+    assert sync_costs(unprofiled) == {"a": cost / 2}
+
+
+@pytest.mark.parametrize(("in_library", "costs"), [(False, {"a": 10, "b": 1}), (True, {"a": 1})])
+def test_two_syncs_share_the_idle_time_unless_one_cannot_be_removed(tmp_path, in_library, costs):
+    trace = TraceBuilder()
+    trace.step(0, 52)
+    trace.op("aten::mm", 0, 1, kernel=(0, 40))
+    wait(trace, 2, 40, "a")
+    wait(trace, 41, 42, None if in_library else "b")
+    if in_library:
+        trace.range(f"{names.LIBRARY_PREFIX}a check", 41, 42)
+    trace.op("aten::mm", 50, 52, kernel=(51, 52))
+    assert sync_costs(as_ours(trace, tmp_path, ends_at=200)) == costs
+
+
+def test_a_sync_at_the_end_of_a_step_answers_for_the_start_of_the_next(tmp_path):
+    trace = TraceBuilder()
+    for start in (0, 50):
+        trace.step(start, start + 50)
+        trace.op("aten::mm", start + 9, start + 11, kernel=(start + 10, start + 50))
+        wait(trace, start + 12, start + 50, "a")
+    assert sync_costs(as_ours(trace, tmp_path, ends_at=101)) == {"a": 10}
+
+
+def test_launch_bound_parts_shrink_with_the_whole(tmp_path):
+    trace = TraceBuilder()
+    trace.step(0, 40)
+    trace.module("a", 0, 30)
+    trace.module("b", 30, 40)
+    for at in range(40):
+        trace.op("aten::add", at, at + 1, kernel=(at + 0.5, at + 0.5))
+    profile = replace(as_ours(trace, tmp_path, ends_at=41), clock=Clock(steps=5, wall_ms=8))
+    (finding,) = found(with_findings(profile), "launch-bound")
+    assert finding.cost_ms == 8
+    assert "largest part (6 ms) is in a" in finding.message
