@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,8 @@ def test_the_main_job_runs_outside_the_checkout(tmp_path, source):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, PROJECT)  # by way of the source archive
         (requirement,) = tmp_path.glob("*.whl")
+        with zipfile.ZipFile(requirement) as wheel:  # so neither the simulator nor the tests
+            assert all(name.startswith("lt_modprof") and "gpusim" not in name for name in wheel.namelist())
     venv.create(tmp_path / "env", symlinks=os.name != "nt")
     python = tmp_path / "env/bin/python"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)

@@ -4,7 +4,9 @@ import pytest
 from builder import TraceBuilder, module_tree
 from msgspec.structs import replace
 
+from lt_modprof import load
 from lt_modprof.analysis.findings import with_findings
+from lt_modprof.cli import main
 from lt_modprof.reporters.metrics import metrics
 from lt_modprof.reporters.text import summary
 from lt_modprof.schema import Clock
@@ -89,6 +91,11 @@ def test_only_whole_steps_count(tmp_path, damage, ends_at, by_step):
     assert profile.modules[-1].forward_by_step_ms == by_step
     assert metrics(profile, ["a"])["modprof/cuda_ms/a"] == pytest.approx(sum(by_step) / len(by_step))
     assert [row.wall_ms for row in profile.step_rows] == [20] * len(by_step)
+    assert (
+        main(["report", str(tmp_path / "built.json"), "--format", "tensorboard", "-o", str(tmp_path / "tb")])
+        == 0
+    )
+    assert load(tmp_path / "tb") == profile
     assert len(found(profile, "incomplete-trace")) == ("left out" in summary(profile, 5)) == bool(damage)
 
 

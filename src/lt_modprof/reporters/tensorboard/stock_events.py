@@ -58,6 +58,8 @@ def _decode(content: Content | Raw, shape: Any) -> Any:
 def _kept(events: list[Event], originals: list[Raw], attribution: Attribution) -> Iterator[Any]:
     trace, steps = attribution.trace, attribution.steps
     unfinished = {step.position for step in trace.steps if step.start >= steps.bounds[-1][1]}
+    if steps.skipped:  # reading the file again must find the same steps, and leave out the same
+        unfinished.clear()
     for position, (event, raw) in enumerate(zip(events, originals, strict=True)):
         if event.args and event.args.added:
             continue
