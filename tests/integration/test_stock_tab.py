@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import shutil
 
 import pytest
-from recorded import TRACES, expected, recorded_profile, trace_path
+from recorded import FOLDER, TRACES, expected, recorded_profile, trace_path
+from simulated import ledger_of, simulated_path
 from tensorboard_server import tensorboard, wait_for
 from training import fit
 
@@ -23,8 +25,10 @@ def convert(source, folder):
 @pytest.fixture(scope="module")
 def board(tmp_path_factory):
     logdir = tmp_path_factory.mktemp("logs")
-    for trace in ("h100_vgg13", "mi300_resnet_ckpt", "a100_ddp", "rocm_vllm"):
+    for trace in ("h100_vgg13", "mi300_resnet_ckpt", "a100_ddp", "rocm_vllm") if FOLDER.is_dir() else ():
         convert(trace_path(trace), logdir / trace)
+    (logdir / "simulated").mkdir()  # as the callback wrote it
+    shutil.copy(simulated_path("mixed_precision"), logdir / "simulated/worker.1.pt.trace.json.gz")
     with tensorboard(logdir) as server:
         server.logdir = logdir
         yield server
@@ -52,8 +56,8 @@ def module_rows(board, run):
 @pytest.mark.xdist_group("board")
 @pytest.mark.parametrize("trace", ["h100_vgg13", "mi300_resnet_ckpt", "a100_ddp", "rocm_vllm"])
 def test_operator_device_times(board, trace):
-    operators = view(board, trace, "operation/table", group_by="Operation")["data"]
     wanted = expected(trace)
+    operators = view(board, trace, "operation/table", group_by="Operation")["data"]
     total_ms = sum(row["device_self_duration"] for row in operators) / 1000
     # The plugin books some collectives under no operator.
     assert wanted["gpu_ms"] - wanted["communication_ms"] <= total_ms * 1.005
@@ -65,7 +69,7 @@ def test_operator_device_times(board, trace):
     ("trace", "module"), [("h100_vgg13", "Conv2d_1"), ("mi300_resnet_ckpt", "BatchNorm2d_0")]
 )
 def test_module_view_has_forward_and_backward_device_times(board, trace, module):
-    rows, wanted = module_rows(board, trace), expected(trace)["modules"][module]
+    wanted, rows = expected(trace)["modules"][module], module_rows(board, trace)
     assert rows[module]["device_duration"] / 1000 == pytest.approx(wanted["forward"], rel=0.01)
     assert rows[f"{module} [backward]"]["device_duration"] / 1000 == pytest.approx(
         wanted["backward"], rel=0.01
@@ -74,7 +78,24 @@ def test_module_view_has_forward_and_backward_device_times(board, trace, module)
 
 @pytest.mark.xdist_group("board")
 def test_steps_are_counted_once(board):
-    assert len(view(board, "mi300_resnet_ckpt", "overview")["steps"]["rows"]) == 3
+    steps = recorded_profile("mi300_resnet_ckpt").steps
+    assert len(view(board, "mi300_resnet_ckpt", "overview")["steps"]["rows"]) == steps == 3
+
+
+@pytest.mark.xdist_group("board")
+def test_the_callbacks_own_trace_from_the_simulated_gpu(board):
+    wanted, rows = ledger_of("mixed_precision"), module_rows(board, "simulated")
+    steps = len(view(board, "simulated", "overview")["steps"]["rows"])
+    operators = view(board, "simulated", "operation/table", group_by="Operation")["data"]
+    shown = [
+        sum(row["device_self_duration"] for row in operators),
+        rows["net.4"]["device_duration"],
+        rows["net.4 [backward]"]["device_duration"],
+    ]
+    assert [us / 1000 / steps for us in shown] == pytest.approx(
+        [wanted["cuda_ms"], wanted["modules"]["forward:net.4"], wanted["modules"]["backward:net.4"]],
+        rel=0.005,
+    )
 
 
 @pytest.mark.xdist_group("board")
