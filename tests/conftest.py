@@ -1,11 +1,12 @@
 import os
 import sys
-import tempfile
 import threading
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from processes import worker_processes
+
+from lt_modprof.recording import window_files
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -34,20 +35,16 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def nothing_left_behind(tmp_path_factory, monkeypatch):
-    """Fails any test that leaves a profiler, patch, thread, helper process or temporary file of ours."""
+    """Fails any test that leaves a profiler, patch, thread, worker process or temporary file of ours."""
     scratch = tmp_path_factory.mktemp("scratch")
-    make_folder = tempfile.mkdtemp
-
-    def ours_in_scratch(suffix=None, prefix=None, dir=None):
-        return make_folder(suffix, prefix, scratch if prefix == "lt_modprof-" else dir)
-
-    monkeypatch.setattr(tempfile, "mkdtemp", ours_in_scratch)
+    monkeypatch.setattr(window_files, "gettempdir", lambda: str(scratch))
     yield
-    assert not list(scratch.iterdir())
+    assert not list(scratch.glob("lt_modprof-*"))
     assert not [thread for thread in threading.enumerate() if thread.name == "lt_modprof"]
-    assert not helper_processes(scratch)
+    assert not worker_processes(scratch)
     if torch := sys.modules.get("torch"):
         assert not torch.autograd._profiler_enabled()
+        assert vars(torch.nn.Module)["__call__"] is torch.nn.Module._wrapped_call_impl
         loaders = torch.utils.data.dataloader
         for method in (
             torch.autograd.profiler.profile._prepare_trace,
@@ -55,13 +52,3 @@ def nothing_left_behind(tmp_path_factory, monkeypatch):
             loaders._BaseDataLoaderIter.__next__,
         ):
             assert "lt_modprof" not in method.__code__.co_filename
-
-
-def helper_processes(scratch):
-    def command(path):
-        try:
-            return path.read_bytes()
-        except OSError:
-            return b""
-
-    return [path for path in Path("/proc").glob("[0-9]*/cmdline") if bytes(scratch) + b"/" in command(path)]

@@ -1,33 +1,28 @@
-"""The Lightning callback: thin hooks over `Fit`."""
+"""The Lightning callback. It turns the Trainer's hooks into calls of a `Recorder`."""
 
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lt_modprof import options
-from lt_modprof.analysis.folding import group_names, matches
-from lt_modprof.capture import module_tree
-from lt_modprof.capture.dataloader import WorkerTap
-from lt_modprof.capture.distributed import Group
 from lt_modprof.capture.patches import Patches
-from lt_modprof.capture.window import Subject
-from lt_modprof.errors import InputError, describe, warn, warn_on_failure
+from lt_modprof.errors import InputError, warn, warn_on_failure
+from lt_modprof.lightning_adapter.profiler_proxy import ProfilerProxy
+from lt_modprof.lightning_adapter.spawn_result import SpawnResult
+from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
 from lt_modprof.options import RecordingOptions
-from lt_modprof.recording import exchange, trainer_internals
-from lt_modprof.recording.delivery import timeout_s
-from lt_modprof.recording.fit import Fit
 from lt_modprof.recording.monitor import Monitor
-from lt_modprof.recording.recorder import PATIENCE_AFTER_EXCEPTION_S, Recorder
+from lt_modprof.recording.patterns import warn_of_idle_patterns
+from lt_modprof.recording.recorder import Recorder, State
 from lt_modprof.regression.alerts import Alert, as_rules
 from lt_modprof.reporters import text
 from lt_modprof.results import Profile, as_profile, load
-from lt_modprof.schema import ROOT, ProfileData
-from lt_modprof.trace import names, storage
+from lt_modprof.schema import ProfileData
+from lt_modprof.trace import storage
 
 if TYPE_CHECKING:
     _Callback = Callback
@@ -111,87 +106,110 @@ class ModuleProfiler(_Callback):
             with_flops=with_flops,
             dataloader_workers=dataloader_workers,
             force_eager=force_eager,
+            every_n_epochs=every_n_epochs,
+            profile_slowdowns=profile_slowdowns,
         )
         options.whole_number("top_k", top_k, 1)
-        options.whole_number("every_n_epochs", every_n_epochs, 1)
-        options.flag("profile_slowdowns", profile_slowdowns)
-        if every_n_train_steps is not None and every_n_epochs != 1:
-            raise ValueError("every_n_epochs and every_n_train_steps exclude each other")
-        timeout_s()
         self._top_k = top_k
-        self._every_n_epochs = every_n_epochs
-        self._profile_slowdowns = profile_slowdowns
         self._monitor = Monitor(
             top_k, options.patterns("watch", watch), as_rules(alerts), _load_baseline(baseline)
         )
         self._last_profile: Profile | None = None
+        self._spawn_result = SpawnResult()
         self._model_id: int | None = None
         self._patches = Patches()
-        self._workers: WorkerTap | None = None
-        self._fit: Fit | None = None
+        self._loop: TrainerLoop | None = None  # these two for the length of a fit
+        self._recorder: Recorder | None = None
 
     @property
     def last_profile(self) -> Profile | None:
         """The window that was logged last, with all ranks merged."""
+        with warn_on_failure("read the spawned processes' profile"):
+            if spawned := self._spawn_result.receive():
+                self._last_profile = as_profile(spawned)
         return self._last_profile
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if sum(isinstance(callback, ModuleProfiler) for callback in trainer.callbacks) > 1:
-            raise ValueError("a Trainer can have only one ModuleProfiler: two profilers at once crash torch")
-        if any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__):
-            raise ValueError(
-                "ModuleProfiler cannot run beside Trainer(profiler='pytorch'): two profilers crash torch"
-            )
+        _refuse_other_profilers(trainer)
         self._options.check_ranks(trainer.world_size)
         if self._model_id != id(pl_module):
             self._model_id = id(pl_module)
             self._monitor.forget()
-        if (
-            self._options.dataloader_workers
-        ):  # now, since the first epoch's workers start before training does
-            self._workers = WorkerTap(
-                self._patches, lambda: not (trainer.validating or trainer.sanity_checking)
-            )
+        with warn_on_failure("set up the profiler"):  # Lightning holds a barrier before training starts
+            self._loop = TrainerLoop(trainer, self._dirpath, self._keep)
+            self._recorder = Recorder(self._loop, self._options, self._monitor)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit is None:
-            self._guarded(self._begin_fit, trainer, pl_module)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loop, recorder = self._loop, self._recorder
+        if loop is None or recorder is None or type(getattr(trainer, "profiler", None)) is ProfilerProxy:
+            return
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._tell_fit(Fit.batch_started, batch)
+        def fetch_started() -> None:
+            # The Tuner trains with the callbacks taken out.
+            if recorder.clock.running or self in trainer.callbacks:  # type: ignore[attr-defined]
+                loop.in_batch = False
+                recorder.fetch_started()
+
+        with warn_on_failure("start the profiler"):
+            loop.start()
+            recorder.start()
+            self._patches.set(trainer, "profiler", ProfilerProxy(trainer, recorder, fetch_started))
+            if trainer.is_global_zero:
+                warn_of_idle_patterns(self._monitor, pl_module, self._options.force_eager)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._recorder:
+            self._recorder.batch_started(batch, trainer.is_last_batch)
 
     def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._tell_fit(Fit.batch_ended)
+        if self._recorder and self._loop:
+            self._loop.in_batch = True
+            self._recorder.batch_ended(trainer.is_last_batch)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._tell_fit(Fit.pause)
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder:
+            self._recorder.pause()
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._tell_fit(Fit.validation_ended)
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder and not trainer.sanity_checking:
+            self._recorder.validation_ended(more_batches=not trainer.is_last_batch)
+            self._keep_monitors_alive()
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._tell_fit(Fit.epoch_ended)
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder and self._loop:
+            self._loop.in_batch = False
+            self._recorder.epoch_ended()
+            self._keep_monitors_alive()
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._tell_fit(Fit.training_ended)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder and self._loop:
+            self._recorder.epoch_ended(is_last=True)
+            if self._recorder.missed_a_window and not self._loop.last_profile and trainer.is_global_zero:
+                warn(
+                    "training ended before the first window began, so nothing was recorded. "
+                    "Lower wait or warmup."
+                )
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        fit = self._fit
-        self._release()
-        if fit is not None and fit.has_profile and self._last_profile is not None and trainer.is_global_zero:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loop, profile = self._loop, self._last_profile
+        self._close(hurried=trainer.received_sigterm)
+        if loop and loop.last_profile and profile and trainer.is_global_zero:
             with warn_on_failure("print the summary"):  # only now is the progress bar out of the way
-                _print_summary(self._last_profile, self._top_k, fit.recorder.dirpath)
+                self._spawn_result.send(profile)
+                _print_summary(profile, self._top_k, loop.dirpath)
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._release(PATIENCE_AFTER_EXCEPTION_S)
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close(hurried=True)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._release()
+            self._close(hurried=False)
 
     def state_dict(self) -> dict[str, Any]:
         with warn_on_failure("save the baseline in the checkpoint"):
@@ -204,76 +222,30 @@ class ModuleProfiler(_Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in a running fit."""
-        return {**vars(self), "_fit": None, "_workers": None, "_patches": Patches()}
+        return {**vars(self), "_loop": None, "_recorder": None, "_patches": Patches()}
 
     def _keep(self, profile: ProfileData) -> None:
+        self._spawn_result.receive()  # an earlier fit's, which this one replaces
         self._last_profile = as_profile(profile)
 
-    def _release(self, patience_s: float | None = None) -> None:
-        fit, self._fit, self._workers = self._fit, None, None
+    def _keep_monitors_alive(self) -> None:
+        if self._loop and self._recorder and self._recorder.state is State.CLOSED:
+            self._loop.stand_in_for_monitored_keys()
+
+    def _close(self, hurried: bool) -> None:
+        recorder, self._recorder, self._loop = self._recorder, None, None
         self._patches.undo()
-        if fit is not None:
-            fit.recorder.close(patience_s)
+        if recorder is not None:
+            recorder.close(hurried)
 
-    def _tell_fit(self, method: Callable[..., None], *args: object) -> None:
-        if self._fit is not None:
-            self._guarded(method, self._fit, *args)
 
-    def _guarded(self, action: Callable[..., None], *args: object) -> None:
-        """The last line of defence. What can fail on one rank alone is caught further in."""
-        try:
-            action(*args)
-        except Exception as error:
-            warn(f"stopped profiling after an unexpected error ({describe(error)}). Training goes on.")
-            self._release()
-
-    def _begin_fit(self, trainer: Any, pl_module: Any) -> None:
-        strategy = trainer.strategy
-        methods = (
-            (strategy, "batch_to_device", names.TRANSFER_RANGE),
-            (strategy, "training_step", names.module_range(ROOT)),
-            (strategy, "backward", names.BACKWARD_RANGE),
-            (strategy, "optimizer_step", names.OPTIMIZER_RANGE),
+def _refuse_other_profilers(trainer: Any) -> None:
+    if sum(isinstance(callback, ModuleProfiler) for callback in trainer.callbacks) > 1:
+        raise ValueError("a Trainer can have only one ModuleProfiler: two profilers at once crash torch")
+    if any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__):
+        raise ValueError(
+            "ModuleProfiler cannot run beside Trainer(profiler='pytorch'): two profilers crash torch"
         )
-        group = Group(trainer.global_rank, trainer.world_size)
-        subject = Subject(pl_module, strategy.root_device, methods)
-        dirpath = storage.absolute(self._dirpath or exchange.share_default_folder(group, trainer))
-        _, step = trainer_internals.finished_batches(trainer)
-        recorder = Recorder(subject, group, self._options, dirpath, self._workers, step)
-        self._fit = Fit(
-            trainer,
-            recorder,
-            self._monitor,
-            self._options,
-            self._every_n_epochs,
-            self._profile_slowdowns,
-            self._keep,
-        )
-
-        def begin_fetch() -> None:
-            if recorder.flowing or self in trainer.callbacks:  # the Tuner trains with callbacks taken out
-                self._tell_fit(Fit.fetch_began)
-
-        trainer_internals.on_fetch(trainer, self._patches, begin_fetch, recorder.end_fetch)
-        trainer_internals.before_validation(trainer, self._patches, partial(self._tell_fit, Fit.pause))
-        if trainer.is_global_zero:
-            with warn_on_failure("check the module names"):
-                _check_patterns(self._monitor, pl_module, self._options.force_eager)
-
-
-def _check_patterns(monitor: Monitor, model: Any, force_eager: bool) -> None:
-    patterns = [("watch", pattern) for pattern in monitor.watch]
-    patterns += [("alert", rule.module) for rule in monitor.rules if rule.module is not None]
-    if not patterns:
-        return
-    tree = module_tree.walk(model, force_eager)
-    groups = group_names(tree.infos)
-    timed = {name for path, _ in tree.timed for name in (path, groups[path])}
-    for purpose, pattern in patterns:
-        if not any(matches(name, pattern) for name in timed):
-            hidden = any(matches(name, pattern) for name in (*groups, *groups.values()))
-            reason = "only modules inside a compiled region" if hidden else "no module"
-            warn(f"the {purpose} pattern {pattern!r} matches {reason}, so it will have no effect.")
 
 
 def _print_summary(profile: Profile, top_k: int, dirpath: str) -> None:

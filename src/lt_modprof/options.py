@@ -7,6 +7,27 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 Ranks = Iterable[int] | Literal["all"]
+TIMEOUT_VARIABLE = "LT_MODPROF_TIMEOUT_S"
+MEMORY_VARIABLE = "LT_MODPROF_MAX_WINDOW_MIB"
+
+
+def timeout_s() -> float:
+    return _from_environment(TIMEOUT_VARIABLE, "seconds", 120)
+
+
+def max_window_mib() -> float:
+    return _from_environment(MEMORY_VARIABLE, "MiB", 1024)
+
+
+def _from_environment(name: str, unit: str, default: float) -> float:
+    text = os.environ.get(name)
+    try:
+        value = float(text) if text else default
+    except ValueError:
+        value = -1
+    if not 0 < value < 1e9:
+        raise ValueError(f"{name} must be a number of {unit} above 0, not {text!r}")
+    return value
 
 
 def whole_number(name: str, value: object, least: int) -> None:
@@ -61,7 +82,7 @@ def rank_numbers(value: object) -> tuple[int, ...] | None:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordingOptions:
-    """What `ModuleProfiler` and `profile` have in common."""
+    """When and what to record. The arguments of `ModuleProfiler` and `profile` have the same names."""
 
     wait: int
     warmup: int
@@ -75,6 +96,8 @@ class RecordingOptions:
     with_flops: bool
     dataloader_workers: bool
     force_eager: bool
+    every_n_epochs: int = 1
+    profile_slowdowns: bool = False
 
     def __post_init__(self) -> None:
         whole_number("wait", self.wait, 0)
@@ -82,6 +105,11 @@ class RecordingOptions:
         whole_number("active", self.active, 1)
         if self.every_n_train_steps is not None:
             whole_number("every_n_train_steps", self.every_n_train_steps, 1)
+        whole_number("every_n_epochs", self.every_n_epochs, 1)
+        if self.every_n_train_steps is not None and self.every_n_epochs != 1:
+            raise ValueError("every_n_epochs and every_n_train_steps exclude each other")
+        timeout_s()
+        max_window_mib()
         if self.keep_last is not None:
             whole_number("keep_last", self.keep_last, 0)
         for field in fields(self):
@@ -91,3 +119,6 @@ class RecordingOptions:
     def check_ranks(self, world_size: int) -> None:
         if self.ranks and self.ranks[0] >= world_size:
             raise ValueError(f"ranks={self.ranks} names no rank of this run, which has {world_size}")
+
+    def recording_ranks(self, world_size: int) -> list[int]:
+        return [rank for rank in self.ranks or range(world_size) if rank < world_size]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lt_modprof.analysis.attribution import attribute
+from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.ranks import merge
 from lt_modprof.analysis.summary import summarise, without_gc
 from lt_modprof.errors import InputError, NotATrace
@@ -40,7 +41,7 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
         progress(f"analysing {len(decoded.events):,} events of {name}")
         trace = read_trace(decoded, text)
         del decoded, text  # the larger part of the memory
-        return summarise(attribute(trace))
+        return with_findings(summarise(attribute(trace)))
 
 
 def newest_window(folder: str) -> layout.Window:
@@ -75,7 +76,8 @@ def load_window(
                 seen.add(profile.run.rank)
                 yield profile
 
-    return merge(ranks())
+    merged = merge(ranks())
+    return with_findings(merged) if merged.ranks else merged
 
 
 def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iterator[ProfileData]:

@@ -91,6 +91,7 @@ class OperatorRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
     source: str | None = None
     forward_op: str | None = None
     flops: float | None = None
+    rank: int | None = None  # in a merged profile: the module's slowest rank, whose operators these are
     inner: tuple[Part, ...] = ()
     kernels: tuple[Part, ...] = ()
 
@@ -276,7 +277,7 @@ class Run(Struct, frozen=True, kw_only=True):
 
     epoch: int | None = None
     step: int | None = None  # the first recorded training batch, counted over the run
-    rank: int = 0  # in a merged profile, the rank whose operators and stacks it holds
+    rank: int = 0  # in a merged profile, the lowest rank, whose stacks it holds
     world_size: int = 1
     expected_ranks: tuple[int, ...] | None = None  # None: all of them
     gpu: str | None = None

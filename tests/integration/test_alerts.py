@@ -13,7 +13,7 @@ from training import WIDTH, Model, export_instead, fit, loader, new_trainer, our
 
 from lt_modprof import Alert, ModuleProfiler
 from lt_modprof.recording import clock
-from lt_modprof.regression.slowdown import Aftermath, SlowdownWatch
+from lt_modprof.regression.slowdown import SlowdownWatch, lasting_cost_of_profiling
 
 GOOD, SLOW = window(), window(backward={"attn": 1.5})
 MESSAGE = "layers.N.attn backward is up 50% (12 to 18 ms)."
@@ -138,14 +138,14 @@ class FakeTime(lightning.Callback):
 
     def on_train_batch_start(self, trainer, model, batch, batch_idx):
         self.now += 0.15 if batch_idx in self.slow else 0.1
-        if delivery := trainer.callbacks[0]._fit.recorder._result:
-            delivery._answered.wait(120)  # so that the helper's speed plays no part
+        for ended in trainer.callbacks[0]._recorder.publisher.pending:
+            ended.merged.result(120)  # so that the worker's speed plays no part
 
 
 @pytest.mark.parametrize(
     ("second", "slow", "message"),
     [
-        (SLOW, range(60, 400), f"steps slowed from 100 to 150 ms before step 110: {MESSAGE}"),
+        (SLOW, range(60, 400), f"steps slowed from 100 to 150 ms before step 113: {MESSAGE}"),
         (window(data_wait=30), range(60, 400), "step data wait time is up"),
         (window(data_wait=1, communication=30), range(60, 400), "step communication time is up"),
         (SLOW, range(60, 85), None),
@@ -176,7 +176,7 @@ def test_catches_become_rarer():
 )
 def test_a_lasting_cost_of_profiling(before, after, told):
     # The GPU is busy for 346 ms a step, so steps of 60 ms were only the host running ahead.
-    advice = Aftermath(before, [after] * 20).judge([after] * 20, recorded_profile("h100_vgg13"))
+    advice = lasting_cost_of_profiling(before, [after] * 20, [after] * 20, recorded_profile("h100_vgg13"))
     assert ("TEARDOWN_CUPTI" in (advice or "")) == told
 
 

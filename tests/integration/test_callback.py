@@ -93,12 +93,12 @@ def test_module_ranges_exist_only_inside_the_window(tmp_path):
     ranged = []
     probes = [
         type(f"At{batch}", (At,), {})(
-            lambda _, model: ranged.append(bool(model.net._compiled_call_impl)), batch
+            lambda *_: ranged.append(vars(nn.Module)["__call__"] is not nn.Module.__call__), batch
         )
         for batch in range(10)
     ]
     fit(tmp_path, callbacks=probes)
-    assert ranged == [False] * 5 + [True] * 3 + [False] * 2
+    assert ranged == [False] * 3 + [True] * 5 + [False] * 2
 
 
 def test_the_window_holds_whole_steps(tmp_path):

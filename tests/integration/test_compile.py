@@ -52,12 +52,14 @@ REGIONS = {
 }
 
 
-def train(folder, compile_model, *callbacks, block=Block, batches=10, **options):
+def train(folder, compile_model, *callbacks, block=Block, batches=10, kind=Model, max_epochs=1, **options):
     torch._dynamo.reset()
     counters.clear()
     torch.manual_seed(0)
-    backend, model = CompileCounterWithBackend("aot_eager"), Model(nn.Sequential(block(), block()))
-    new_trainer(folder, *callbacks).fit(compile_model(model, backend=backend, **options), loader(batches))
+    backend, model = CompileCounterWithBackend("aot_eager"), kind(nn.Sequential(block(), block()))
+    new_trainer(folder, *callbacks, max_epochs=max_epochs).fit(
+        compile_model(model, backend=backend, **options), loader(batches)
+    )
     work = (
         backend.frame_count,
         backend.op_count,
@@ -120,10 +122,38 @@ def compiled_forward(model, **options):
     return model
 
 
+class Hooked(Block):
+    def __init__(self):
+        super().__init__()
+        self.fc.register_forward_hook(lambda module, inputs, output: output * 2)
+
+
+@pytest.mark.parametrize("batches", [10, 2], ids=["compiled before", "compiled in the window"])
+@pytest.mark.parametrize("block", [OwnCall, Hooked])
 @pytest.mark.parametrize("compile_model", [function, compiled_forward, per_block])
-def test_a_module_with_its_own_call(tmp_path, compile_model):
-    profiled = train(tmp_path, compile_model, ModuleProfiler(), block=OwnCall)
-    assert profiled == train(tmp_path, compile_model, block=OwnCall)
+def test_a_module_with_its_own_call_or_with_hooks(tmp_path, compile_model, block, batches):
+    options = {"block": block, "batches": batches, "max_epochs": 2}
+    profiled = train(tmp_path, compile_model, ModuleProfiler(every_n_epochs=2), **options)
+    assert profiled == train(tmp_path, compile_model, **options)
+
+
+class Manual(Model):
+    def __init__(self, net):
+        super().__init__(net)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.net(batch).square().mean())
+        self.optimizers().step()
+
+
+def test_a_compiled_step_that_optimizes_for_itself(tmp_path):
+    profiler = ModuleProfiler()
+    (graphs, operators, *_), weights = train(tmp_path, lightning_module, profiler, kind=Manual)
+    (plain_graphs, plain_operators, *_), plain_weights = train(tmp_path, lightning_module, kind=Manual)
+    assert (graphs, operators, weights) == (plain_graphs, plain_operators, plain_weights)
+    assert profiler.last_profile.phases.optimizer_ms > 0
 
 
 def test_a_compiled_alias_goes_by_the_modules_own_name(tmp_path):

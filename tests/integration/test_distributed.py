@@ -1,47 +1,93 @@
-"""Two real gloo ranks on loopback."""
+"""Two real gloo ranks on loopback. Starting them is slow, so one pair runs many scenarios in turn."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
+import lightning
 import pytest
 import torch
+from processes import run_script
 from training import fit, owners_of, rows
 
 from lt_modprof import load
-from lt_modprof.capture import distributed
+from lt_modprof.lightning_adapter import trainer_loop
+from lt_modprof.reporters.operator_text import module_report
 
+pytestmark = pytest.mark.xdist_group("two ranks")
 LINEARS = {"net.0.fc", "net.1.fc"}
+HAS_TIMED_VALIDATION = lightning.__version__ >= "2.6"
+HAS_FSDP2 = torch.__version__ >= "2.7"
+SCENARIOS = [
+    "straggler",
+    "compiled",
+    "without_us",
+    "with_everything",
+    "only_rank_1_records",
+    "uneven_epochs",
+    "very_uneven_epochs",
+    "stop_in_mid_epoch",
+    "stop_after_uneven_epochs",
+    "slowdown",
+    "broken_export",
+    *["timed_validation"] * HAS_TIMED_VALIDATION,
+    *["fsdp2"] * HAS_FSDP2,
+]
+PLACES = [
+    "IDLE-WAITING",
+    "WAITING-WARMING_UP",
+    "WARMING_UP-RECORDING",
+    "WARMING_UP-WAITING",
+    "WARMING_UP-SKIPPING",
+    "RECORDING-IDLE",
+    "RECORDING-WAITING",
+    "RECORDING-SKIPPING",
+    "SKIPPING-IDLE",
+    "IDLE-CLOSED",
+    "__init__",
+    "_begin_epoch",
+    "_end_step",
+    "_export",
+    "_settle",
+]
+FAULTS = [f"fault:{rank}:{place}" for rank in (0, 1) for place in PLACES]
 
 
-def run(scenario, folder):
-    """The merged profile, what rank 0 saw, and the output, having checked that both ranks agree."""
-    command = [sys.executable, Path(__file__).parents[1] / "support/two_ranks.py", scenario, folder]
-    process = subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
-    )
-    try:
-        output, _ = process.communicate(timeout=300)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 0, output
-    seen = [json.loads((folder / f"seen{rank}").read_text()) for rank in (0, 1)]
-    assert seen[0] == seen[1]
-    assert load(folder / "profile0") == load(folder / "profile1")
-    assert output.count("Traces:  tensorboard") == 1
-    return load(folder / "profile0"), seen[0], output
+@dataclass
+class Outcome:
+    folder: Path
+    output: str
+
+    def seen(self, rank):
+        return json.loads((self.folder / f"seen{rank}").read_text())
+
+    def agreed(self):
+        """The merged profile and what rank 0 saw, having checked that rank 1 has the same."""
+        assert self.seen(0) == self.seen(1)
+        assert load(self.folder / "profile0") == load(self.folder / "profile1")
+        return load(self.folder / "profile0"), self.seen(0)
 
 
-def test_ddp(tmp_path):
-    result, seen, _ = run("ddp", tmp_path)
+def run(folder, scenarios):
+    output = run_script("two_ranks.py", folder, *scenarios)
+    return {scenario: Outcome(folder / scenario.replace(":", "_"), output) for scenario in scenarios}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("ranks"), SCENARIOS)
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("faults"), FAULTS)
+
+
+def test_a_straggler_is_named_and_monitors_work(outcomes):
+    outcome = outcomes["straggler"]
+    result, seen = outcome.agreed()
     assert seen["epochs"] == 2  # EarlyStopping ended it
-    assert list(tmp_path.glob("best/*.ckpt"))
+    assert list(outcome.folder.glob("best/*.ckpt"))
     assert owners_of(result, "AddmmBackward0") == LINEARS
     planted = rows(result)["net.2"]
     assert planted.slowest_rank == 1
@@ -50,47 +96,109 @@ def test_ddp(tmp_path):
     waiting = result.ranks[0].totals
     assert waiting.communication_ms >= waiting.exposed_communication_ms > waiting.cpu.backward_ms
     assert seen["metrics"]["modprof/step/communication_ms"] > 0
-    assert load(tmp_path / "host1").missing_ranks == (0,)
+    assert load(outcome.folder / "host1").missing_ranks == (0,)
 
 
-def test_ddp_spawn_with_rank_0_recording_and_an_alert_that_stops_both(tmp_path):
-    result, seen, output = run("ddp_spawn", tmp_path)
-    assert seen["epochs"] == 1
-    assert output.count("Stopping training") == 1
-    assert (result.ranks, result.missing_ranks) == ((), ())
-    assert load(tmp_path / "lightning_logs/version_0/modprof").modules == result.modules
+def test_a_module_blamed_on_rank_1_shows_rank_1s_operators(outcomes):
+    result, _ = outcomes["straggler"].agreed()
+    (sleep,) = [op for op in result.operators if (op.module, op.name) == ("net.2", "_Sleep")]
+    assert (sleep.rank, sleep.cpu_ms > 200) == (1, True)
+    assert "rank 1" in module_report(result, "net.2", 10)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 itself fails on a CPU in torch 2.6")
-def test_fsdp2(tmp_path):
-    result, _, _ = run("fsdp2", tmp_path)
+def test_compiled(outcomes):
+    result, _ = outcomes["compiled"].agreed()
+    assert len(result.ranks) == 2
+    assert owners_of(result, "CompiledFunctionBackward") == {"net"}
+
+
+def test_we_issue_no_collective(outcomes):
+    _, seen = outcomes["with_everything"].agreed()
+    assert seen["collectives"] == outcomes["without_us"].seen(0)["collectives"] > 20
+
+
+def test_rank_0_logs_what_another_rank_recorded_into_rank_0s_folder(outcomes):
+    outcome = outcomes["only_rank_1_records"]
+    result, _ = outcome.agreed()
+    assert (result.run.rank, result.missing_ranks) == (1, ())
+    assert load(outcome.folder / "lightning_logs/version_0/modprof").modules == result.modules
+
+
+@pytest.mark.skipif(not HAS_TIMED_VALIDATION, reason="Lightning has it since 2.6")
+def test_ranks_that_validate_by_their_own_clocks(outcomes):
+    result, seen = outcomes["timed_validation"].agreed()
+    assert (seen["steps"], len(result.ranks)) == (50, 2)
+
+
+def test_epochs_of_different_lengths(outcomes):
+    outcome = outcomes["uneven_epochs"]
+    first, second = outcome.seen(0), outcome.seen(1)
+    assert first["steps"] == second["steps"] == 50
+    assert first["by_epoch"][:2] == second["by_epoch"][:2]
+    assert first["metrics"] == second["metrics"]
+    assert "modprof/cpu_ms/net.N.fc" in first["by_epoch"][0]
+
+
+def test_a_rank_whose_epochs_end_before_the_window_gets_its_metrics_later(outcomes):
+    outcome = outcomes["very_uneven_epochs"]
+    first, second = outcome.seen(0), outcome.seen(1)
+    assert first["steps"] == second["steps"] == 50
+    assert second["by_epoch"][0] == {}
+    assert first["metrics"] == second["metrics"] != {}
+
+
+@pytest.mark.parametrize("scenario", ["stop_in_mid_epoch", "stop_after_uneven_epochs"])
+def test_an_alert_stops_all_ranks_at_one_step(outcomes, scenario):
+    assert outcomes[scenario].seen(0)["steps"] == outcomes[scenario].seen(1)["steps"] < 2000
+
+
+def test_ranks_open_an_extra_window_together(outcomes):
+    outcome = outcomes["slowdown"]
+    result, _ = outcome.agreed()
+    assert (len(result.ranks), result.run.step > 110) == (2, True)
+    assert len(list(outcome.folder.glob(f"modprof/*step{result.run.step:06d}-rank*"))) == 2
+    assert "steps slowed from" in outcome.output
+    assert "Rank 1 holds the others up" in outcome.output
+    assert "more in net.2" in outcome.output
+
+
+def test_a_rank_whose_capture_fails_is_left_out(outcomes):
+    result, seen = outcomes["broken_export"].agreed()
+    assert "ZeroDivisionError" in outcomes["broken_export"].output
+    assert (seen["epochs"], result.run.rank, result.missing_ranks) == (2, 1, (0,))
+
+
+@pytest.mark.skipif(not HAS_FSDP2, reason="FSDP2 itself fails on a CPU in torch 2.6")
+def test_fsdp2(outcomes):
+    result, _ = outcomes["fsdp2"].agreed()
     assert owners_of(result, "AddmmBackward0") == LINEARS
     assert owners_of(result, "AddBackward0") == {"net.0", "net.1"}
     assert (rows(result)["net.0"].type, rows(result)["net.0"].group) == ("Block", "net.N")
     assert result.phases.communication_ms > 0
     assert not [op for op in result.operators if op.module is not None and "c10d" in repr(op)]
-    assert load(tmp_path / "modprof").modules == result.modules
+    assert load(outcomes["fsdp2"].folder / "modprof").modules == result.modules
 
 
-def test_one_ranks_failure_hangs_no_one(tmp_path):
-    result, seen, output = run("broken", tmp_path)
-    assert "ZeroDivisionError" in output
-    assert (seen["epochs"], result.run.rank, result.missing_ranks) == (2, 1, (0,))
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_on_one_rank_hangs_no_one(faults, fault):
+    first, second = faults[fault].seen(0), faults[fault].seen(1)
+    assert first["steps"] == second["steps"] == 4 * first["epochs"] > 0
+    if "-" in fault:  # it costs at most that rank's window
+        assert first == second
 
 
-def test_ranks_open_an_extra_window_together(tmp_path):
-    result, _, output = run("slowdown", tmp_path)
-    assert len(result.ranks) == 2
-    assert "steps slowed from" in output
-    assert "Rank 1 holds the others up" in output
-    assert "more in net.2" in output
+def test_ddp_spawn_with_an_alert_that_stops_both_and_a_profile_in_the_parent(tmp_path):
+    outcome = run(tmp_path, ["spawn"])["spawn"]
+    result, seen = outcome.agreed()
+    assert (seen["epochs"], seen["steps"]) == (1, 10)
+    assert outcome.output.count("Stopping training") == outcome.output.count("tensorboard --logdir") == 1
+    assert (result.ranks, result.missing_ranks) == ((), ())
+    assert load(outcome.folder / "lightning_logs/version_0/modprof").modules == result.modules
+    assert load(outcome.folder / "parent") == result
 
 
 def test_a_trainer_of_its_own_never_uses_a_process_group_that_happens_to_exist(tmp_path, monkeypatch):
-    # It has no collectives, so any use of one would fail.
-    group = SimpleNamespace(
-        is_available=lambda: True, is_initialized=lambda: True, get_rank=lambda: 1, get_world_size=lambda: 2
-    )
-    monkeypatch.setattr(distributed, "dist", group)
+    monkeypatch.setattr(trainer_loop, "rank_and_world_size", lambda: (1, 2))
+    monkeypatch.setattr(trainer_loop, "connect_to_store", pytest.fail)
     run_alone = fit(tmp_path)[0].last_profile.run
     assert (run_alone.rank, run_alone.world_size) == (0, 1)

@@ -5,18 +5,22 @@ import gc
 import os
 import re
 import resource
+import signal
 import sys
 import warnings
+from contextlib import contextmanager
 
 import fsspec
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from processes import until
 from training import At, Model, export_instead, fit, loader, new_trainer, our_warnings
 
 from lt_modprof import ModuleProfiler, load
-from lt_modprof.recording import delivery, helper
-from lt_modprof.recording.fit import Fit
+from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
+from lt_modprof.recording import worker
+from lt_modprof.recording.publisher import Publisher
 from lt_modprof.trace import storage
 
 
@@ -33,11 +37,17 @@ def survives(folder, warning, **options):
 
 
 def test_a_disk_that_fills_in_mid_file(tmp_path, monkeypatch):
-    def write_half(source, target, size):
-        target.write(source.read(100))
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    write_whole = storage.write_whole
 
-    monkeypatch.setattr(storage.shutil, "copyfileobj", write_half)
+    @contextmanager
+    def with_room_for_the_profile_only(path, partial):
+        with write_whole(path, partial) as file:
+            if "trace" in path:
+                file.write(b"half")
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            yield file
+
+    monkeypatch.setattr(storage, "write_whole", with_room_for_the_profile_only)
     assert survives(tmp_path, "No space left on device").steps == 3
     assert files(tmp_path) == ["modprof.json.gz"]
 
@@ -65,43 +75,81 @@ def test_a_read_only_folder_still_gives_metrics(tmp_path):
     )
 
 
-def test_a_killed_helper_leaves_the_raw_trace(tmp_path):
-    kill = At(lambda trainer, _: trainer.callbacks[0]._fit.recorder._filling.process.kill())
-    assert survives(tmp_path, "ended with status -9", callbacks=[kill]) is None
+def sabotage(monkeypatch, code):
+    """Has the worker run this first."""
+    monkeypatch.setattr(worker, "_PROGRAM", worker._PROGRAM.replace("from lt_", f"{code}; from lt_"))
+
+
+def test_a_worker_that_is_killed_leaves_the_raw_trace(tmp_path, monkeypatch):
+    sabotage(
+        monkeypatch,
+        "import os, lt_modprof.recording.worker_main as w; w.analyse = lambda _: os.kill(os.getpid(), 9)",
+    )
+    assert survives(tmp_path, "ended with status -9") is None
     assert files(tmp_path) == ["pt.trace.json"]
     assert load(tmp_path).steps == 3
 
 
-def test_a_stuck_helper_is_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr(delivery, "_HELPER_PROGRAM", "import time; time.sleep(3600)")
+def test_one_worker_serves_the_run_and_a_dead_one_is_replaced(tmp_path):
+    seen = []
+
+    def look(trainer, model):
+        process = trainer.callbacks[0]._recorder.results.worker.process
+        seen.append(process and process.pid)
+        if trainer.current_epoch == 2:
+            process.kill()
+            process.wait()
+
+    with our_warnings() as warned:
+        fit(tmp_path, callbacks=[At(look, 0)], trainer={"max_epochs": 4})
+    assert not warned
+    assert None is seen[0] != seen[1] == seen[2] != seen[3]
+    assert files(tmp_path) == ["modprof.json.gz"] * 4 + ["pt.trace.json.gz"] * 4
+
+
+def test_a_stuck_worker_is_ended(tmp_path, monkeypatch):
+    sabotage(monkeypatch, "import time; time.sleep(3600)")
     monkeypatch.setenv("LT_MODPROF_TIMEOUT_S", "1")
     assert survives(tmp_path, "took over 1 s") is None
     assert load(tmp_path).steps == 3
 
 
-def test_a_helper_that_dies_after_answering(tmp_path, monkeypatch):
-    sabotage = "import lt_modprof.reporters.tensorboard.open_trace as l; l.write_trace = None; from lt_"
-    monkeypatch.setattr(
-        delivery,
-        "_HELPER_PROGRAM",
-        delivery._HELPER_PROGRAM.replace("from lt_", sabotage),
-    )
+def test_a_worker_that_fails_after_answering(tmp_path, monkeypatch):
+    sabotage(monkeypatch, "import lt_modprof.reporters.tensorboard.open_trace as o; o.write_trace = None")
     assert survives(tmp_path, "raw trace is kept").steps == 3
     assert files(tmp_path) == ["modprof.json.gz", "pt.trace.json"]
 
 
-def test_a_helper_that_cannot_start(tmp_path, monkeypatch):
+def test_a_worker_that_cannot_start(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "no-python"))
     assert survives(tmp_path, "did not start") is None
     assert load(tmp_path).steps == 3
 
 
-def test_a_helper_whose_trainer_was_killed_cleans_up(tmp_path):
-    orphan = delivery.Delivery(str(tmp_path), delivery.KeptTraces(None))
-    orphan.process.stdin.close()
-    assert orphan.process.wait(120) == 0
-    assert not os.path.exists(orphan.raw_trace.removesuffix(helper.RAW_TRACE))
-    orphan.close()
+def test_a_worker_whose_python_prints_at_start_up(tmp_path, monkeypatch):
+    sabotage(monkeypatch, "print('Welcome', end='', flush=True)")
+    assert fit(tmp_path)[0].last_profile.steps == 3
+
+
+def test_a_frozen_application_is_not_launched_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(worker, "_launch", pytest.fail)
+    assert fit(tmp_path)[0].last_profile.steps == 3
+    assert files(tmp_path) == ["modprof.json.gz", "pt.trace.json.gz"]
+
+
+def test_the_worker_has_low_priority_and_leaves_signals_to_the_trainer(tmp_path):
+    def look(trainer, model):
+        pid = until(lambda: trainer.callbacks[0]._recorder.results.worker.process).pid
+        assert os.getsid(pid) == os.getsid(0)  # or Linux gives it a share of its own, whatever its niceness
+        assert os.getpriority(os.PRIO_PROCESS, pid) == min(os.nice(0) + 10, 19)
+        for name in ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP"):
+            os.kill(pid, getattr(signal, name))
+        seen.append(pid)
+
+    seen = []
+    fit(tmp_path, callbacks=[At(look)], trainer={"max_epochs": 2})
+    assert seen[0] == seen[1]
 
 
 def test_corrupt_traces_are_kept_and_profiling_gives_up_after_three(tmp_path, monkeypatch):
@@ -121,9 +169,11 @@ def test_a_profiler_that_raises(tmp_path, monkeypatch, method):
     assert survives(tmp_path, "ZeroDivisionError") is None
 
 
-@pytest.mark.parametrize("method", ["_outlook", "batch_ended", "_publish"])
-def test_a_bug_of_ours(tmp_path, monkeypatch, method):
-    monkeypatch.setattr(Fit, method, lambda *_: 1 / 0)
+@pytest.mark.parametrize(
+    ("owner", "method"), [(TrainerLoop, "upcoming"), (TrainerLoop, "end_batch"), (Publisher, "_publish")]
+)
+def test_a_bug_of_ours(tmp_path, monkeypatch, owner, method):
+    monkeypatch.setattr(owner, method, lambda *_, **__: 1 / 0)
     assert survives(tmp_path, "ZeroDivisionError") is None
 
 

@@ -34,7 +34,7 @@ from training import (
 )
 
 from lt_modprof import ModuleProfiler, load, profile
-from lt_modprof.recording.schedule import UpcomingBatches, Plan, plan_window, step_weights
+from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window, step_weights
 
 LINEARS = {"net.0.fc", "net.1.fc"}
 
@@ -393,7 +393,7 @@ def test_manual_accumulation_is_learned(tmp_path):
 def test_an_epoch_that_may_never_end_still_logs(tmp_path):
     logger = TensorBoardLogger(tmp_path)
     fit(tmp_path, data=DataLoader(Stream(), batch_size=2), trainer={"max_steps": 1050, "logger": logger})
-    assert [step for step, _ in scalars(logger.log_dir)["modprof/step/wall_ms"]] == [1006]
+    assert [step for step, _ in scalars(logger.log_dir)["modprof/step/wall_ms"]] == [7 + 1000]
 
 
 def test_only_the_training_threads_outermost_fetch_is_data_wait(tmp_path):

@@ -1,30 +1,42 @@
-"""Trains on two gloo ranks, and has each write down what it saw: two_ranks.py SCENARIO FOLDER."""
+"""Trains on two gloo ranks, and has each write down what it saw: two_ranks.py FOLDER SCENARIO..."""
 
 import json
 import os
 import sys
 import time
+import warnings
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
-from training import Block, Model, Planted, loader, new_trainer
+from training import WIDTH, Block, Model, Planted, loader, new_trainer
 
 from lt_modprof import Alert, ModuleProfiler
+from lt_modprof.recording import recorder
+
+KEY = "modprof/cpu_ms/net.N.fc"
+STOP = [Alert(step="wall", above_ms=0, action="stop")]
+
+
+def rank():
+    return int(os.environ.get("LOCAL_RANK", "0"))
 
 
 class Uneven(Model):
     """Rank 1 is slow in one module, from a given batch on."""
 
-    def __init__(self, slow_from=0):
+    def __init__(self, slow_from=0, seconds=0.2):
         super().__init__(nn.Sequential(Block(), Block(), Planted()))
-        self.slow_from = slow_from
+        self.slow_from, self.seconds = slow_from, seconds
 
     def on_train_batch_start(self, batch, batch_idx):
-        self.net[2].seconds["forward"] = 0.2 if self.global_rank == 1 and batch_idx >= self.slow_from else 0
+        is_slow = self.global_rank == 1 and batch_idx >= self.slow_from
+        self.net[2].seconds["forward"] = self.seconds * is_slow
 
 
 class Sharded(Model):
@@ -36,65 +48,176 @@ class Sharded(Model):
 
 
 class Witness(lightning.Callback):
-    def __init__(self, folder, broken_rank=None):
-        self.folder, self.broken_rank = folder, broken_rank
+    def __init__(self, folder):
+        self.folder, self.by_epoch = folder, []
 
     def on_train_start(self, trainer, model):
-        if trainer.global_rank == self.broken_rank:
-            torch.profiler.profile.export_chrome_trace = lambda *_: 1 / 0
+        self.collectives = collectives()
+
+    def on_train_epoch_end(self, trainer, model):
+        self.by_epoch.append({key: float(value) for key, value in trainer.callback_metrics.items()})
 
     def on_fit_end(self, trainer, model):
-        profiler = next(each for each in trainer.callbacks if isinstance(each, ModuleProfiler))
-        profiler.last_profile.save(self.folder / f"profile{trainer.global_rank}")
+        self.folder.mkdir(exist_ok=True)
+        for profiler in trainer.callbacks:
+            if isinstance(profiler, ModuleProfiler) and profiler.last_profile:
+                profiler.last_profile.save(self.folder / f"profile{trainer.global_rank}")
         seen = {
-            "metrics": {k: float(v) for k, v in trainer.callback_metrics.items()},
+            "metrics": {key: float(value) for key, value in trainer.callback_metrics.items()},
+            "by_epoch": self.by_epoch,
             "epochs": trainer.current_epoch,
+            "steps": trainer.global_step,
+            "collectives": collectives() - self.collectives,
         }
         (self.folder / f"seen{trainer.global_rank}").write_text(json.dumps(seen))
 
 
-def main(scenario, folder):
-    key = "modprof/cpu_ms/net.N.fc"
-    model, batches, callbacks, options = Model(), 10, [Witness(folder)], {"strategy": "ddp", "max_epochs": 2}
-    if scenario == "ddp":
-        # As on hosts that share no disk.
-        rank = os.environ.get("LOCAL_RANK", "0")
-        model, profiler = Uneven(), ModuleProfiler(folder / f"host{rank}", ranks="all")
-        callbacks += [
-            EarlyStopping(key, min_delta=1e9, patience=1),
-            ModelCheckpoint(folder / "best", monitor=key),
-        ]
-        options |= {"max_epochs": 9, "enable_checkpointing": True}
-    elif scenario == "ddp_spawn":
-        profiler = ModuleProfiler(alerts=[Alert(step="wall", above_ms=0, action="stop")])
-        options |= {"strategy": "ddp_spawn", "logger": True}
-    elif scenario == "fsdp2":
-        model, profiler = Sharded(), ModuleProfiler(ranks="all")
-        options["strategy"] = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-    elif scenario == "broken":
-        callbacks, profiler = (
-            [Witness(folder, broken_rank=0)],
-            ModuleProfiler(ranks="all", every_n_train_steps=10),
-        )
-    else:
-        model, batches, options["max_epochs"] = Uneven(slow_from=110), 400, 1
-        profiler = ModuleProfiler(ranks="all", profile_slowdowns=True)
-        callbacks.append(Pacemaker(profiler))
-    new_trainer(folder, profiler, *callbacks, devices=2, **options).fit(model, loader(2 * batches))
+def collectives():
+    return torch.distributed.group.WORLD._get_sequence_number_for_group()
 
 
 class Pacemaker(lightning.Callback):
-    """Sets a steady pace until the model slows down, and stops after the window that this opens."""
+    """Sets a steady pace until the model slows down."""
 
-    def __init__(self, profiler):
-        self.profiler = profiler
+    def __init__(self, until=10**9, seconds=0.03):
+        self.until, self.seconds = until, seconds
 
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
-        if batch_idx < model.slow_from:
-            time.sleep(0.03)
-        last = self.profiler.last_profile
-        trainer.should_stop = last is not None and last.run.step >= model.slow_from
+        time.sleep(self.seconds * (batch_idx < self.until))
+
+
+def train(folder, profiler, model=None, batches=10, callbacks=(), validation=None, **options):
+    """`batches` for each rank, or a pair of such counts."""
+    count = batches[rank()] if isinstance(batches, tuple) else batches
+    options = {"strategy": DDPStrategy(timeout=timedelta(seconds=120)), "max_epochs": 2} | options
+    callbacks = [*filter(None, [profiler]), *callbacks, Witness(folder)]
+    trainer = new_trainer(folder, *callbacks, devices=2, use_distributed_sampler=False, **options)
+    # Batches of varying size, which differ between the ranks too.
+    data = [torch.ones(1 + (index + rank()) % 3, WIDTH) for index in range(count)]
+    trainer.fit(model or Model(), torch.utils.data.DataLoader(data, batch_size=None), validation)
+
+
+def straggler(folder):
+    profiler = ModuleProfiler(folder / f"host{rank()}", ranks="all")  # as on hosts that share no disk
+    monitors = [EarlyStopping(KEY, min_delta=1e9, patience=1), ModelCheckpoint(folder / "best", monitor=KEY)]
+    train(folder, profiler, Uneven(), callbacks=monitors, max_epochs=9, enable_checkpointing=True)
+
+
+def spawn(folder):
+    profiler = ModuleProfiler(alerts=STOP)
+    train(folder, profiler, strategy="ddp_spawn", logger=True)
+    profiler.last_profile.save(folder / "parent")
+
+
+def fsdp2(folder):
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    train(folder, ModuleProfiler(ranks="all"), Sharded(), strategy=strategy)
+
+
+def compiled(folder):
+    model = Model()
+    model.net = torch.compile(model.net, backend="aot_eager")
+    train(folder, ModuleProfiler(ranks="all"), model)
+
+
+def without_us(folder):
+    train(folder, None, validation=loader(2), val_check_interval=5)
+
+
+def with_everything(folder):
+    rules = [Alert("*", increase_pct=20)]
+    profiler = ModuleProfiler(ranks="all", every_n_train_steps=5, profile_slowdowns=True, alerts=rules)
+    train(folder, profiler, validation=loader(2), val_check_interval=5)
+
+
+def only_rank_1_records(folder):
+    train(folder, ModuleProfiler(ranks=[1]), logger=True)
+
+
+def timed_validation(folder):
+    class Late(Model):
+        def on_train_batch_end(self, *_):
+            time.sleep(0.02 + 0.08 * self.global_rank)
+
+    profiler = ModuleProfiler(ranks="all", wait=0, warmup=1)
+    train(folder, profiler, Late(), 25, validation=loader(1), val_check_interval={"seconds": 1})
+
+
+def uneven_epochs(folder, batches=(20, 23), ranks="all"):
+    saver = ModelCheckpoint(folder, every_n_train_steps=25)
+    options = {"max_steps": 50, "max_epochs": -1, "enable_checkpointing": True}
+    train(folder, ModuleProfiler(ranks=ranks), batches=batches, callbacks=[saver], **options)
+
+
+def very_uneven_epochs(folder):
+    uneven_epochs(folder, (40, 6), (0,))
+
+
+def stop_in_mid_epoch(folder):
+    profiler = ModuleProfiler(every_n_train_steps=500, alerts=STOP)
+    train(folder, profiler, batches=2000, callbacks=[Pacemaker(seconds=0.02 + 0.02 * rank())])
+
+
+def stop_after_uneven_epochs(folder):
+    train(
+        folder,
+        ModuleProfiler(alerts=STOP),
+        batches=(10, 13),
+        callbacks=[Pacemaker()],
+        max_epochs=-1,
+        max_steps=2000,
+    )
+
+
+def slowdown(folder):
+    profiler = ModuleProfiler(ranks="all", profile_slowdowns=True)
+    train(folder, profiler, Uneven(110, 0.1), 200, [Pacemaker(110)], max_epochs=1)
+
+
+def broken_export(folder):
+    with (
+        mock.patch.object(torch.profiler.profile, "export_chrome_trace", lambda *_: 1 / 0)
+        if rank() == 0
+        else mock.MagicMock()
+    ):
+        train(folder, ModuleProfiler(ranks="all", every_n_train_steps=10))
+
+
+def fault(folder, broken_rank, place):
+    """Raises once on one rank: at a transition ("WAITING-WARMING_UP"), or in a method of the recorder's."""
+    name = "_enter" if "-" in place else place
+    original, raised = getattr(recorder.Recorder, name), []
+
+    def raising(self, *args, **kwargs):
+        here = name != "_enter" or place == f"{self.state.name}-{args[0].name}"
+        if here and rank() == int(broken_rank) and not raised:
+            raised.append(place)
+            raise ZeroDivisionError(place)
+        return original(self, *args, **kwargs)
+
+    class Disturber(lightning.Callback):
+        """Leads the recorder through its rarer transitions, each in an epoch of its own."""
+
+        def on_train_batch_start(self, trainer, model, batch, batch_idx):
+            if (trainer.current_epoch, batch_idx) in ((1, 0), (2, 1)):
+                trainer.callbacks[0]._recorder.pause()
+            elif (trainer.current_epoch, batch_idx) in ((3, 0), (4, 1)):
+                with torch.profiler.profile():
+                    pass
+
+    profiler = ModuleProfiler(ranks="all", wait=0, warmup=1, active=2)
+    monitors = [EarlyStopping("modprof/step/wall_ms", patience=99), Disturber()]
+    epochs = {"WARMING_UP-WAITING": 2, "RECORDING-WAITING": 3, "WARMING_UP-SKIPPING": 4}.get(place, 1)
+    epochs = 5 if place in ("RECORDING-SKIPPING", "SKIPPING-IDLE") else epochs
+    with mock.patch.object(recorder.Recorder, name, raising), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(folder, profiler, batches=4, callbacks=monitors, max_epochs=epochs)
+    if rank() == int(broken_rank):
+        assert [each for each in caught if f"ZeroDivisionError: {place}" in str(each.message)], place
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    for scenario in sys.argv[2:]:
+        print(f"scenario {scenario}", flush=True)
+        name, *arguments = scenario.split(":")
+        globals()[name](Path(sys.argv[1], scenario.replace(":", "_")), *arguments)

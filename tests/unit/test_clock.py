@@ -12,13 +12,14 @@ def run(monkeypatch):
         now = [0.0]
         monkeypatch.setattr(clock, "perf_counter", lambda: now[0])
         timer = clock.StepClock()
+        timer.start()
         for ms in steps_ms:
             timer.begin_fetch()
             now[0] += ms / 2000
             timer.end_fetch()
             now[0] += ms / 2000
-            timer.lap(profiled=False)
-        assert len(timer._samples) < 4096
+            timer.lap()
+        assert len(timer._samples.means) < 4096
         return timer.summary(cycle)
 
     return summary

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.folding import sum_rows
 from lt_modprof.schema import Clock, ModuleRow, ProfileData, RankRow
 
 _Row = TypeVar("_Row", bound=Struct)
+_Timed = tuple[float, int]  # self time, and the rank that took it
+_SLOWEST_KEPT = 4
+_BATCH = 8
 
 
 def without_details(profile: ProfileData) -> ProfileData:
@@ -21,43 +23,90 @@ def without_details(profile: ProfileData) -> ProfileData:
 
 
 def merge(profiles: Iterable[ProfileData]) -> ProfileData:
-    """Operators and stacks are those of the lowest rank; the others' are dropped as they arrive."""
-    ranks: list[ProfileData] = []
-    lowest: dict[str, ProfileData] = {}
-    for profile in profiles:
-        ranks.append(without_details(profile))
-        if profile.device not in lowest or profile.run.rank < lowest[profile.device].run.rank:
-            lowest[profile.device] = profile
-    # A rank that recorded no kernels is missing: its CPU time must not enter a CUDA mean.
-    first = lowest.get("cuda") or lowest["cpu"]
-    ranks = sorted((each for each in ranks if each.device == first.device), key=lambda each: each.run.rank)
-    expected = first.run.expected_ranks or range(first.run.world_size)
-    missing = tuple(sorted(set(expected) - {each.run.rank for each in ranks}))
-    if len(ranks) == 1:
-        return replace(first, missing_ranks=missing)
+    total = RankSum.of_all(map(RankSum.of, profiles))
+    assert total is not None
+    return total.mean()
 
-    steps = min(each.steps for each in ranks)
-    modules = _merge_modules(ranks, steps)
-    mean_by_group = _self_by_group(modules)
-    peaks = [each.memory_peak for each in ranks if each.memory_peak]
-    step_rows = [_mean([each.step_rows[step] for each in ranks]) for step in range(steps)]
-    total_weight = sum(row.weight for row in step_rows) or 1.0  # below 1 if some ranks have more steps
-    merged = replace(
-        first,
-        steps=steps,
-        totals=_mean([each.totals for each in ranks]),
-        modules=modules,
-        step_rows=tuple(replace(row, weight=row.weight / total_weight) for row in step_rows),
-        clock=mean_clock([each.clock for each in ranks]),
-        overhead_ms=max((each.overhead_ms for each in ranks if each.overhead_ms is not None), default=None),
-        syncs=_mean_by_key([e.syncs for e in ranks], lambda s: (s.module, s.phase, s.op, s.source)),
-        loader_ranges=_mean_by_key([each.loader_ranges for each in ranks], lambda r: (r.loader, r.name)),
-        start_ups=max((each.start_ups for each in ranks), key=lambda ups: sum(u.duration_ms for u in ups)),
-        memory_peak=max(peaks, key=lambda peak: peak.bytes, default=None),
-        ranks=tuple(_rank_row(each, mean_by_group) for each in ranks),
-        missing_ranks=missing,
-    )
-    return with_findings(merged)
+
+class RankSum(Struct, frozen=True):
+    """Some ranks added up. Sums can be added in any order, and grow by only a row for each rank."""
+
+    # The sums. Its stacks are the lowest rank's, and each module's operators its slowest rank's.
+    profile: ProfileData
+    ranks: tuple[RankRow, ...]
+    clocks: tuple[Clock, ...]
+    slowest: dict[str, _Timed]  # by module
+    slowest_in_group: dict[str, list[_Timed]]  # a few, by folded module
+
+    @classmethod
+    def of(cls, profile: ProfileData) -> "RankSum":
+        rank, waits = profile.run.rank, [row.phases.communication_ms for row in profile.step_rows]
+        # Under gradient accumulation most steps do not communicate, and their median says nothing.
+        wait_ms = median(waits) if all(waits) else profile.phases.communication_ms
+        return cls(
+            profile,
+            (RankRow(rank=rank, totals=profile.totals, communication_wait_ms=wait_ms),),
+            (profile.clock,) if profile.clock else (),
+            {row.name: (row.times.self_ms, rank) for row in profile.modules},
+            {group: [(ms, rank)] for group, ms in _self_by_group(profile.modules).items()},
+        )
+
+    @classmethod
+    def of_all(cls, parts: Iterable["RankSum"]) -> "RankSum | None":
+        """Holds only a few at a time."""
+        held: list[RankSum] = []
+        for part in parts:
+            held.append(part)
+            if len(held) == _BATCH:
+                held = [_add(held)]
+        return _add(held) if held else None
+
+    def slim(self) -> "RankSum":
+        return replace(self, profile=without_details(self.profile))
+
+    def mean(self) -> ProfileData:
+        total, share = self.profile, 1 / len(self.ranks)
+        expected = total.run.expected_ranks or range(total.run.world_size)
+        missing = tuple(sorted(set(expected) - {row.rank for row in self.ranks}))
+        if len(self.ranks) == 1:
+            return replace(total, missing_ranks=missing)
+        modules = tuple(
+            replace(
+                sum_rows([row], share),
+                parameters=row.parameters,
+                slowest_rank=self.slowest[row.name][1],
+                slowest_rank_ms=self.slowest[row.name][0],
+            )
+            for row in total.modules
+        )
+        step_rows = [_sum([row], share) for row in total.step_rows]
+        total_weight = sum(row.weight for row in step_rows) or 1.0  # below 1 if some ranks have more steps
+        return replace(
+            total,
+            totals=_mean([row.totals for row in self.ranks]),
+            modules=modules,
+            step_rows=tuple(replace(row, weight=row.weight / total_weight) for row in step_rows),
+            clock=mean_clock(self.clocks),
+            syncs=tuple(_sum([row], share) for row in total.syncs),
+            loader_ranges=tuple(_sum([row], share) for row in total.loader_ranges),
+            operators=tuple(
+                replace(row, rank=_operators_rank(row.module, self.slowest, total.run.rank))
+                for row in sorted(total.operators, key=lambda row: -row.ms)
+            ),
+            ranks=self._with_slow_modules(_self_by_group(modules)),
+            missing_ranks=missing,
+        )
+
+    def _with_slow_modules(self, mean_by_group: dict[str, float]) -> tuple[RankRow, ...]:
+        worst: dict[int, tuple[str | None, float]] = defaultdict(lambda: (None, 0.0))
+        for group, slowest in self.slowest_in_group.items():
+            for ms, rank in slowest:
+                if (extra := ms - mean_by_group.get(group, 0.0)) > worst[rank][1]:
+                    worst[rank] = group, extra
+        return tuple(
+            replace(row, slow_module=worst[row.rank][0], slow_module_extra_ms=worst[row.rank][1])
+            for row in sorted(self.ranks, key=lambda row: row.rank)
+        )
 
 
 def mean_clock(clocks: Sequence[Clock | None]) -> Clock | None:
@@ -65,26 +114,71 @@ def mean_clock(clocks: Sequence[Clock | None]) -> Clock | None:
     return _mean(measured) if measured else None
 
 
-def _merge_modules(ranks: list[ProfileData], steps: int) -> tuple[ModuleRow, ...]:
-    by_name: dict[str, dict[int, ModuleRow]] = defaultdict(dict)
-    for profile in ranks:
+def _add(parts: list[RankSum]) -> RankSum:
+    # A rank that lost its kernels is missing: neither its CPU time nor a lower bound may enter a CUDA mean.
+    parts = [part for part in parts if part.profile.device == "cuda"] or parts
+    parts = [part for part in parts if not part.profile.lacks_kernels] or parts
+    if len(parts) == 1:
+        return parts[0]
+    parts.sort(key=lambda part: part.profile.run.rank)
+    profiles = [part.profile for part in parts]
+    first, steps = profiles[0], min(each.steps for each in profiles)
+    slowest: dict[str, _Timed] = {}
+    in_group: dict[str, list[_Timed]] = defaultdict(list)
+    for part in parts:
+        for name, timed in part.slowest.items():
+            slowest[name] = min(slowest.get(name, timed), timed, key=_slowest_first)
+        for group, some in part.slowest_in_group.items():
+            in_group[group] += some
+    total = replace(
+        first,
+        steps=steps,
+        modules=_add_modules(profiles, steps),
+        step_rows=tuple(_sum([each.step_rows[step] for each in profiles]) for step in range(steps)),
+        overhead_ms=max((e.overhead_ms for e in profiles if e.overhead_ms is not None), default=None),
+        syncs=_sum_by_key([e.syncs for e in profiles], lambda s: (s.module, s.phase, s.op, s.source)),
+        loader_ranges=_sum_by_key([each.loader_ranges for each in profiles], lambda r: (r.loader, r.name)),
+        start_ups=max((e.start_ups for e in profiles), key=lambda ups: sum(u.duration_ms for u in ups)),
+        memory_peak=max(filter(None, (e.memory_peak for e in profiles)), key=lambda p: p.bytes, default=None),
+        operators=tuple(
+            row
+            for part in parts
+            for row in part.profile.operators
+            if _operators_rank(row.module, part.slowest, part.profile.run.rank)
+            == _operators_rank(row.module, slowest, first.run.rank)
+        ),
+    )
+    return RankSum(
+        total,
+        tuple(row for part in parts for row in part.ranks),
+        tuple(clock for part in parts for clock in part.clocks),
+        slowest,
+        {group: sorted(some, key=_slowest_first)[:_SLOWEST_KEPT] for group, some in in_group.items()},
+    )
+
+
+def _slowest_first(timed: _Timed) -> tuple[float, int]:
+    return -timed[0], timed[1]
+
+
+def _operators_rank(module: str | None, slowest: dict[str, _Timed], lowest: int) -> int:
+    return slowest[module][1] if module is not None and module in slowest else lowest
+
+
+def _add_modules(profiles: list[ProfileData], steps: int) -> tuple[ModuleRow, ...]:
+    by_name: dict[str, list[ModuleRow]] = defaultdict(list)
+    for profile in profiles:
         for row in profile.modules:
-            by_name[row.name][profile.run.rank] = row
-    merged = []
-    for rows in by_name.values():
-        slowest = max(rows, key=lambda rank: rows[rank].times.self_ms)
-        mean = sum_rows(list(rows.values()), scale=1 / len(ranks))
-        merged.append(
-            replace(
-                mean,
-                parameters=rows[slowest].parameters,
-                forward_by_step_ms=mean.forward_by_step_ms[:steps],
-                backward_by_step_ms=mean.backward_by_step_ms[:steps],
-                slowest_rank=slowest,
-                slowest_rank_ms=rows[slowest].times.self_ms,
-            )
+            by_name[row.name].append(row)
+    return tuple(
+        replace(
+            total := sum_rows(rows),
+            parameters=rows[0].parameters,
+            forward_by_step_ms=total.forward_by_step_ms[:steps],
+            backward_by_step_ms=total.backward_by_step_ms[:steps],
         )
-    return tuple(merged)
+        for rows in by_name.values()
+    )
 
 
 def _self_by_group(modules: Iterable[ModuleRow]) -> dict[str, float]:
@@ -94,35 +188,30 @@ def _self_by_group(modules: Iterable[ModuleRow]) -> dict[str, float]:
     return times
 
 
-def _rank_row(profile: ProfileData, mean_by_group: dict[str, float]) -> RankRow:
-    extra = {group: ms - mean_by_group[group] for group, ms in _self_by_group(profile.modules).items()}
-    slow_module = max(extra, key=extra.__getitem__, default=None)
-    waits = [row.phases.communication_ms for row in profile.step_rows]
-    return RankRow(
-        rank=profile.run.rank,
-        totals=profile.totals,
-        # Under gradient accumulation most steps do not communicate, and their median says nothing.
-        communication_wait_ms=median(waits) if all(waits) else profile.phases.communication_ms,
-        slow_module=slow_module,
-        slow_module_extra_ms=0.0 if slow_module is None else extra[slow_module],
-    )
+def _mean(rows: Sequence[_Row]) -> _Row:
+    """Each field's mean over the rows that have it."""
+    return _combine(rows, lambda values: sum(values) / len(values))
 
 
-def _mean(rows: Sequence[_Row], count: int | None = None) -> _Row:
-    """The mean of every float field, over `count` rows if some ranks had none."""
+def _sum(rows: Sequence[_Row], scale: float = 1.0) -> _Row:
+    return _combine(rows, lambda values: sum(values) * scale)
+
+
+def _combine(rows: Sequence[_Row], reduce: Callable[[list[float]], float]) -> _Row:
+    """Reduces every float field. The others are the first row's."""
     fields: dict[str, Any] = {}
     for name in rows[0].__struct_fields__:
         values = [value for row in rows if (value := getattr(row, name)) is not None]
         if values and isinstance(values[0], Struct):
-            fields[name] = _mean(values)
+            fields[name] = _combine(values, reduce)
         elif any(isinstance(value, float) for value in values):
-            fields[name] = sum(values) / (count or len(values))
+            fields[name] = reduce(values)
     return replace(rows[0], **fields)
 
 
-def _mean_by_key(tables: Sequence[Sequence[_Row]], key: Callable[[_Row], Hashable]) -> tuple[_Row, ...]:
+def _sum_by_key(tables: Sequence[Sequence[_Row]], key: Callable[[_Row], Hashable]) -> tuple[_Row, ...]:
     grouped: dict[Hashable, list[_Row]] = defaultdict(list)
     for table in tables:
         for row in table:
             grouped[key(row)].append(row)
-    return tuple(_mean(rows, len(tables)) for rows in grouped.values())
+    return tuple(map(_sum, grouped.values()))

@@ -1,4 +1,4 @@
-"""Adds an attributed trace up into a profile."""
+"""Adds an attributed trace up into a profile. Findings come later, once ranks and the clock are in."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.data_loading import loader_ranges
-from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.gpu import gpu_timeline
 from lt_modprof.analysis.intervals import union
 from lt_modprof.analysis.memory import measure_memory
@@ -119,7 +118,7 @@ def summarise(attribution: Attribution) -> ProfileData:
             stacks=stacks.tree(),
         ),
     )
-    return with_findings(profile)
+    return profile
 
 
 def _charge_owners(attribution: Attribution) -> None:

@@ -1,36 +1,41 @@
-"""The little we need of torch.distributed."""
+"""The little we need of torch.distributed: who we are, and the key-value store that the ranks share."""
 
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from datetime import timedelta
+from typing import Any, Protocol, cast
 
 import torch.distributed as dist
 
-_Item = TypeVar("_Item")
+_TIMEOUT = timedelta(seconds=30)
 
 
-def _is_initialized() -> bool:
-    return dist.is_available() and dist.is_initialized()
+class Store(Protocol):
+    """Only `get` can block, and only for a key that is not there."""
+
+    def set(self, key: str, value: bytes, /) -> None: ...
+    def get(self, key: str, /) -> bytes: ...
+    def add(self, key: str, amount: int, /) -> int: ...
+    def append(self, key: str, value: bytes, /) -> None: ...
+    def check(self, keys: list[str], /) -> bool: ...
+    def compare_set(self, key: str, expected: bytes, value: bytes, /) -> bytes: ...
+    def delete_key(self, key: str, /) -> bool: ...
 
 
-@dataclass(frozen=True)
-class Group:
-    """The processes that train together. One that trains alone may still be in a process group."""
+def rank_and_world_size() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
 
-    rank: int
-    world_size: int
 
-    @classmethod
-    def of_this_process(cls) -> "Group":
-        return cls(dist.get_rank(), dist.get_world_size()) if _is_initialized() else cls(0, 1)
-
-    @property
-    def is_connected(self) -> bool:
-        return self.world_size > 1 and _is_initialized() and dist.get_world_size() == self.world_size
-
-    def gather(self, item: _Item) -> list[_Item]:
-        """Every rank's item, on every rank. All must call it at the same point, whatever failed before."""
-        if not self.is_connected:
-            return [item]
-        items: list[Any] = [None] * self.world_size
-        dist.all_gather_object(items, item)
-        return items
+def connect_to_store() -> Store:
+    """A client of our own: one that we block or break must not be the training's."""
+    c10d: Any = dist
+    store = server = c10d.distributed_c10d._get_default_store()
+    while isinstance(server, c10d.PrefixStore):
+        server = server.underlying_store
+    if isinstance(server, c10d.TCPStore):  # a file, the other kind, has no connection to break
+        if hasattr(store, "clone"):
+            store = store.clone()
+            store.set_timeout(_TIMEOUT)
+        else:  # before torch 2.8
+            store = c10d.TCPStore(server.host, server.port, timeout=_TIMEOUT, wait_for_workers=False)
+    return cast("Store", store)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from lt_modprof.capture.torch_internals import compiled_in_place, dynamo_has_compiled
+from lt_modprof.capture.torch_internals import FLAT_PARAMETER, compiled_in_place, flattened_parameters
 from lt_modprof.schema import ROOT
 from lt_modprof.trace.metadata import ModuleInfo
 from lt_modprof.trace.names import COMPILED_SEGMENT, WRAPPER_SEGMENTS
@@ -23,44 +23,32 @@ class ModuleTree:
 
 def walk(model: nn.Module, force_eager: bool = False) -> ModuleTree:
     tree = ModuleTree()
-    seen: dict[int, str] = {}
-    shapes = _Shapes()
-    pending: list[tuple[nn.Module, str, str | None, bool]] = [(model, ROOT, None, True)]
+    paths: dict[int, str] = {}
+    shapes = _Shapes(model)
+    pending: list[tuple[nn.Module, str, str | None]] = [(model, ROOT, None)]
     while pending:
-        outermost, path, parent, reachable = pending.pop()
-        layers = _layers(outermost)
-        module = layers[-1]
-        compiled = None if force_eager else next(filter(_is_compiled, layers), None)
-        if id(module) in seen:  # a shared module goes by its first name, as in named_modules()
-            if compiled is not None and reachable and all(each is not compiled for _, each in tree.timed):
-                tree.timed.append(
-                    (seen[id(module)], compiled)
-                )  # such as `self.fast = torch.compile(self.net)`
+        outermost, path, parent = pending.pop()
+        *wrappers, module = _layers(outermost)
+        # A shared module goes by its first name, as in named_modules(), and so does a second wrapper of it.
+        is_new, name = id(module) not in paths, paths.setdefault(id(module), path)
+        tree.timed += [(name, each) for each in wrappers if _runs_something_else(each)]
+        if not is_new:
             continue
-        seen[id(module)] = path
-        # DataParallel's replicas copy each module's attributes, and ours would call the original.
-        replicating = next(
-            (e for e in layers if isinstance(e, nn.DataParallel) and len(e.device_ids) > 1), None
-        )
-        boundary = next((each for each in layers if each is compiled or each is replicating), None)
-        if reachable:
-            tree.timed.append((path, module if boundary is None else boundary))
-        tree.infos.append(
-            ModuleInfo(path, _type_name(module), parent, *shapes.of(module), compiled is not None)
-        )
+        tree.timed.append((path, module))
+        compiled = not force_eager and any(map(_is_compiled, (*wrappers, module)))
+        tree.infos.append(ModuleInfo(path, _type_name(module), parent, *shapes.of(module), compiled))
         pending += [
-            (child, f"{path}.{name}" if path else name, path, reachable and boundary is None)
+            (child, f"{path}.{name}" if path else name, path)
             for name, child in reversed(list(module.named_children()))
         ]
-    if not force_eager and dynamo_has_compiled() and not any(info.compiled for info in tree.infos):
-        # A function was compiled, and we cannot see what it calls. Dynamo follows a `__call__` of the
-        # module's own into torch's, and would notice our range there.
-        tree.timed = [
-            (path, module)
-            for path, module in tree.timed
-            if path == ROOT or type(module).__call__ is nn.Module.__call__ or _is_compiled(module)
-        ]
     return tree
+
+
+def _runs_something_else(wrapper: nn.Module) -> bool:
+    """Compiled code, or replicas on other threads. Then the wrapper's call stands for the module's."""
+    if isinstance(wrapper, nn.DataParallel):
+        return len(wrapper.device_ids) > 1
+    return _is_compiled(wrapper)
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:
@@ -89,30 +77,47 @@ def _type_name(module: nn.Module) -> str:
 
 
 class _Shapes:
-    """Each module's signature and parameter count, children included."""
+    """Each module's signature and parameter count, children included, as they are before any sharding."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._known: dict[int, tuple[str, int]] = {}
+        self._sharded: dict[int, dict[str, torch.Size]] = {}
+        children_first: list[nn.Module] = []
+        pending = [(model, False)]
+        while pending:  # no recursion: a model may be nested as deeply as Python can call it
+            module, is_expanded = pending.pop()
+            if is_expanded:
+                children_first.append(module)
+            elif id(module) not in self._known:
+                self._known[id(module)] = ("", 0)  # ends the descent if a module contains its own ancestor
+                for owner, name, shape in flattened_parameters(module):
+                    self._sharded.setdefault(id(owner), {})[name] = shape
+                pending += [(module, True), *((child, False) for child in module.children())]
+        for module in children_first:
+            self._known[id(module)] = self._measure(module)
 
     def of(self, module: nn.Module) -> tuple[str, int]:
-        if id(module) not in self._known:
-            self._known[id(module)] = ("", 0)  # ends the descent if a module contains its own ancestor
-            # A lazy parameter has no shape yet, and is equal to no other.
-            own = {
-                name: id(each) if nn.parameter.is_lazy(each) else each.shape
-                for name, each in module.named_parameters(recurse=False)
-            }
-            below = {name: self.of(_layers(child)[-1]) for name, child in module.named_children()}
-            count = sum(shape.numel() for shape in own.values() if isinstance(shape, torch.Size))
-            digest = hashlib.blake2s(repr((_type_name(module), own, below)).encode(), digest_size=6)
-            self._known[id(module)] = (digest.hexdigest(), count + sum(each[1] for each in below.values()))
         return self._known[id(module)]
 
+    def _measure(self, module: nn.Module) -> tuple[str, int]:
+        # A lazy parameter has no shape yet, and is equal to no other.
+        own: dict[str, object] = {
+            name: id(each) if nn.parameter.is_lazy(each) else getattr(each, "ds_shape", each.shape)  # ZeRO-3
+            for name, each in module.named_parameters(recurse=False)
+            if name != FLAT_PARAMETER
+        }
+        own |= self._sharded.get(id(module), {})
+        below = {name: self.of(_layers(child)[-1]) for name, child in module.named_children()}
+        count = sum(shape.numel() for shape in own.values() if isinstance(shape, torch.Size))
+        described = repr((_type_name(module), sorted(own.items()), below))
+        digest = hashlib.blake2s(described.encode(), digest_size=6)
+        return digest.hexdigest(), count + sum(each[1] for each in below.values())
 
-def gpus_of(model: nn.Module) -> set[torch.device]:
-    return {
-        tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.device.type == "cuda"
-    }
+
+def gpus_of(model: nn.Module, device: torch.device | None) -> list[torch.device]:
+    """Those that hold the model, and `device` if that is one."""
+    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())} | {device}
+    return sorted((each for each in devices if each is not None and each.type == "cuda"), key=str)
 
 
 def describe_batch(batch: object, depth: int = 0) -> str | None:

@@ -1,8 +1,4 @@
-"""Temporary attributes that can be taken back, and that copies of their owner do not inherit."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+"""Temporary attributes that can be taken back."""
 
 _ABSENT = object()
 
@@ -29,18 +25,3 @@ def _assign(owner: object, name: str, value: object) -> None:
         del vars(owner)[name]
     else:
         vars(owner)[name] = value
-
-
-class Preceded:
-    """Calls `before`, then the original. Pickled or deep-copied, it is only the original."""
-
-    def __init__(self, original: Callable[..., Any], before: Callable[[], None]) -> None:
-        self._original = original
-        self._before = before
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._before()
-        return self._original(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (self._original,)

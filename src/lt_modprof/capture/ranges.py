@@ -1,12 +1,16 @@
-"""Named ranges around modules and methods, for the length of one window.
+"""Named ranges around module calls, for the length of one window. Nothing is stored on a module.
 
-Modules get theirs through the attribute that `module.compile()` uses, rather than through hooks.
-Dynamo goes straight to `forward`, so nothing is compiled again; and a hook would turn off the
-fast path of a frozen TransformerEncoderLayer, which changes its results.
+We replace `nn.Module.__call__` with a descriptor. Through the class it still shows torch's own function,
+which is what dynamo's guards look at. Hooks would be copied with the module, cause recompilations, and
+turn off the fast path of a frozen TransformerEncoderLayer.
 """
 
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,92 +18,138 @@ from torch import nn
 
 from lt_modprof.capture import torch_internals
 from lt_modprof.capture.patches import Patches
+from lt_modprof.trace.metadata import ThreadCall
+from lt_modprof.trace.names import module_range
 
-_is_compiling = torch.compiler.is_compiling
+is_compiling = torch.compiler.is_compiling
+
+_CALLS_PER_CHECK = 256
+_MAX_THREAD_CALLS = 50_000
 
 
 class Ranges:
-    def __init__(self) -> None:
-        self.active = True
-        self.new = torch_internals.range_class()
-        self.open: dict[Any, None] = {}  # in order of opening
+    """Counts module calls from the start, and gives them ranges once `recording` is set."""
+
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]], check_size: Callable[[], None]) -> None:
+        """`check_size` is called every so many calls on the training thread, and may `remove` us."""
+        self.recording = False
+        self.calls = 0
+        self.thread_calls: list[ThreadCall] = []
+        self._new = torch_internals.range_class()
+        self._open: dict[Any, None] = {}  # in order of opening
+        self._check_size = check_size
+        self._modules = list(modules)  # kept alive, so that their ids stay theirs
+        # Path and range name, by the id of a module and of its dictionary of hooks. Shallow copies share
+        # that dictionary, so a DataParallel replica is timed under its original's name.
+        self._names: dict[int, tuple[str, str]] = {}
+        for path, module in self._modules:
+            names = self._names[id(module)] = (path, module_range(path))
+            self._names.setdefault(id(module._forward_hooks), names)
+        self._original = nn.Module.__call__
+        self._descriptor = _InstanceMethod(self._module_call(), self._original)
         self._patches = Patches()
-        self._hooks: list[Any] = []
-        torch_internals.hide_from_dynamo(_InRange.__call__.__code__)
+        self._cleanup = ExitStack()
+        self._is_wanted = False
 
-    def around_module(self, module: nn.Module, name: str) -> None:
-        call = torch_internals.overridable_call(module)
-        if call is not None:
-            self._patches.set(module, torch_internals.CALL_OVERRIDE, _ModuleInRange(self, name, call))
-        elif not isinstance(module, torch.jit.ScriptModule):  # those refuse hooks
-            entered: list[Any] = []
-            begin = _Hook(lambda: entered.append(self.begin(name)))
-            end = _Hook(lambda: self.end(entered.pop() if entered else None))
-            self._hooks.append(module.register_forward_pre_hook(begin, prepend=True))
-            self._hooks.append(module.register_forward_hook(end, always_call=True))
+    def install(self) -> None:
+        for function in (_InstanceMethod.__get__, self._descriptor.ours, self._call_unrecorded):
+            torch_internals.hide_from_dynamo(function.__code__)
+        # Dynamo would trace into our function if it saw it, and compile again once that has gone.
+        stand_aside, come_back = partial(self._want, False), partial(self._want, True)
+        self._cleanup.callback(stand_aside)
+        self._cleanup.callback(torch_internals.around_compilation(stand_aside, come_back))
+        come_back()
 
-    def around_method(self, owner: object, method: str, name: str) -> None:
-        self._patches.set(owner, method, _InRange(self, name, getattr(owner, method)))
+    def renew(self) -> None:
+        """torch.fx and torch.export replace `__call__` too, and put back torch's function, not ours."""
+        if self._is_wanted and vars(nn.Module)["__call__"] is self._original:
+            self._patches.set(nn.Module, "__call__", self._descriptor)
 
     def begin(self, name: str) -> object:
-        opened = self.new(name)
+        self.renew()
+        opened = self._new(name)
         opened.__enter__()
-        self.open[opened] = None
+        self._open[opened] = None
         return opened
 
     def end(self, opened: Any) -> None:
-        if opened in self.open:
-            del self.open[opened]
+        if opened in self._open:
+            del self._open[opened]
             opened.__exit__(None, None, None)
 
     def remove(self) -> None:
         """A range that outlived its profiler would write into freed memory, so end them all now."""
-        self.active = False
-        self._patches.undo()
-        while self._hooks:
-            self._hooks.pop().remove()
-        for opened in reversed(list(self.open)):
+        self.recording = False
+        self._cleanup.close()
+        for opened in reversed(list(self._open)):
             self.end(opened)
+        self._modules.clear()
+        self._names.clear()
 
+    def _want(self, is_wanted: bool) -> None:
+        self._is_wanted = is_wanted
+        self._patches.undo()
+        self.renew()
 
-class _InRange:
-    def __init__(self, ranges: Ranges, name: str, call: Callable[..., Any]) -> None:
-        self._ranges = ranges
-        self._name = name
-        self._call = call
+    def _module_call(self) -> Callable[..., Any]:
+        names, original, training_thread = self._names, self._original, threading.get_ident()
+        is_recorded, override = torch_internals.this_thread_is_recorded, torch_internals.CALL_OVERRIDE
+        is_torchs = torch_internals.only_picks_the_call(original)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Calls nothing of ours: only this one frame is hidden from dynamo.
-        ranges = self._ranges
-        if _is_compiling() or not ranges.active:
-            return self._call(*args, **kwargs)
-        opened = ranges.new(self._name)
-        opened.__enter__()
-        ranges.open[opened] = None
+        # It takes the place of torch's frame where it can, so a deep model recurses no deeper with us.
+        # Dynamo may be watching, and only this frame is hidden from it: hence no `begin` and `end`.
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():  # an export, which calls no callback of dynamo's
+                return original(module, *args, **kwargs)
+            call: Callable[..., Any] = MethodType(original, module)
+            if is_torchs:
+                call = module._call_impl if (own := getattr(module, override)) is None else own
+            found = names.get(id(module)) or names.get(id(module.__dict__.get("_forward_hooks")))
+            if found is None:
+                return call(*args, **kwargs)
+            self.calls += 1
+            if (
+                self.recording
+                and not self.calls % _CALLS_PER_CHECK
+                and threading.get_ident() == training_thread
+            ):
+                self._check_size()
+            if not self.recording:
+                return call(*args, **kwargs)
+            if not is_recorded():
+                return self._call_unrecorded(found[0], call, args, kwargs)
+            opened = self._new(found[1])
+            opened.__enter__()
+            self._open[opened] = None
+            try:
+                return call(*args, **kwargs)
+            finally:
+                if opened in self._open:
+                    del self._open[opened]
+                    opened.__exit__(None, None, None)
+
+        return __call__
+
+    def _call_unrecorded(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """torch.profiler sees no operator on other threads, only their kernels. So note the call here."""
+        next_node = torch_internals.next_sequence_number
+        first_node, start = next_node(), time.time_ns()
         try:
-            return self._call(*args, **kwargs)
+            return call(*args, **kwargs)
         finally:
-            if opened in ranges.open:
-                del ranges.open[opened]
-                opened.__exit__(None, None, None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (self._call,)
+            end, ids = time.time_ns(), (threading.get_native_id(), threading.get_ident())
+            if len(self.thread_calls) < _MAX_THREAD_CALLS:
+                self.thread_calls.append(ThreadCall(path, *ids, start, end, first_node, next_node()))
 
 
-class _ModuleInRange(_InRange):
-    def __reduce__(self) -> tuple[Any, ...]:
-        """In a copy it becomes None, the attribute's default, and a pickle needs nothing of ours to load."""
-        return dict.get, ({}, "")
+class _InstanceMethod:
+    """Ours through an instance, and the original through the class."""
 
+    def __init__(self, ours: Callable[..., Any], original: Callable[..., Any]) -> None:
+        self.ours = ours
+        self._original = original
 
-class _Hook:
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def __call__(self, *args: object) -> None:
-        if not _is_compiling():
-            self._action()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, (bool,)  # does nothing in a copy
+    def __get__(self, module: nn.Module | None, owner: object = None) -> Callable[..., Any]:
+        if module is None:
+            return self._original
+        return MethodType(self._original if is_compiling() else self.ours, module)

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from types import CodeType
@@ -14,6 +14,7 @@ from torch import nn
 from lt_modprof.capture.patches import Patches
 
 CALL_OVERRIDE = "_compiled_call_impl"
+FLAT_PARAMETER = "_flat_param"
 _STEP_COUNTER = "ProfilerStep"
 
 
@@ -23,11 +24,26 @@ def range_class() -> Callable[[str], Any]:
     return fast or torch.profiler.record_function
 
 
-def overridable_call(module: nn.Module) -> Callable[..., Any] | None:
-    """What calling the module runs, if setting CALL_OVERRIDE replaces that. Else hooks have to do."""
-    if not hasattr(nn.Module, CALL_OVERRIDE):
-        return None
-    return vars(module).get(CALL_OVERRIDE) or getattr(module, "_call_impl", None)
+def only_picks_the_call(module_call: object) -> bool:
+    """Whether it is torch's, which runs CALL_OVERRIDE or else `_call_impl`. If not, we add a frame."""
+    return module_call is getattr(nn.Module, "_wrapped_call_impl", None) and hasattr(nn.Module, CALL_OVERRIDE)
+
+
+# Profilers are per thread. Without this, calls on other threads go unnoticed.
+this_thread_is_recorded: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+# Autograd numbers the nodes that each thread makes. Without this, only module calls tell a step's size.
+next_sequence_number: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", int)
+
+
+def flattened_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Size]]:
+    """The owner, name and whole shape of each parameter that an FSDP1 wrapper has flattened and sharded."""
+    flat = getattr(vars(module).get("_handle"), "flat_param", None)
+    shapes: dict[tuple[int, str], torch.Size] = {}
+    for info, shape in zip(getattr(flat, "_param_infos", ()), getattr(flat, "_shapes", ()), strict=False):
+        shapes[id(info.module), info.param_name] = shape
+        yield info.module, info.param_name, shape
+    for tied in getattr(flat, "_shared_param_infos", ()):
+        yield tied.module, tied.param_name, shapes[id(tied.prim_module), tied.prim_param_name]
 
 
 def compiled_in_place(module: nn.Module) -> bool:
@@ -40,10 +56,22 @@ def compiled_in_place(module: nn.Module) -> bool:
     )
 
 
-def dynamo_has_compiled() -> bool:
-    """Without it, a module with its own `__call__` inside a compiled function may be compiled once more."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return bool(counters.get("stats", {}).get("unique_graphs"))
+def around_compilation(before: Callable[[], None], after: Callable[[], None]) -> Callable[[], None]:
+    """Has dynamo call these two whenever it compiles. Returns what takes that back.
+
+    Without it, what is compiled in a window is compiled again after it.
+    """
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    ours = {"start_callbacks": lambda *_: before(), "end_callbacks": lambda *_: after()}
+    for name, callback in ours.items():
+        getattr(handler, name, []).append(callback)
+
+    def remove() -> None:
+        for name, callback in ours.items():
+            with suppress(ValueError):  # `torch._dynamo.reset()` has cleared them
+                getattr(handler, name, []).remove(callback)
+
+    return remove
 
 
 def hide_from_dynamo(code: CodeType) -> None:
@@ -86,6 +114,16 @@ def keep_gpu_tracing_possible() -> None:
         autograd._prepare_profiler(config, {cpu, cuda}, activity_filter={cuda: set()})
         autograd._enable_profiler(config, {cpu})
         autograd._disable_profiler()
+
+
+def stop_without_waiting(profiler: torch.profiler.profile) -> None:
+    """torch would first synchronise the GPU, which after an exception may be stuck in a collective."""
+    patches = Patches()
+    patches.set(profiler.profiler, "use_device", None)
+    try:
+        profiler.stop_trace()
+    finally:
+        patches.undo()
 
 
 def another_profiler_is_open() -> bool:

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity
 
 from lt_modprof.capture import module_tree, torch_internals
-from lt_modprof.capture.gpu_queue import GpuQueue
+from lt_modprof.capture.gpu_lag import GpuLag
 from lt_modprof.capture.library_code import mark_library_code
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.ranges import Ranges
@@ -39,32 +38,33 @@ class ProfilerBusy(InputError):
         super().__init__("another torch profiler is running, and two at once would crash the process")
 
 
-@dataclass(frozen=True)
-class Subject:
-    """What is being trained."""
-
-    model: nn.Module
-    device: torch.device | None = None  # where it computes, if its parameters do not tell
-    # Methods to put a range around: owner, method, range name. One named for the root replaces the model's.
-    methods: Sequence[tuple[object, str, str]] = ()
-
-
 class Window:
-    def __init__(self, subject: Subject, options: RecordingOptions, displaced: Callable[[], None]) -> None:
-        """Begins the warm-up. `displaced` is called if someone else opens a profiler."""
+    """Warms up from the moment it is made."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device | None,
+        marks_root: bool,
+        options: RecordingOptions,
+        displaced: Callable[[], None],
+        check_size: Callable[[], None],
+    ) -> None:
+        """`displaced` is called if someone else opens a profiler, and `check_size` now and then in a step.
+
+        With `marks_root`, the caller puts the root module's range around its own step function.
+        """
         if _open_windows or torch_internals.another_profiler_is_open():
             raise ProfilerBusy
-        self._subject = subject
-        self._tree = module_tree.walk(subject.model, options.force_eager)
-        gpus = module_tree.gpus_of(subject.model)
-        if subject.device is not None and subject.device.type == "cuda":
-            gpus.add(subject.device)
-        self._gpus = sorted(gpus, key=str)
-        self._queue = GpuQueue(self._gpus)
-        self._untraced_device = None if gpus else _accelerator_of(subject)
+        self._tree = module_tree.walk(model, options.force_eager)
+        self.ranges = Ranges(
+            (each for each in self._tree.timed if each[0] != ROOT or not marks_root), check_size
+        )
+        self.gpus = gpus = module_tree.gpus_of(model, device)
+        self._lag = GpuLag(gpus)
+        self._untraced_device = None if gpus else _accelerator_of(model, device)
         self._eager = options.force_eager
         self._step: Any = None
-        self.ranges: Ranges | None = None  # set while recording
         self.began_ns = 0
         self.backlog_ms = 0.0  # of `export`: spent waiting for the steps' kernels, which is no cost of ours
         if not gpus:
@@ -88,13 +88,25 @@ class Window:
             patches = Patches()
             cleanup.callback(patches.undo)
             torch_internals.before_another_profiler(patches, displaced)
+            cleanup.callback(self.end_step)
+            cleanup.callback(self.ranges.remove)
+            self.ranges.install()
             self._cleanup = cleanup.pop_all()
 
+    def start_recording(self) -> None:
+        self.began_ns = time.time_ns()
+        if self.gpus:
+            patches = Patches()
+            self._cleanup.callback(patches.undo)
+            mark_library_code(patches, self.ranges.begin, self.ranges.end)
+        self._started = True
+        self._profiler.start_trace()
+        self.ranges.recording = True
+        # Waiting for earlier steps' kernels instead would take away their overlap with this step.
+        self._lag.mark()
+
     def begin_step(self, number: int) -> None:
-        if self.ranges is None:
-            self._start_recording()
-            # Waiting for earlier steps' kernels instead would take away their overlap with this step.
-            self._queue.mark()
+        self.ranges.renew()
         self._step = torch.profiler.record_function(f"{names.STEP_PREFIX}{number}")
         self._step.__enter__()
 
@@ -107,13 +119,14 @@ class Window:
         self, path: str, run: Run, weights: Sequence[float], workers: Sequence[metadata.WorkerLane]
     ) -> None:
         self.end_step()
-        self.backlog_ms = self._queue.drain()  # torch waits for the current device only
+        self.backlog_ms = self._lag.drain()  # torch waits for the current device only
         described = metadata.Metadata(
             run=run,
             step_weights=tuple(weights),
             modules=tuple(self._tree.infos),
             workers=tuple(workers),
-            gpu_lag_ms=self._queue.lag_at_mark_ms(),
+            thread_calls=tuple(self.ranges.thread_calls),
+            gpu_lag_ms=self._lag.lag_at_mark_ms(),
         )
         self._profiler.add_metadata_json(metadata.KEY, metadata.encode(described))
         self.close()
@@ -125,43 +138,24 @@ class Window:
         return replace(
             run,
             torch_version=str(torch.__version__),
-            gpu=torch.cuda.get_device_name(self._gpus[0]) if self._gpus else None,
-            gpu_in_use=bool(self._gpus),
+            gpu=torch.cuda.get_device_name(self.gpus[0]) if self.gpus else None,
+            gpu_in_use=bool(self.gpus),
             untraced_device=self._untraced_device,
             eager=self._eager,
         )
 
     def close(self) -> None:
-        """Stop, and take back every patch. Safe to repeat."""
+        """Stop, and take back every patch. It never waits for the GPU, and is safe to repeat."""
         self._cleanup.close()
         # torch's profiler refers to itself, so its events would wait for a full garbage collection.
         vars(self._profiler).pop("action_map", None)
 
-    def _start_recording(self) -> None:
-        self.began_ns = time.time_ns()
-        self._cleanup.callback(self.end_step)
-        ranges = self.ranges = Ranges()
-        self._cleanup.callback(ranges.remove)
-        root_range = names.module_range(ROOT)
-        root_is_a_method = any(name == root_range for _, _, name in self._subject.methods)
-        for path, module in self._tree.timed:
-            if path != ROOT or not root_is_a_method:
-                ranges.around_module(module, names.module_range(path))
-        for owner, method, name in self._subject.methods:
-            ranges.around_method(owner, method, name)
-        if self._gpus:
-            patches = Patches()
-            self._cleanup.callback(patches.undo)
-            mark_library_code(patches, ranges.begin, ranges.end)
-        self._started = True
-        self._profiler.start_trace()
-
     def _stop_profiler(self) -> None:
         if not self._started:  # a profiler that is only prepared cannot be stopped
             self._profiler.start_trace()
-        self._profiler.stop_trace()
+        torch_internals.stop_without_waiting(self._profiler)
 
 
-def _accelerator_of(subject: Subject) -> str | None:
-    device = subject.device or next((each.device for each in subject.model.parameters()), None)
+def _accelerator_of(model: nn.Module, device: torch.device | None) -> str | None:
+    device = device or next((each.device for each in model.parameters()), None)
     return None if device is None or device.type == "cpu" else device.type

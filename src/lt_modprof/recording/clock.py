@@ -1,59 +1,116 @@
-"""Times every step on the host. It never waits for the GPU, and costs about a microsecond."""
+"""Times every step, and never waits for the GPU.
+
+The host may run many steps ahead of a GPU. So there a step lasts from one mark in the GPU's queue to
+the next, and its length is read once the GPU has passed both.
+"""
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from statistics import fmean, median, quantiles
 from time import perf_counter
+from typing import NamedTuple
 
+from lt_modprof.capture.gpu_stream import GpuStream, Mark
 from lt_modprof.schema import Clock
 
 RECENT_STEPS = 20
 _MAX_SAMPLES = 4096
-_Sample = tuple[float, float]  # a step's length and its wait for data, in ms
+
+
+class Sample(NamedTuple):
+    wall_ms: float
+    data_wait_ms: float
+
+
+class _Samples:
+    """The steps of one stretch of training, in bounded memory: an epoch may be endless."""
+
+    def __init__(self) -> None:
+        self.means: list[Sample] = []  # each of `stride` steps
+        self.stride = 1
+        self.rest = (0, 0.0, 0.0)  # the count and sums of the steps since
+
+    def add(self, sample: Sample) -> None:
+        count, wall, wait = self.rest
+        count, wall, wait = self.rest = (count + 1, wall + sample[0], wait + sample[1])
+        if count == self.stride:
+            self.means.append(sample if count == 1 else Sample(wall / count, wait / count))
+            self.rest = (0, 0.0, 0.0)
+            if len(self.means) == _MAX_SAMPLES:
+                self.means = _block_means(self.means, 2)
+                self.stride *= 2
+
+
+@dataclass(slots=True)
+class _Step:
+    began: float
+    start: Mark | None
+    waited_ms: float = 0.0  # for data, with the GPU's queue empty throughout
+    # Fetches during which the queue ran empty: the mark at the end of each, and its length on the host.
+    partly_waited: list[tuple[Mark, float]] = field(default_factory=list)
 
 
 class StepClock:
-    def __init__(self) -> None:
-        self.recent: deque[_Sample] = deque(maxlen=RECENT_STEPS)
+    """`start`, then `lap` at the end of each step, and `stop` before anything that is no step."""
+
+    def __init__(self, gpu: GpuStream | None = None) -> None:
+        self.gpu = gpu
+        self.recent: deque[Sample] = deque(maxlen=RECENT_STEPS)
+        self.count = 0  # of all samples so far
         self.ignore_next = True  # the first step of a run or an epoch pays for start-up
-        self._began = self._fetch_began = perf_counter()
-        self._waited = 0.0
+        self._samples = _Samples()
+        self._step: _Step | None = None
+        self._queued: deque[tuple[_Step, Mark, _Samples | list[float]]] = deque()
+        self._fetch_began = 0.0
+        self._gpu_was_idle = True
         self._sees_fetches = False
-        self.reset()
+
+    @property
+    def running(self) -> bool:
+        return self._step is not None
+
+    def is_capturing(self) -> bool:
+        return self.gpu is not None and self.gpu.is_capturing()
+
+    def start(self) -> None:
+        self._step = _Step(perf_counter(), self.gpu.mark() if self.gpu and not self.is_capturing() else None)
+
+    def stop(self) -> None:
+        self._step = None
 
     def reset(self) -> None:
-        self._samples: list[_Sample] = []  # each the mean of `_stride` steps
-        self._pending = (0, 0.0, 0.0)  # the count and sums of the steps since
-        self._stride = 1
-
-    def begin(self) -> None:
-        self._began = perf_counter()
-        self._waited = 0.0
+        """Later summaries hold only the steps that end from now on."""
+        self._samples = _Samples()
 
     def begin_fetch(self) -> None:
+        self._gpu_was_idle = self.gpu is None or self.is_capturing() or self.gpu.is_empty()
         self._fetch_began = perf_counter()
 
     def end_fetch(self) -> None:
-        self._waited += (perf_counter() - self._fetch_began) * 1e3
+        """A wait for data counts only as far as the GPU had nothing to do."""
         self._sees_fetches = True
+        if (step := self._step) is None:
+            return
+        waited_ms = (perf_counter() - self._fetch_began) * 1e3
+        if self.gpu is None or self._gpu_was_idle:
+            step.waited_ms += waited_ms
+        elif self.gpu.is_empty():
+            step.partly_waited.append((self.gpu.mark(), waited_ms))
 
-    def lap(self, profiled: bool) -> float:
-        """End a step and begin the next. Returns its length in ms."""
-        now = perf_counter()
-        sample = ((now - self._began) * 1e3, self._waited)
-        self._began, self._waited = now, 0.0
+    def lap(self, profiled_ms: list[float] | None = None) -> None:
+        """End a step and begin the next. A profiled step's length goes only into the given list."""
+        step = self._step
+        self.start()
         ignored, self.ignore_next = self.ignore_next, False
-        if not (profiled or ignored):
-            self.recent.append(sample)
-            count, wall, wait = self._pending
-            count, wall, wait = self._pending = (count + 1, wall + sample[0], wait + sample[1])
-            if count == self._stride:
-                self._samples.append((wall / count, wait / count))
-                self._pending = (0, 0.0, 0.0)
-                if len(self._samples) == _MAX_SAMPLES:  # an epoch may be endless
-                    self._samples = _block_means(self._samples, 2)
-                    self._stride *= 2
-        return sample[0]
+        if step is None or self._step is None or (ignored and profiled_ms is None):
+            return
+        target = self._samples if profiled_ms is None else profiled_ms
+        if self._step.start is None:
+            self._keep(Sample((self._step.began - step.began) * 1e3, step.waited_ms), target)
+        else:
+            self._queued.append((step, self._step.start, target))
+            self._read_finished_steps()
 
     def summary(self, cycle: int = 1) -> Clock | None:
         """The median over a few blocks of consecutive steps, each of whole accumulation cycles.
@@ -61,29 +118,48 @@ class StepClock:
         The median of single steps would miss what comes every few steps: the optimizer under gradient
         accumulation, and batches from several workers, which arrive in bursts.
         """
-        count = len(self._samples)
+        self._read_finished_steps()
+        samples = self._samples
+        count = len(samples.means)
         size = max(count // (5 if count >= 40 else 3), 1)
-        if self._stride == 1:
+        if samples.stride == 1:
             size = max(size - size % cycle, cycle)
-        blocks = _block_means(self._samples, size)
+        blocks = _block_means(samples.means, size)
         if not blocks:
             return None
         walls, waits = zip(*blocks, strict=True)
         return Clock(
-            steps=count * self._stride + self._pending[0],
+            steps=count * samples.stride + samples.rest[0],
             wall_ms=median(walls),
             wall_spread_ms=_spread(walls),
             data_wait_ms=median(waits) if self._sees_fetches else None,
             data_wait_spread_ms=_spread(waits),
         )
 
+    def _read_finished_steps(self) -> None:
+        while self._queued and not self.is_capturing() and self._queued[0][1].query():
+            step, end, target = self._queued.popleft()
+            start = step.start
+            # The loop may have changed streams, and then the marks need not be passed in order.
+            if start is None or not all(each.query() for each in (start, *dict(step.partly_waited))):
+                continue
+            wall_ms = start.elapsed_time(end)
+            lost_ms = sum(min(ms, start.elapsed_time(mark)) for mark, ms in step.partly_waited)
+            if wall_ms > 0:
+                self._keep(Sample(wall_ms, min(step.waited_ms + lost_ms, wall_ms)), target)
 
-def _mean(samples: Sequence[_Sample]) -> _Sample:
-    return fmean(wall for wall, _ in samples), fmean(wait for _, wait in samples)
+    def _keep(self, sample: Sample, target: _Samples | list[float]) -> None:
+        if isinstance(target, list):
+            target.append(sample.wall_ms)
+        else:
+            target.add(sample)
+            self.recent.append(sample)
+            self.count += 1
 
 
-def _block_means(samples: Sequence[_Sample], size: int) -> list[_Sample]:
-    return [_mean(samples[first : first + size]) for first in range(len(samples) % size, len(samples), size)]
+def _block_means(samples: Sequence[Sample], size: int) -> list[Sample]:
+    blocks = (samples[first : first + size] for first in range(len(samples) % size, len(samples), size))
+    return [Sample(*map(fmean, zip(*block, strict=True))) for block in blocks]
 
 
 def _spread(values: Sequence[float]) -> float:

@@ -1,62 +1,185 @@
-"""Hands a reviewed window to the Trainer: metrics to its loggers and callbacks, alerts to their actions."""
+"""Hands finished windows to the training loop: profile, metrics and alerts, and what follows from them."""
 
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from time import perf_counter
 
-from lt_modprof.capture.tensors import as_tensors
+from msgspec.structs import replace
+
+from lt_modprof.analysis.findings import with_findings
 from lt_modprof.errors import warn, warn_on_failure
-from lt_modprof.recording import trackers
-from lt_modprof.recording.monitor import Review
+from lt_modprof.recording.agreement import Agreement, ExtraWindow, Stop
+from lt_modprof.recording.background import finishes
+from lt_modprof.recording.clock import RECENT_STEPS, StepClock
+from lt_modprof.recording.monitor import Monitor
+from lt_modprof.recording.ranks import SHORT_WAIT_S, Timing
+from lt_modprof.recording.results import Results, WindowResult
+from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.regression import slowdown
 from lt_modprof.regression.alerts import Alert, AlertEvent
+from lt_modprof.reporters.notes import COLD
 from lt_modprof.reporters.terminal import printable
+from lt_modprof.schema import ProfileData
 
-_WORST = 1e38
+_MAX_PENDING = 16  # on a rank whose epochs end far ahead of the recording ranks'
+
+
+def complete(profile: ProfileData, timing: Timing) -> ProfileData:
+    """Adds what no trace can hold, and then the findings."""
+    return with_findings(replace(profile, clock=timing.clock, overhead_ms=timing.overhead_ms))
 
 
 class Publisher:
-    """Not through `self.log`, which would average over windows, keep stale keys, and refuse some hooks."""
+    """A window is published once it is due and analysed. Every rank reviews the same figures."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._keys: set[str] = set()
+    def __init__(
+        self, loop: TrainingLoop, results: Results, clock: StepClock, monitor: Monitor | None, watch: bool
+    ) -> None:
+        self.pending: deque[WindowResult] = deque()
+        self.agreement = Agreement(results.channel, results.background)
+        self._loop = loop
+        self._results = results
+        self._clock = clock
+        self._monitor = monitor
+        self._watch = slowdown.SlowdownWatch() if watch and loop.rank.number == 0 else None
+        self._block_end = RECENT_STEPS
+        self._around_first_window: list[list[float]] = []  # the steps before it, and those after it
+        self._warned: set[str] = set()
 
-    def show_to_callbacks(self, metrics: dict[str, float]) -> None:
-        tensors = as_tensors(metrics)
-        for shown in (self._trainer.callback_metrics, self._trainer.logged_metrics):
-            for key in self._keys - metrics.keys():
-                shown.pop(key, None)
-            shown.update(tensors)
-        self._keys = set(metrics)
+    def add(self, window: WindowResult) -> None:
+        self.pending.append(window)
+        if len(self.pending) > _MAX_PENDING:
+            self._drop(self.pending.popleft())
+        if not self._around_first_window:
+            self._around_first_window.append(self._recent_work_ms())
+        self._block_end = self._clock.count + RECENT_STEPS
 
-    def monitored_keys(self) -> dict[str, str]:
-        """Our keys that EarlyStopping or ModelCheckpoint look for, each with its mode."""
-        return {
-            callback.monitor: getattr(callback, "mode", "min")
-            for callback in self._trainer.callbacks
-            if str(getattr(callback, "monitor", "")).startswith("modprof/")
-        }
+    def mark_due(self) -> None:
+        """The steps since the last time make up the clock of every window that has ended."""
+        if waiting := [window for window in self.pending if not window.is_due]:
+            clock = self._clock.summary(self._loop.cycle)
+            self._clock.reset()
+            for window in waiting:
+                window.is_due, window.clock = True, clock
+                window.deadline.start()
 
-    def stand_in_for_monitored_keys(self) -> None:
-        """After a failed first window. A missing key would end the run, and so would NaN or infinity."""
-        shown = self._trainer.callback_metrics
-        for key, mode in self.monitored_keys().items():
-            if key not in shown:
-                shown.update(as_tensors({key: _WORST if mode == "min" else -_WORST}))
+    def batch_ended(self, step: int) -> None:
+        """Never waits."""
+        if self._clock.count >= self._block_end:
+            self._look_at_block(step)
+        if self.pending and self.pending[0].is_due:
+            self._publish_ready(wait=False)
 
-    def publish(self, review: Review, step: int) -> None:
-        trainer = self._trainer
-        self.show_to_callbacks(review.metrics)
-        if review.stop:
-            trainer.should_stop = True  # every rank has the same review
-        for logger in trainer.loggers:
-            with warn_on_failure(f"log to {type(logger).__name__}"):
-                logger.log_metrics({**review.metrics, "epoch": trainer.current_epoch}, step=step)
-                logger.save()
-        self.announce(review.events, step)
+    def settle(self, place: str | None = None) -> None:
+        """Publish every window that has ended, waiting if need be.
 
-    def announce(self, events: Sequence[tuple[Alert | None, AlertEvent]], step: int) -> None:
-        if not self._trainer.is_global_zero:
+        `place` names this point of the run, if training may stop here.
+        """
+        for window in self.pending:
+            if not self._wait_for(window):
+                break
+        self.mark_due()  # only now, since the GPU has finished more steps meanwhile
+        self._publish_ready(wait=True, place=place)
+
+    def preview(self, step: int) -> ProfileData | None:
+        """The newest window as it stands, without publishing it."""
+        if not self.pending:
+            return None
+        window = self.pending[-1]
+        merged = window.merged.result() if self._wait_for(window) else None
+        profile = None
+        if merged is not None:
+            own = window.timing(window.clock if window.is_due else self._clock.summary(self._loop.cycle))
+            agreed = self._results.agree_on(f"{window.label}/{step}", own)
+            profile = complete(merged, (finishes(agreed, SHORT_WAIT_S) and agreed.result()) or own)
+        if self._monitor is not None:
+            self._loop.show(self._monitor.preview(profile) if profile else {})
+        return profile
+
+    def close(self) -> None:
+        """Saves what was analysed and never published."""
+        self.agreement.close()
+        while self.pending:
+            self._drop(self.pending.popleft())
+
+    def _wait_for(self, window: WindowResult) -> bool:
+        began = perf_counter()
+        has_come = self._results.wait_for(window)
+        window.own_ms += (perf_counter() - began) * 1e3
+        return has_come
+
+    def _publish_ready(self, wait: bool, place: str | None = None) -> None:
+        pending = self.pending
+        while pending and pending[0].is_due and any(window.merged.done() for window in pending):
+            window = pending[0]
+            if not window.merged.done():  # the other ranks have gone on to a later one
+                self._drop(pending.popleft())
+                continue
+            own = window.timing(window.clock)
+            agreed = window.agreed_timing = window.agreed_timing or self._results.agree_on(window.label, own)
+            if not finishes(agreed, SHORT_WAIT_S * wait) and not wait:
+                return
+            pending.popleft()
+            with warn_on_failure("log the profile"):
+                self._publish(window, own, (agreed.done() and agreed.result()) or own, place)
+        if wait and pending:
+            self._loop.show({})
+        self._results.background.tell_problems()
+
+    def _drop(self, window: WindowResult) -> None:
+        window.deadline.cancel()
+        self._save(window, window.timing(window.clock))
+
+    def _save(self, window: WindowResult, timing: Timing) -> ProfileData | None:
+        own = window.own.result() if window.own.done() else None
+        if own is None or window.run is None:
+            return None
+        self._results.files.add_profile(own := complete(own, timing), window.run)
+        return own
+
+    def _publish(self, window: WindowResult, own_timing: Timing, timing: Timing, place: str | None) -> None:
+        self._results.background.tell_problems()
+        profile = self._save(window, own_timing)
+        if profile is not None:
+            self._warn_of_doubts(profile)
+        merged = window.merged.result()
+        if merged is None:
+            self._loop.show({})
             return
+        if profile is None or merged is not window.own.result():
+            profile = complete(merged, timing)
+        self._loop.keep(profile)
+        if self._monitor is not None:
+            self._review(self._monitor, profile, window.extra, place)
+            self._check_lasting_cost(profile)
+
+    def _warn_of_doubts(self, own: ProfileData) -> None:
+        doubts = [finding.message for finding in own.findings if finding.code == "incomplete-trace"]
+        if own.run.cold:
+            doubts.append(f"{COLD} More batches, or a larger wait, would avoid that.")
+        for doubt in doubts:
+            if doubt not in self._warned:
+                self._warned.add(doubt)
+                warn(doubt)
+
+    def _review(
+        self, monitor: Monitor, profile: ProfileData, extra: ExtraWindow | None, place: str | None
+    ) -> None:
+        good = monitor.last_good
+        review = monitor.review(profile, is_extra=extra is not None)
+        self._loop.show(review.metrics)
+        self._loop.log(review.metrics)
+        events: list[tuple[Alert | None, AlertEvent]] = [*review.events]
+        if extra and good:
+            events.append((None, slowdown.explain(good, profile, extra.usual_ms, extra.slow_ms)))
+        if self._loop.rank.number == 0:
+            self._announce(events)
+        if review.stop and place is not None and self.agreement.all_ranks_are_at(place):
+            self._loop.stop()
+        elif review.stop:
+            self.agreement.propose(Stop(), profile.wall_ms)
+
+    def _announce(self, events: Sequence[tuple[Alert | None, AlertEvent]]) -> None:
         for rule, event in events:
             action = rule.action if rule else "warn"
             if callable(action):
@@ -65,7 +188,25 @@ class Publisher:
             else:
                 ending = " Stopping training." if action == "stop" else ""
                 warn(f"alert at step {event.step}: {printable(event.message)}{ending}")
-        for logger in self._trainer.loggers:
-            for event in dict.fromkeys(event for _, event in events):  # two rules may find the same
-                with warn_on_failure(f"send an alert to {type(logger).__name__}"):
-                    trackers.notify(logger, event, step)
+        self._loop.send_alerts(
+            list(dict.fromkeys(event for _, event in events))
+        )  # two rules may find the same
+
+    def _look_at_block(self, step: int) -> None:
+        self._block_end = self._clock.count + RECENT_STEPS
+        if len(self._around_first_window) == 1:
+            self._around_first_window.append(self._recent_work_ms())
+        watch = self._watch  # on rank 0 alone: ranks that train together share one pace
+        if watch and watch.is_slow(each.wall_ms for each in self._clock.recent) and watch.may_catch(step):
+            self.agreement.propose(ExtraWindow(watch.usual_ms, watch.slow_ms), watch.slow_ms)
+            watch.caught(step)
+
+    def _check_lasting_cost(self, profile: ProfileData) -> None:
+        if len(self._around_first_window) == 2 and self._loop.rank.number == 0:
+            before, after = self._around_first_window
+            self._around_first_window.append(latest := self._recent_work_ms())  # so this runs once
+            if advice := slowdown.lasting_cost_of_profiling(before, after, latest, profile):
+                warn(advice)
+
+    def _recent_work_ms(self) -> list[float]:
+        return [wall - wait for wall, wait in self._clock.recent]

@@ -1,306 +1,413 @@
-"""The life of a window, for the callback and for `profile()` alike.
+"""The recorder: told of a loop's events, it runs a profiler window now and then.
 
-Where a window lies depends only on the calls made here, never on what failed or which rank this is.
-So all ranks agree on when there is a result to exchange.
+It knows no framework. `callback.py` and `loop.py` turn their loops' events into calls of its methods.
 """
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import wraps
 from time import perf_counter
+from typing import IO, Concatenate, ParamSpec, TypeVar
 
-from msgspec.structs import replace
-
-from lt_modprof.analysis.findings import with_findings
-from lt_modprof.analysis.findings.incomplete_trace import NO_KERNELS
 from lt_modprof.capture.dataloader import WorkerTap
-from lt_modprof.capture.distributed import Group
-from lt_modprof.capture.module_tree import describe_batch
-from lt_modprof.capture.window import ProfilerBusy, Subject, Window
-from lt_modprof.errors import describe, warn, warn_on_failure
+from lt_modprof.capture.gpu_stream import GpuStream
+from lt_modprof.capture.module_tree import describe_batch, gpus_of
+from lt_modprof.capture.patches import Patches
+from lt_modprof.capture.torch_internals import next_sequence_number
+from lt_modprof.capture.window import ProfilerBusy, Window
+from lt_modprof.errors import InputError, describe, warn, warn_on_failure
 from lt_modprof.options import RecordingOptions
+from lt_modprof.recording.agreement import ExtraWindow, Stop
 from lt_modprof.recording.clock import StepClock
-from lt_modprof.recording.delivery import Delivery, KeptTraces
-from lt_modprof.recording.schedule import UpcomingBatches, Plan, plan_window, step_weights
-from lt_modprof.reporters.notes import COLD
-from lt_modprof.schema import Clock, ProfileData, Run
+from lt_modprof.recording.monitor import Monitor
+from lt_modprof.recording.publisher import Publisher
+from lt_modprof.recording.results import Results, WindowResult
+from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window, step_weights
+from lt_modprof.recording.size_limit import SizeLimit
+from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.schema import ProfileData, Run
 from lt_modprof.trace.names import FETCH_RANGE
 
-_FAILURES_BEFORE_GIVING_UP = 3
-_DELIVERIES_AT_ONCE = 2
-PATIENCE_AFTER_EXCEPTION_S = 5.0
+_LONGEST_DELAY = 1000  # batches, before publishing in an epoch that may never end
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class State(Enum):
+    IDLE = auto()  # no window is planned
+    WAITING = auto()  # for the plan's first profiled batch, or for the end of a validation
+    WARMING_UP = auto()  # the profiler runs, and its events are thrown away
+    RECORDING = auto()
+    SKIPPING = auto()  # the plan runs its course without this process: it does not record, or has failed
+    CLOSED = auto()
+
+
+TRANSITIONS = {
+    State.IDLE: {State.WAITING, State.CLOSED},
+    State.WAITING: {State.WARMING_UP, State.SKIPPING, State.IDLE, State.CLOSED},
+    State.WARMING_UP: {State.RECORDING, State.WAITING, State.SKIPPING, State.IDLE, State.CLOSED},
+    State.RECORDING: {State.WAITING, State.SKIPPING, State.IDLE, State.CLOSED},
+    State.SKIPPING: {State.IDLE, State.CLOSED},
+    State.CLOSED: set(),
+}
 
 
 @dataclass
-class _Progress:
-    """How far a plan has come."""
+class _PlannedWindow:
+    """A plan, and how far it has come. Where it lies depends on the loop alone, so ranks agree on it."""
 
-    outlook: UpcomingBatches
-    skipping: bool = False  # this process records nothing of it
-    position: int = 0  # batches since it was made
+    result: WindowResult
+    plan: Plan
+    upcoming: UpcomingBatches
+    position: int = 0  # batches since the plan was made
     stepped: list[bool] = field(default_factory=list)  # for each recorded batch, whether it ran the optimizer
     batch_shape: str | None = None
-    own_ms: float = 0.0
-    profiled_ms: list[float] = field(default_factory=list)
+
+
+def _never_raises(
+    method: Callable[Concatenate["Recorder", _Arguments], _Result],
+) -> Callable[Concatenate["Recorder", _Arguments], _Result | None]:
+    """The last line of defence. A failure that need cost only one window is caught further in."""
+
+    @wraps(method)
+    def guarded(self: "Recorder", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | None:
+        try:
+            return None if self.state is State.CLOSED else method(self, *args, **kwargs)
+        except Exception as error:
+            warn(f"stopped profiling after an unexpected error ({describe(error)}). Training goes on.")
+            self.close(hurried=True)
+            return None
+
+    return guarded
 
 
 class Recorder:
-    def __init__(
-        self,
-        subject: Subject,
-        group: Group,
-        options: RecordingOptions,
-        dirpath: str,
-        workers: WorkerTap | None,
-        step: int = 0,
-    ) -> None:
-        self.group = group
+    """Make it on all ranks before any of them starts to train. No method raises, or issues a collective."""
+
+    def __init__(self, loop: TrainingLoop, options: RecordingOptions, monitor: Monitor | None = None) -> None:
+        self.state = State.IDLE
         self.clock = StepClock()
-        self.step_number = step  # of the batch that runs now or next
-        self.cycle = 1  # batches per optimizer step
-        self.epoch: int | None = None
-        self.plan: Plan | None = None
-        self.flowing = False  # batches follow one another, with no validation or epoch end between
-        self.has_result = False  # a window has ended, and `collect` has not been called since
-        self.plan_was_cut = False  # batches ran out before a window's first recorded step
-        self.dirpath = dirpath
-        self._subject = subject
+        self.results = Results(loop, options)
+        self.publisher = Publisher(loop, self.results, self.clock, monitor, options.profile_slowdowns)
+        self.missed_a_window = False  # batches ran out before its first recorded step
+        self._loop = loop
         self._options = options
-        self._workers = workers
-        self._first_step = step
-        self._records_here = options.ranks is None or self.group.rank in options.ranks
+        self._process = os.getpid()
+        self._recording_ranks = options.recording_ranks(loop.rank.world_size)
+        self._size = SizeLimit(options, len(self._recording_ranks))
+        self._patches = Patches()
+        # Now, since the first epoch's workers start before training does.
+        self._workers = WorkerTap(self._patches, loop.is_training) if options.dataloader_workers else None
+        self._next: WindowResult | None = None  # is planned as soon as there is no other
+        self._planned: _PlannedWindow | None = None
         self._window: Window | None = None
-        self._filling: Delivery | None = None  # of the open window
-        self._result: Delivery | None = None  # of the window that ended last
-        self._deliveries: list[Delivery] = []
-        self._failures = 0
-        self._fetch_range: object = None
-        self._fetch_depth = 0
-        self._kept_traces = KeptTraces(options.keep_last)
-        self._now = _Progress(UpcomingBatches())
-        self._ended = _Progress(UpcomingBatches())  # of the window that ended last
+        self._epoch: int | None = None
+        self._in_epoch = False
+        self._first_step = self._last_window_end = 0
+        self._fetch_ranges: list[object] = []  # a dataset may have a loader of its own
 
-    def schedule(self, outlook: UpcomingBatches, wait: int | None = None) -> None:
-        options = self._options
-        wanted = Plan(options.wait if wait is None else wait, options.warmup, options.active)
-        self.follow(plan_window(wanted, outlook), outlook)
+    @_never_raises
+    def start(self) -> None:
+        """Training begins: the model is on its device, and all ranks have made their recorders."""
+        self._first_step = self._loop.step
+        self.clock.gpu = GpuStream.of_first_gpu(gpus_of(self._loop.model, self._loop.device))
+        self.results.start()
+        self._request_periodic_window()
 
-    def follow(self, plan: Plan, outlook: UpcomingBatches) -> None:
-        self._discard_window()
-        self.plan, self.cycle = plan, outlook.cycle
-        self._now = _Progress(outlook, skipping=not self._records_here)
-        if self.flowing:
-            self._begin_step()
-
-    @property
-    def is_recording(self) -> bool:
-        """Whether the batch that runs now is one of the plan's active ones."""
-        return self.plan is not None and self._now.position >= self.plan.first_active
-
+    @_never_raises
     def resume(self) -> None:
-        self.flowing = True
-        self.clock.begin()
-        if self.plan is not None:
+        """A step begins here, after a pause. A fetch or a batch implies it."""
+        if self.clock.running:
+            return
+        if not self._in_epoch:
+            self._begin_epoch()
+        self._plan_next_window(None)
+        self.clock.start()
+        self._begin_step()
+
+    @_never_raises
+    def fetch_started(self) -> None:
+        if not self.clock.running:
+            self.resume()
+        if not self._fetch_ranges:
+            self.clock.begin_fetch()
+        self._fetch_ranges.append(None if self._fetch_ranges else self.begin_range(FETCH_RANGE))
+
+    @_never_raises
+    def fetch_ended(self) -> None:
+        if self._fetch_ranges:
+            self.end_range(self._fetch_ranges.pop())
+            if not self._fetch_ranges:
+                self.clock.end_fetch()
+
+    def begin_range(self, name: str) -> object:
+        return self._window.ranges.begin(name) if self._window and self.state is State.RECORDING else None
+
+    def end_range(self, opened: object) -> None:
+        if self._window is not None:
+            self._window.ranges.end(opened)
+
+    @_never_raises
+    def batch_started(self, batch: object, is_last: bool = False) -> None:
+        if not self.clock.running:
+            self.resume()
+        if (planned := self._planned) is None:
+            return
+        if is_last and planned.position < planned.plan.first_active and not self._options.every_n_train_steps:
+            # Only now does an epoch of unknown length turn out to be shorter than the schedule.
+            upcoming = self._loop.upcoming(within_epoch=True)
+            planned.upcoming = replace(upcoming, epoch_length=upcoming.index + 1)
+            planned.plan, planned.position = Plan(0, 0, 1), 0
+            self._begin_step()
+        if self._window is not None and planned.batch_shape is None:
+            with warn_on_failure("read the batch's shape"):
+                planned.batch_shape = describe_batch(batch)
+
+    @_never_raises
+    def batch_ended(self, is_last: bool = False) -> None:
+        """With `is_last`, no batch follows in this epoch."""
+        if self.clock.is_capturing():  # nothing has run, so this was no step
+            return
+        ran_optimizer, planned = self._loop.end_batch(), self._planned
+        is_profiled = planned is not None and planned.position >= planned.plan.wait
+        self.clock.lap(planned.result.profiled_ms if planned and is_profiled else None)
+        if planned is not None:
+            self._end_step(planned, ran_optimizer)
+        step, period = self._loop.step, self._options.every_n_train_steps
+        if period and step % period == 0:
+            self._request_periodic_window()
+        if step == self._last_window_end + _LONGEST_DELAY and self._loop.epoch_may_never_end:
+            self._settle(f"step {step}")
+        self.publisher.batch_ended(step)
+        for action in self.publisher.agreement.reach(step):
+            self._carry_out(action)
+        if is_last:
+            self.pause()
+        elif self._planned is not None or self._plan_next_window(f"step {step}"):
             self._begin_step()
 
-    def begin_fetch(self) -> None:
-        self._fetch_depth += 1
-        if self._fetch_depth == 1:  # a dataset may have a loader of its own
-            self.clock.begin_fetch()
-            if self._window is not None and self._window.ranges is not None:
-                self._fetch_range = self._window.ranges.begin(FETCH_RANGE)
-
-    def end_fetch(self) -> None:
-        if self._fetch_depth == 1:
-            self.clock.end_fetch()
-            if self._window is not None and self._window.ranges is not None:
-                self._window.ranges.end(self._fetch_range)
-        self._fetch_depth = max(self._fetch_depth - 1, 0)
-
-    def note_batch(self, batch: object) -> None:
-        if self._window is not None and self._now.batch_shape is None:
-            with warn_on_failure("read the batch's shape"):
-                self._now.batch_shape = describe_batch(batch)
-
-    def step(self, pausing: bool = False, stepped: bool | None = None) -> None:
-        """A batch has ended. With `pausing`, something other than a batch comes next.
-
-        `stepped` says whether it ran the optimizer, where the outlook cannot.
-        """
-        plan = self.plan
-        profiled = plan is not None and self._now.position >= plan.wait
-        elapsed_ms = self.clock.lap(profiled)
-        self.step_number += 1
-        if plan is not None:
-            if profiled:
-                self._now.profiled_ms.append(elapsed_ms)
-            if self.is_recording and self.flowing:
-                foreseen = self._now.outlook.steps_optimizer(self._now.position)
-                self._now.stepped.append(foreseen if stepped is None else stepped)
-                if self._window is not None:
-                    self._window.end_step()
-            self._now.position += 1
-            if self._now.position == plan.length:
-                self._finish()
-            elif not pausing:
-                self._begin_step()
-        if pausing:
-            self.pause()
-
+    @_never_raises
     def pause(self) -> None:
-        """Nothing but training may be recorded: end the window early, or put it off."""
-        self.flowing = False
-        if self.plan is not None and any(self._now.stepped):
-            self._finish()
+        """Something other than training comes next. That must not be recorded, or timed as a step."""
+        self.clock.stop()
+        if self._planned is None:
+            return
+        if any(self._planned.stepped):
+            self._end_window(self._planned)
         else:  # it holds no optimizer step yet, so record the rest of the plan afterwards
-            self._discard_window()
-            self._now.stepped = []
+            self._planned.stepped = []
+            if self._window is not None:
+                with self._own_work(self._planned):
+                    self._enter(State.WAITING)
 
-    def end_window(self) -> None:
-        """No more batches will come for this plan. Keep whatever whole steps it has."""
-        if self.plan is not None and self._now.stepped:
-            self._finish()
-        self._discard_window()
-        self.plan_was_cut |= self.plan is not None
-        self.plan = None
+    @_never_raises
+    def validation_ended(self, more_batches: bool) -> None:
+        if self._options.every_n_train_steps or (more_batches and self._loop.epoch_may_never_end):
+            self._settle(None)
+        elif self._loop.wants_metrics_early():
+            self.preview()
 
-    @property
-    def result_is_ready(self) -> bool:
-        return self._result is None or self._result.answered
+    @_never_raises
+    def preview(self) -> ProfileData | None:
+        """The window that has ended and is not published yet, if there is one. Waits for its analysis."""
+        return self.publisher.preview(self._loop.step)
 
-    def collect(self) -> ProfileData | None:
-        """This rank's profile of the window that ended last. Waits for the helper, for a bounded time."""
-        self.has_result = False
-        if self._result is None:
-            return None
-        with self.holding_up():
-            profile = self._result.profile()
-        if profile is None:
-            self._count_failure()
-            return None
-        self._failures = 0
-        if profile.run.gpu_in_use and profile.device != "cuda":
-            warn(NO_KERNELS)
-        if profile.run.cold:
-            warn(f"{COLD} More batches, or a larger wait, would avoid that.")
-        return profile
+    @_never_raises
+    def epoch_ended(self, is_last: bool = False) -> None:
+        """A window that has whole steps keeps them. With `is_last`, training has ended."""
+        if self._planned is not None and (is_last or not self._options.every_n_train_steps):
+            self.missed_a_window |= self._planned.position <= self._planned.plan.first_active
+            self._end_window(self._planned)
+        self.pause()
+        self._in_epoch = False
+        self._settle(f"epoch end {self._loop.step}")
 
-    @contextmanager
-    def holding_up(self) -> Iterator[None]:
-        """Count the time towards the last window's overhead."""
-        began = perf_counter()
-        yield
-        self._ended.own_ms += (perf_counter() - began) * 1e3
+    def close(self, hurried: bool = False) -> None:
+        """Takes back every patch, and waits for the files: under two seconds if `hurried`."""
+        if self.state is State.CLOSED or os.getpid() != self._process:  # all that is ours is the parent's
+            return
+        self._patches.undo()
+        try:
+            with warn_on_failure("close the profiler"):
+                self._enter(State.CLOSED)
+            with warn_on_failure("finish the last window"):
+                self.results.finish_analyses(hurried)
+        except BaseException:  # Ctrl-C
+            hurried = True
+            raise
+        finally:
+            self.state = State.CLOSED
+            with warn_on_failure("save the last profile"):
+                self.publisher.close()
+            with warn_on_failure("finish writing files"):
+                self.results.finish_files(hurried)
 
-    def unprofiled(self) -> Clock | None:
-        return self.clock.summary(self.cycle)
+    def _enter(self, state: State) -> None:
+        """The one place where the state changes, and with it the profiler."""
+        assert state in TRANSITIONS[self.state], f"from {self.state} to {state}"
+        self.state = state
+        if state is State.WARMING_UP:
+            self.results.prepare()
+            self._size.refresh()
+            loop = self._loop
+            self._window = Window(
+                loop.model, loop.device, loop.marks_root, self._options, self._give_way, self._check_size
+            )
+            self.clock.gpu = self.clock.gpu or GpuStream.of_first_gpu(self._window.gpus)
+        elif state is State.RECORDING and self._window is not None:
+            self._window.start_recording()
+        elif self._window is not None:
+            window, self._window = self._window, None
+            window.close()
 
-    def overhead_ms(self) -> float:
-        """Our own calls, and how much longer the profiled steps took than the others."""
-        clock = self.unprofiled()
-        stretch = (
-            sum(self._ended.profiled_ms) - len(self._ended.profiled_ms) * clock.wall_ms if clock else 0.0
-        )
-        return max(self._ended.own_ms + stretch, 0.0)  # steps are short while the host runs ahead
+    def _begin_epoch(self) -> None:
+        self._in_epoch, self._epoch = True, self._loop.begin_epoch()
+        self.clock.ignore_next = True
+        if not self._options.every_n_train_steps:
+            self.clock.reset()
+            if (self._epoch or 0) % self._options.every_n_epochs == 0:
+                self._request(f"epoch {self._epoch}")
 
-    def complete(self, profile: ProfileData) -> ProfileData:
-        """Add what only the steps around the window could tell, to the saved profile too."""
-        profile = with_findings(replace(profile, clock=self.unprofiled(), overhead_ms=self.overhead_ms()))
-        if self._result is not None:
-            self._result.save_again(profile)
-        return profile
+    def _request_periodic_window(self) -> None:
+        if period := self._options.every_n_train_steps:
+            self._request(f"period {self._loop.step // period}")
 
-    def close(self, patience_s: float | None = None) -> None:
-        self.plan = None
-        self.flowing = False
-        self._discard_window()
-        while self._deliveries:
-            with warn_on_failure("finish writing a window"):
-                self._deliveries.pop(0).close(patience_s)
+    def _request(self, label: str) -> None:
+        """A window of the schedule also serves as an extra one that has yet to open."""
+        self._next = WindowResult(label, self._next.extra if self._next else None)
+
+    def _carry_out(self, action: Stop | ExtraWindow) -> None:
+        if isinstance(action, Stop):
+            self._loop.stop()
+        else:
+            self._next = self._next or WindowResult(f"extra {self._loop.step}")
+            self._next.extra = action
+
+    def _plan_next_window(self, place: str | None) -> bool:
+        if self._next is None or self._planned is not None:
+            return False
+        if self.publisher.pending:
+            self._settle(place)
+        options, period = self._options, self._options.every_n_train_steps
+        upcoming = self._loop.upcoming(within_epoch=not period)
+        if period:
+            upcoming = replace(upcoming, left=period if upcoming.left is None else min(period, upcoming.left))
+        plan = plan_window(Plan(options.wait, options.warmup, options.active), upcoming)
+        self._planned, self._next = _PlannedWindow(self._next, plan, upcoming), None
+        with self._own_work(self._planned, restart_clock=False):
+            self._enter(State.WAITING)
+            if self.results.has_given_up or self._loop.rank.number not in self._recording_ranks:
+                self._enter(State.SKIPPING)
+        return True
 
     def _begin_step(self) -> None:
-        if self.plan is None or self._now.position < self.plan.wait or self._now.skipping:
+        if (planned := self._planned) is None or self.state is State.SKIPPING:
             return
-        with self._own_work():
-            if self._window is None:
-                self._make_room()
-                self._window = Window(self._subject, self._options, self._give_way)
-                self._filling = Delivery(self.dirpath, self._kept_traces)
-            if self.is_recording:
-                self._window.begin_step(self.step_number)
+        plan = planned.plan
+        if planned.position >= plan.wait:
+            with self._own_work(planned):
+                if self.state is State.WAITING:
+                    self._enter(State.WARMING_UP)
+                is_active = planned.position >= plan.first_active
+                if (
+                    self.state is State.WARMING_UP
+                    and is_active
+                    and self._size.allows(plan.length - planned.position)
+                ):
+                    self._enter(State.RECORDING)
+                if self._window is not None and self.state is State.RECORDING:
+                    self._window.begin_step(self._loop.step)
+        self._size.begin_step(self._operations())
 
-    def _finish(self) -> None:
-        self.plan, self.has_result, self._result = None, True, None
-        window, delivery = self._window, self._filling
-        if window is not None and delivery is not None:
-            with self._own_work():
-                self._now.own_ms -= window.backlog_ms
-                run = window.describe(self._describe_run())
-                lanes = self._workers.lanes(window.began_ns) if self._workers else []
-                window.export(delivery.raw_trace, run, step_weights(self._now.stepped, self.cycle), lanes)
-                window = self._window = None  # frees torch's events, at a cost that is ours
-                delivery.send(run)
-                self._result, self._filling = delivery, None
-                self._deliveries.append(delivery)
-        self._ended = self._now
+    def _end_step(self, planned: _PlannedWindow, ran_optimizer: bool | None) -> None:
+        is_recorded = self.state is State.RECORDING
+        if is_recorded or (self.state is State.SKIPPING and planned.position >= planned.plan.first_active):
+            foreseen = planned.upcoming.steps_optimizer(planned.position)
+            planned.stepped.append(foreseen if ran_optimizer is None else ran_optimizer)
+        if self._window is not None:
+            self._window.end_step()
+        self._size.end_step(self._operations(), is_recorded)
+        planned.position += 1
+        if planned.position == planned.plan.length or (is_recorded and not self._size.allows(1)):
+            self._end_window(planned)
 
-    def _describe_run(self) -> Run:
-        first, cycle, ranks = (
-            self.step_number - len(self._now.stepped),
-            self.cycle,
-            self._options.ranks,
-        )
-        if cycle > 1 and len(set(self._now.stepped)) == 1:
+    def _end_window(self, planned: _PlannedWindow) -> None:
+        result, raw_trace = planned.result, None
+        self.results.announce(result)
+        with self._own_work(planned):
+            if self._window is not None and planned.stepped and not self._loop.is_interrupted():
+                raw_trace = self._export(planned, self._window)
+                self.clock.ignore_next = self.clock.gpu is not None  # we have emptied the GPU's queue
+        with self._own_work(planned):
+            self._enter(State.IDLE)  # frees torch's events, at a cost that is ours
+        self._planned, self._last_window_end = None, self._loop.step
+        self.results.submit(result, raw_trace)
+        self.publisher.add(result)
+        if self._options.every_n_train_steps or result.extra:
+            self.publisher.mark_due()
+
+    def _export(self, planned: _PlannedWindow, window: Window) -> IO[bytes]:
+        first, cycle, rank = self._loop.step - len(planned.stepped), self._loop.cycle, self._loop.rank
+        if cycle > 1 and len(set(planned.stepped)) == 1:
             warn(
                 f"the optimizer runs once in {cycle} batches, but the window could hold only batches "
-                f"{'with' if self._now.stepped[0] else 'without'} it, so its cost is not spread over them."
+                f"{'with' if planned.stepped[0] else 'without'} it, so its cost is not spread over them."
             )
-        return Run(
-            epoch=self.epoch,
-            step=first,
-            rank=self.group.rank,
-            world_size=self.group.world_size,
-            expected_ranks=ranks and tuple(rank for rank in ranks if rank < self.group.world_size),
-            batch_shape=self._now.batch_shape,
-            cold=first == self._first_step,
+        run = planned.result.run = window.describe(
+            Run(
+                epoch=self._epoch,
+                step=first,
+                rank=rank.number,
+                world_size=rank.world_size,
+                expected_ranks=self._options.ranks and tuple(self._recording_ranks),
+                batch_shape=planned.batch_shape,
+                cold=first == self._first_step,
+            )
         )
+        weights = step_weights(planned.stepped, cycle)
+        lanes = self._workers.lanes(window.began_ns) if self._workers else []
+        raw_trace = self.results.files.export(lambda path: window.export(path, run, weights, lanes))
+        planned.result.own_ms -= window.backlog_ms
+        return raw_trace
+
+    def _settle(self, place: str | None) -> None:
+        self.publisher.settle(place)
+        if self.clock.running:  # the wait was no part of a step
+            self.clock.start()
 
     @contextmanager
-    def _own_work(self) -> Iterator[None]:
+    def _own_work(self, planned: _PlannedWindow, restart_clock: bool = True) -> Iterator[None]:
         """Timed as overhead and kept off the step clock. A failure costs this window only."""
         began = perf_counter()
         try:
             yield
         except Exception as error:
             self._skip(error)
-        self._now.own_ms += (perf_counter() - began) * 1e3
-        self.clock.begin()
+        planned.result.own_ms += (perf_counter() - began) * 1e3
+        if restart_clock and self.clock.running:
+            self.clock.start()
 
+    def _skip(self, error: Exception) -> None:
+        warn(f"skipped a window ({describe(error)}). Training goes on.")
+        if not isinstance(error, ProfilerBusy):
+            self.results.count_failure()
+        if State.SKIPPING in TRANSITIONS[self.state]:
+            with warn_on_failure("close the profiler"):
+                self._enter(State.SKIPPING)
+
+    @_never_raises
     def _give_way(self) -> None:
         self._skip(ProfilerBusy())
 
-    def _skip(self, error: Exception) -> None:
-        self._now.skipping = True
-        self._discard_window()
-        warn(f"skipped a window ({describe(error)}). Training goes on.")
-        if not isinstance(error, ProfilerBusy):
-            self._count_failure()
+    @_never_raises
+    def _check_size(self) -> None:
+        try:
+            self._size.check_running_step(self._operations())
+        except InputError as error:
+            self._skip(error)
 
-    def _count_failure(self) -> None:
-        self._failures += 1
-        if self._failures == _FAILURES_BEFORE_GIVING_UP:
-            self._records_here = False
-            warn(f"{self._failures} windows in a row failed, so this process records no more of them.")
-
-    def _discard_window(self) -> None:
-        window, delivery, self._window, self._filling = self._window, self._filling, None, None
-        for part in (window, delivery):
-            if part is not None:
-                with warn_on_failure("close the profiler"):
-                    part.close()
-
-    def _make_room(self) -> None:
-        while self._deliveries and (
-            self._deliveries[0].finished or len(self._deliveries) >= _DELIVERIES_AT_ONCE
-        ):
-            self._deliveries.pop(0).close()
+    def _operations(self) -> int:
+        return next_sequence_number() + (self._window.ranges.calls if self._window else 0)

@@ -1,7 +1,6 @@
 """Notices on the every-step clock that training has become slower, and says why."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from math import inf
 from statistics import fmean, median, quantiles
 
@@ -65,35 +64,24 @@ def explain(good: ProfileData, slow: ProfileData, usual_ms: float, slow_ms: floa
     return event(slow, culprit, " ".join([f"{opening}: {culprit}.", *stragglers]))
 
 
-@dataclass
-class Aftermath:
-    """CUPTI stays attached after a window, and is reported to slow every launch from then on."""
+def lasting_cost_of_profiling(
+    before_ms: Sequence[float], after_ms: Sequence[float], latest_ms: Sequence[float], profile: ProfileData
+) -> str | None:
+    """Advice, if steps became slower right after the first window and have stayed so.
 
-    before_ms: Sequence[float] | None = (
-        None  # the steps just before the first window, less their wait for data
+    CUPTI stays attached after a window, and is reported to slow every launch from then on. The lists hold
+    the steps just before that window, just after it, and of late, each less its wait for data.
+    """
+    idle = profile.totals.gpu_idle
+    if idle is None or min(len(before_ms), len(latest_ms)) < 2:
+        return None
+    # Early steps may be quick for reasons of their own, but none can beat the GPU's work.
+    before = max(median(before_ms), *before_ms[-2:], profile.totals.wall_ms - idle.total_ms)
+    if min(quantiles(after_ms)[0], quantiles(latest_ms)[0]) <= SLOWER_AFTER_FIRST_WINDOW * before:
+        return None
+    return (
+        f"steps took {before:.4g} ms before the first window and {median(latest_ms):.4g} ms since. CUPTI "
+        f"stays attached after profiling and may be the cause. This rests on {len(before_ms)} early "
+        "steps: confirm it with wait=25. If it holds, set TEARDOWN_CUPTI=1 (unsafe with CUDA graphs), or "
+        "profile short runs only; fewer windows will not help."
     )
-    after_ms: Sequence[float] | None = None  # and those just after it
-    judged: bool = False
-
-    def judge(self, latest_ms: Sequence[float], profile: ProfileData) -> str | None:
-        """Advice, at most once, if steps became slower right after the first window and have stayed so."""
-        idle = profile.totals.gpu_idle
-        if (
-            self.judged
-            or idle is None
-            or self.after_ms is None
-            or not self.before_ms
-            or len(self.before_ms) < 2
-        ):
-            return None
-        self.judged = True
-        # In the first steps the host may run ahead of the GPU, and look quicker than it is.
-        before = max(median(self.before_ms), *self.before_ms[-2:], profile.totals.wall_ms - idle.total_ms)
-        if min(quantiles(self.after_ms)[0], quantiles(latest_ms)[0]) <= SLOWER_AFTER_FIRST_WINDOW * before:
-            return None
-        return (
-            f"steps took {before:.4g} ms before the first window and {median(latest_ms):.4g} ms since. CUPTI "
-            f"stays attached after profiling and may be the cause. This rests on {len(self.before_ms)} early "
-            "steps: confirm it with wait=25. If it holds, set TEARDOWN_CUPTI=1 (unsafe with CUDA graphs), or "
-            "profile short runs only; fewer windows will not help."
-        )

@@ -33,9 +33,9 @@ def notes(profile: ProfileData) -> list[str]:
     if profile.run.eager:
         found.append("Eager: compiled code ran eagerly in this window, so these are not the compiled times.")
     if profile.ranks:
-        found.append(
-            f"Times are means over {len(profile.ranks)} ranks; operators are rank {profile.run.rank}'s."
-        )
+        by_module = any(row.rank is not None for row in profile.operators[:1])
+        whose = "those of each module's slowest rank" if by_module else f"rank {profile.run.rank}'s"
+        found.append(f"Times are means over {len(profile.ranks)} ranks; operators are {whose}.")
     if profile.missing_ranks:
         found.append(f"Missing ranks: {_runs(profile.missing_ranks)}.")
     return found

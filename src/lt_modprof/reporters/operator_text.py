@@ -37,6 +37,8 @@ def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
     ]
     headers = ["module, with children", "type", "calls", "forward", "backward", "recompute", "self"]
     more = f"\n({len(rows) - top_k} more match)" if len(rows) > top_k else ""
+    if len(ranks := {row.rank for row in operators} - {None}) == 1:
+        more += f"\nThe operators are those of rank {ranks.pop()}."
     return sections(
         f"{printable(heading(profile))}\n{table(headers, lines, text_columns=2)}{more}",
         operator_table(profile, operators, top_k),

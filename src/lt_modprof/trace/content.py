@@ -20,9 +20,10 @@ _BARE_WORD = re.compile(rb"(?<=[:\[,]) *(?:N/A|-?nan|-?inf|NaN|-?Infinity)(?= *[
 _ESCAPE = re.compile(rb'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
 
 
-def read(path: str, max_bytes: int = DEFAULT_MAX_BYTES) -> Content:
+def read(source: str | bytes, max_bytes: int = DEFAULT_MAX_BYTES) -> Content:
+    """From a path, or from a file's bytes."""
     try:
-        with storage.open_file(path) as file:
+        with io.BytesIO(source) if isinstance(source, bytes) else storage.open_file(source) as file:
             content = _unpack(file if file.seekable() else io.BytesIO(file.read(max_bytes + 1)), max_bytes)
     except EOFError:
         raise InputError("it is cut off: the gzip stream ends early") from None

@@ -143,7 +143,11 @@ def _inconsistency(profile: ProfileData) -> str | None:
     return None
 
 
-def save_profile(profile: ProfileData, path: str) -> None:
+def encode_profile(profile: ProfileData, compressed: bool) -> bytes:
     content = msgspec.json.encode(profile)
+    return gzip.compress(content, compresslevel=3, mtime=0) if compressed else content
+
+
+def save_profile(profile: ProfileData, path: str) -> None:
     with storage.write_whole(path) as file:
-        file.write(gzip.compress(content, compresslevel=3, mtime=0) if path.endswith(".gz") else content)
+        file.write(encode_profile(profile, path.endswith(".gz")))

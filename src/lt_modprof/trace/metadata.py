@@ -40,6 +40,18 @@ class WorkerLane(Struct, frozen=True):
     spans: tuple[tuple[str, int, int], ...]  # name, start and end in ns since the Unix epoch
 
 
+class ThreadCall(Struct, frozen=True, array_like=True):
+    """A module's call on a thread that torch.profiler does not record."""
+
+    module: str
+    system_thread: int
+    python_thread: int  # a trace names an unknown thread by one of the two
+    start_ns: int  # since the Unix epoch
+    end_ns: int
+    first_node: int  # the sequence numbers of the backward nodes that it made: from this one,
+    end_node: int  # and up to this one
+
+
 class Metadata(Struct, frozen=True, kw_only=True):
     version: int = VERSION
     run: Run = Run()
@@ -49,6 +61,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     workers: tuple[WorkerLane, ...] = ()
     # How long into the first step the GPU still ran earlier steps' work.
     gpu_lag_ms: Annotated[float, Meta(ge=0, le=1e12)] | None = None
+    thread_calls: tuple[ThreadCall, ...] = ()
 
 
 class _Versioned(Struct):

@@ -1,7 +1,7 @@
 """Local and remote files behind one set of calls. fsspec is slow to import, so only URLs load it."""
 
+import io
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
@@ -17,9 +17,11 @@ def _filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
     try:
-        return cast("tuple[Any, str]", fsspec.core.url_to_fs(url))
+        filesystem, inner = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:  # an unknown scheme, or one that needs another package
         raise InputError(f"{url}: {error}") from None
+    filesystem.invalidate_cache()  # another process writes there, and clearing one path spares its children
+    return filesystem, inner
 
 
 def join(folder: str, name: str) -> str:
@@ -54,7 +56,6 @@ def files_under(folder: str) -> list[str]:
     if not is_remote(folder):
         return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
     filesystem, inner = _filesystem(folder)
-    filesystem.invalidate_cache(inner)
     return [join(folder, path.removeprefix(inner).lstrip("/")) for path in filesystem.find(inner)]
 
 
@@ -63,37 +64,57 @@ def remove(path: str) -> None:
         os.remove(path)
         return
     filesystem, inner = _filesystem(path)
-    filesystem.rm(inner)
+    filesystem.rm_file(inner)  # `rm` would read [ ] ? * in the name as a glob
 
 
 @contextmanager
-def write_whole(path: str) -> Iterator[IO[bytes]]:
-    """A file that appears under its name complete, or not at all."""
-    if not is_remote(path) and os.path.exists(path) and not os.path.isfile(path):
-        with open(path, "wb") as device:  # /dev/stdout or a pipe must not be replaced
+def write_whole(path: str, partial: str | None = None) -> Iterator[IO[bytes]]:
+    """A file that appears under its name complete, or not at all. Until then it may be called `partial`."""
+    local = local_path(path)
+    if local is None:
+        yield (content := io.BytesIO())
+        _upload(path, content.getvalue(), partial or _beside(path))
+        return
+    if os.path.exists(local) and not os.path.isfile(local):
+        with open(local, "wb") as device:  # /dev/stdout or a pipe must not be replaced
             yield device
         return
-    if not is_remote(path):
-        path = os.path.realpath(path)
-    partial = join(os.path.dirname(path), f".{os.urandom(8).hex()}.partial")
+    local = os.path.realpath(local)
+    partial = (partial and local_path(partial)) or _beside(local)
     try:
-        if is_remote(path):
-            filesystem, inner = _filesystem(path)
-            filesystem.makedirs(os.path.dirname(inner), exist_ok=True)
-            with filesystem.open(_filesystem(partial)[1], "wb") as file:
-                yield file
-            filesystem.mv(_filesystem(partial)[1], inner)
-        else:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(partial, "wb") as file:
-                yield file
-            os.replace(partial, path)
+        os.makedirs(os.path.dirname(partial), exist_ok=True)
+        with open(partial, "wb") as file:
+            yield file
+        os.makedirs(os.path.dirname(local), exist_ok=True)
+        os.replace(partial, local)
+    except BaseException:
+        with suppress(OSError):
+            os.remove(partial)
+        raise
+
+
+def local_path(path: str) -> str | None:
+    if not path.startswith(("file://", "local://")):
+        return None if is_remote(path) else path
+    return _filesystem(path)[1]
+
+
+def _beside(path: str) -> str:
+    return join(os.path.dirname(path), f".{os.urandom(8).hex()}.partial")
+
+
+def _upload(url: str, content: bytes, partial: str) -> None:
+    filesystem, inner = _filesystem(url)
+    # An object store shows an upload only when it is whole, and has no folders to make: there
+    # `makedirs` would create a mistyped bucket, and `mv` read the name as a glob.
+    if filesystem.async_impl or filesystem.protocol == "memory":
+        filesystem.pipe_file(inner, content)
+        return
+    try:
+        filesystem.makedirs(os.path.dirname(inner), exist_ok=True)
+        filesystem.pipe_file(_filesystem(partial)[1], content)
+        filesystem.mv(_filesystem(partial)[1], inner)
     except BaseException:
         with suppress(Exception):
             remove(partial)
         raise
-
-
-def copy(source: str, target: str) -> None:
-    with open_file(source) as original, write_whole(target) as duplicate:
-        shutil.copyfileobj(original, duplicate, 1 << 20)

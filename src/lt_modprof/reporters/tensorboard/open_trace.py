@@ -25,10 +25,19 @@ class OpenTrace:
     @classmethod
     def read(cls, path: str, max_bytes: int = DEFAULT_MAX_BYTES) -> "OpenTrace":
         with reading(path):
-            decoded, text = document.decode(content.read(path, max_bytes))
-            if decoded.events is None:
-                raise InputError("it is a saved profile, and this needs a trace")
-            return cls(text, decoded, attribute(read_trace(decoded, text)))
+            return cls._of(content.read(path, max_bytes))
+
+    @classmethod
+    def from_bytes(cls, file_content: bytes) -> "OpenTrace":
+        with without_gc():
+            return cls._of(content.read(file_content))
+
+    @classmethod
+    def _of(cls, json: Content) -> "OpenTrace":
+        decoded, text = document.decode(json)
+        if decoded.events is None:
+            raise InputError("it is a saved profile, and this needs a trace")
+        return cls(text, decoded, attribute(read_trace(decoded, text)))
 
     def write_for_tensorboard(self, file: IO[bytes]) -> None:
         with without_gc():

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
+from lt_modprof.capture.gpu_stream import GpuStream
 
-class GpuQueue:
+
+class GpuLag:
     def __init__(self, gpus: Sequence[torch.device]) -> None:
         self._gpus = gpus
         self._marks: dict[torch.device, tuple[torch.cuda.Event, float]] = {}
@@ -34,6 +36,4 @@ class GpuQueue:
 
 
 def _record_event(gpu: torch.device) -> tuple[torch.cuda.Event, float]:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(gpu))
-    return event, time.perf_counter()
+    return GpuStream(gpu).mark(), time.perf_counter()

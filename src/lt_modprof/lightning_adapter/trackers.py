@@ -2,22 +2,25 @@
 
 import os
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lt_modprof.regression.alerts import AlertEvent
 from lt_modprof.reporters.terminal import printable
 from lt_modprof.trace import storage
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 ALERT_KEY = "modprof/alert"
 _WANDB_TITLE_LENGTH = 63
 
 
-def run_folder(trainer: Any) -> str:
+def run_folder(trainer: "Trainer") -> str:
     """As ModelCheckpoint chooses it. Only rank 0 knows a new run's version."""
     logger = trainer.loggers[0] if trainer.loggers else None
     if logger is not None and logger.log_dir:
         return str(logger.log_dir)
-    if logger is None or trainer.fast_dev_run:
+    if logger is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
         return str(trainer.default_root_dir)
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
     base = os.fspath(logger.save_dir or trainer.default_root_dir)

@@ -1,0 +1,1 @@
+"""What ties the recorder to Lightning's Trainer."""

@@ -1,0 +1,205 @@
+"""Lightning's Trainer as a recorder sees it: its coming batches, and where metrics and alerts go."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lt_modprof.capture.distributed import connect_to_store, rank_and_world_size
+from lt_modprof.capture.tensors import as_tensors
+from lt_modprof.errors import warn_on_failure
+from lt_modprof.lightning_adapter import trackers
+from lt_modprof.recording.ranks import Rank
+from lt_modprof.recording.schedule import UpcomingBatches
+from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.regression.alerts import AlertEvent
+from lt_modprof.schema import ProfileData
+from lt_modprof.trace import storage
+
+if TYPE_CHECKING:
+    import torch
+    from lightning.pytorch import Trainer
+
+_WORST = 1e38
+
+
+class TrainerLoop(TrainingLoop):
+    """One call of `Trainer.fit`."""
+
+    marks_root = True
+
+    def __init__(self, trainer: "Trainer", dirpath: str | None, keep: Callable[[ProfileData], None]) -> None:
+        # A Trainer that works alone may still be in a process group.
+        is_connected = rank_and_world_size()[1] == trainer.world_size > 1
+        rank = Rank(trainer.global_rank, trainer.world_size, connect_to_store if is_connected else None)
+        super().__init__(
+            trainer.lightning_module, rank, storage.absolute(dirpath or _default_folder(trainer))
+        )
+        self.takes_rank_0s_folder = dirpath is None
+        self.in_batch = False  # Lightning counts a step for its loggers only after the batch's hooks
+        self._trainer = trainer
+        self._keep = keep
+        self._index = 0  # batches finished in this epoch
+        self._last_epoch_length: int | None = None
+        self._shown: set[str] | None = None  # our keys in callback_metrics; None before the first window
+        # Under manual optimization only watching tells how many batches make an optimizer step.
+        self._manual_cycle = 1
+        self._manual_batches = self._global_step = 0
+
+    def start(self) -> None:
+        """Call when a checkpoint, if any, has been restored."""
+        self.step = _finished_batches(self._trainer, "total")
+        self._global_step = self._trainer.global_step
+        if self.rank.world_size > 1:  # a key that only some ranks have would split their checkpointing
+            self.stand_in_for_monitored_keys()
+
+    @property
+    def device(self) -> "torch.device":
+        return self._trainer.strategy.root_device
+
+    @property
+    def cycle(self) -> int:
+        return min(self._accumulate, self._epoch_length or self._accumulate)
+
+    @property
+    def epoch_may_never_end(self) -> bool:
+        return self._epoch_length is None
+
+    def begin_epoch(self) -> int:
+        self._last_epoch_length = self._index or self._last_epoch_length
+        self._index = _finished_batches(self._trainer, "current")
+        return self._trainer.current_epoch
+
+    def end_batch(self) -> bool | None:
+        self.step += 1
+        self._index += 1
+        if self.model.automatic_optimization:
+            return None
+        self._manual_batches += 1
+        if self._trainer.global_step == self._global_step:
+            return False
+        self._manual_cycle = max(self._manual_cycle, self._manual_batches)  # an epoch's last may be short
+        self._global_step, self._manual_batches = self._trainer.global_step, 0
+        return True
+
+    def upcoming(self, within_epoch: bool) -> UpcomingBatches:
+        trainer, index, length, accumulate = self._trainer, self._index, self._epoch_length, self._accumulate
+        limits = []
+        if length and within_epoch:
+            limits.append(length - index)
+        elif length and trainer.max_epochs is not None and trainer.max_epochs != -1:
+            limits.append(length * (trainer.max_epochs - trainer.current_epoch) - index)
+        if trainer.max_steps != -1:
+            optimizers = 1 if self.model.automatic_optimization else max(len(trainer.optimizers), 1)
+            steps_left = math.ceil((trainer.max_steps - trainer.global_step) / optimizers)
+            limits.append(steps_left * accumulate - index % accumulate)
+        validate_every = (
+            _finite(getattr(trainer, "val_check_batch", None)) if trainer.enable_validation else None
+        )
+        across_epochs = trainer.check_val_every_n_epoch is None
+        # A callback that monitors our keys fails at a validation that comes before them.
+        if validate_every and self._shown is None and self.wants_metrics_early():
+            limits.append(validate_every - (self.step if across_epochs else index) % validate_every)
+        return UpcomingBatches(
+            left=min(limits, default=None),
+            index=index,
+            epoch_length=length,
+            validate_every=validate_every,
+            since_validation=self.step if across_epochs else None,
+            accumulate=accumulate,
+        )
+
+    def is_training(self) -> bool:
+        return not (self._trainer.validating or self._trainer.sanity_checking)
+
+    def is_interrupted(self) -> bool:
+        return self._trainer.received_sigterm
+
+    def wants_metrics_early(self) -> bool:
+        return bool(self._monitored_keys())
+
+    def keep(self, profile: ProfileData) -> None:
+        super().keep(profile)
+        self._keep(profile)
+
+    def show(self, metrics: dict[str, float]) -> None:
+        """`self.log` would average over windows, keep stale keys, and refuse some hooks."""
+        if not metrics:
+            self._shown = self._shown or set()
+            self.stand_in_for_monitored_keys()
+            return
+        tensors = as_tensors(metrics)
+        for shown in (self._trainer.callback_metrics, self._trainer.logged_metrics):
+            for key in (self._shown or self._monitored_keys().keys()) - metrics.keys():
+                shown.pop(key, None)
+            shown.update(tensors)
+        self._shown = set(metrics)
+
+    def stand_in_for_monitored_keys(self) -> None:
+        """A missing key would end the run, and so would NaN or infinity."""
+        shown = self._trainer.callback_metrics
+        for key, mode in self._monitored_keys().items():
+            if key not in shown:
+                shown.update(as_tensors({key: _WORST if mode == "min" else -_WORST}))
+
+    def log(self, metrics: dict[str, float]) -> None:
+        for logger in self._trainer.loggers:
+            with warn_on_failure(f"log to {type(logger).__name__}"):
+                logger.log_metrics({**metrics, "epoch": self._trainer.current_epoch}, self._logging_step())
+                logger.save()
+
+    def send_alerts(self, events: Sequence[AlertEvent]) -> None:
+        for logger in self._trainer.loggers:
+            for event in events:
+                with warn_on_failure(f"send an alert to {type(logger).__name__}"):
+                    trackers.notify(logger, event, self._logging_step())
+
+    def stop(self) -> None:
+        self._trainer.should_stop = True
+
+    @property
+    def _accumulate(self) -> int:
+        return (
+            self._trainer.accumulate_grad_batches if self.model.automatic_optimization else self._manual_cycle
+        )
+
+    @property
+    def _epoch_length(self) -> int | None:
+        return _finite(self._trainer.num_training_batches) or self._last_epoch_length
+
+    def _monitored_keys(self) -> dict[str, str]:
+        """Our keys that EarlyStopping or ModelCheckpoint look for, each with its mode."""
+        callbacks: list[Any] = self._trainer.callbacks  # type: ignore[attr-defined]
+        return {
+            callback.monitor: getattr(callback, "mode", "min")
+            for callback in callbacks
+            if str(getattr(callback, "monitor", "")).startswith("modprof/")
+        }
+
+    def _logging_step(self) -> int:
+        """The step under which Lightning logs the user's own metrics at this point."""
+        stepped = getattr(_epoch_loop(self._trainer), "_batches_that_stepped", None)  # private
+        if stepped is None:
+            return max(self._trainer.global_step - 1, 0)
+        return max(int(stepped) - (not self.in_batch), 0)
+
+
+def _default_folder(trainer: "Trainer") -> str:
+    folder = str(trainer.default_root_dir)
+    if trainer.is_global_zero:  # the other ranks learn it from this one
+        with warn_on_failure("find the logger's folder"):
+            folder = trackers.run_folder(trainer)
+    return storage.join(folder, "modprof")
+
+
+def _epoch_loop(trainer: "Trainer") -> object:
+    return getattr(trainer.fit_loop, "epoch_loop", None)
+
+
+def _finished_batches(trainer: "Trainer", scope: str) -> int:
+    """In the "current" epoch, or in "total". Without this private name, a resumed run counts from zero."""
+    progress = getattr(_epoch_loop(trainer), "batch_progress", None)
+    return 0 if progress is None else int(getattr(progress, scope).processed)
+
+
+def _finite(count: float | None) -> int | None:
+    return None if count is None or math.isinf(count) else int(count)

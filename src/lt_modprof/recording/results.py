@@ -1,0 +1,184 @@
+"""Takes a window from its trace to a merged profile and to its files, off the training thread."""
+
+import io
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from functools import partial
+from typing import IO, Any
+
+from msgspec.structs import replace
+
+from lt_modprof.errors import describe
+from lt_modprof.options import TIMEOUT_VARIABLE, RecordingOptions, timeout_s
+from lt_modprof.recording.agreement import ExtraWindow
+from lt_modprof.recording.background import Background, Deadline, finishes
+from lt_modprof.recording.ranks import SHORT_WAIT_S, Channel, Exchange, Timing
+from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.recording.window_files import WindowFiles
+from lt_modprof.recording.worker import Worker
+from lt_modprof.schema import Clock, ProfileData, Run
+from lt_modprof.trace.document import decode_profile
+
+_FAILURES_BEFORE_GIVING_UP = 3
+_SLICE_S = 0.05  # between two looks at whether the run was interrupted
+# After an exception or a signal: for the analysis, then for the files, then for threads to end.
+_HURRIED_S = (0.7, 0.5, 0.2)
+
+
+@dataclass(eq=False)
+class WindowResult:
+    """One window, from its plan until it is published. Ranks that do not record have one too."""
+
+    label: str  # the same on all ranks
+    extra: ExtraWindow | None = None  # why it was opened, if not by the schedule
+    own_ms: float = 0.0  # for which our calls held up training
+    profiled_ms: list[float] = field(default_factory=list)  # its steps, warm-up included
+    run: Run | None = None  # None if this rank has no trace of it
+    own: "Future[ProfileData | None]" = field(default_factory=Future)
+    merged: "Future[ProfileData | None]" = field(default_factory=Future)
+    deadline: Deadline = field(default_factory=Deadline)
+    is_due: bool = False  # the steps that its clock covers have all run
+    clock: Clock | None = None
+    agreed_timing: "Future[Timing | None] | None" = None
+
+    def timing(self, clock: Clock | None) -> Timing:
+        """The overhead is our own calls, and how much longer the profiled steps took than the others."""
+        stretch = sum(self.profiled_ms) - len(self.profiled_ms) * clock.wall_ms if clock else 0.0
+        return Timing(clock, max(self.own_ms + stretch, 0.0))
+
+
+class Results:
+    """The worker process, the files and the exchange with other ranks, for one run."""
+
+    def __init__(self, loop: TrainingLoop, options: RecordingOptions) -> None:
+        self.background = Background()
+        self.channel = channel = (
+            Channel(loop.rank, loop.dirpath, self.background) if loop.rank.connect else None
+        )
+        self.files = WindowFiles(
+            channel.folder if channel and loop.takes_rank_0s_folder else lambda: loop.dirpath, options.keep_last, self.background
+        )
+        self.worker = Worker(self.files.leftovers)
+        self._loop = loop
+        self._timeout_s = timeout_s()
+        recording = options.recording_ranks(loop.rank.world_size)
+        self._exchange = channel and Exchange(channel, recording, self._timeout_s)
+        self._analyses: list[Future[None]] = []
+        self._failures = 0  # in a row
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._failures >= _FAILURES_BEFORE_GIVING_UP
+
+    def count_failure(self) -> None:
+        self._failures += 1
+        if self._failures == _FAILURES_BEFORE_GIVING_UP:
+            self.background.note(
+                f"{self._failures} windows in a row failed, so this process records no more."
+            )
+
+    def start(self) -> None:
+        if self.channel:
+            self.channel.open()
+
+    def prepare(self) -> None:
+        """So that the worker is ready when the window ends. If it does not start, the analysis says so."""
+        self.files.start()
+        if self.worker.process is None:
+            self.background.start("start the worker process", self.worker.try_to_start)
+
+    def announce(self, window: WindowResult) -> None:
+        """Before the export, which may take long and holds the GIL."""
+        if self._exchange:
+            self.background.call("reach the other ranks", partial(self._exchange.announce, window.label), 0.1)
+
+    def submit(self, window: WindowResult, raw_trace: IO[bytes] | None) -> None:
+        if raw_trace is None or window.run is None:
+            window.own.set_result(None)
+        else:
+            task = partial(self._analyse, window, window.run, raw_trace)
+            self._analyses = [each for each in self._analyses if not each.done()]
+            self._analyses.append(self.background.start("analyse the window", task))
+        window.merged = self.background.start("merge the ranks' profiles", partial(self._merge, window))
+
+    def wait_for(self, window: WindowResult) -> bool:
+        """Whether its merged profile is there, after waiting for a bounded time."""
+        deadline, seconds = window.deadline.start(), self._timeout_s + SHORT_WAIT_S
+        if self._exchange and not self._wait(window.merged, deadline, SHORT_WAIT_S):
+            ask = partial(self._exchange.patience_s, window.label)
+            seconds = self.background.call("reach the other ranks", ask, 1.0) or 0.0
+        return self._wait(window.merged, deadline, seconds)
+
+    def agree_on(self, name: str, own: Timing) -> "Future[Timing | None]":
+        if self._exchange:
+            task = partial(self._exchange.agree_on_timing, name, own)
+            return self.background.start("share the step times", task)
+        alone: Future[Timing | None] = Future()
+        alone.set_result(own)
+        return alone
+
+    def finish_analyses(self, hurried: bool) -> None:
+        if self.channel:
+            self.channel.close()
+        deadline = Deadline().start()
+        try:
+            for analysis in self._analyses:
+                self._wait(analysis, deadline, _HURRIED_S[0] if hurried else self._timeout_s, anyway=hurried)
+        finally:
+            self.background.call("end the worker process", self.worker.close, _HURRIED_S[2])
+            wait(self._analyses, _HURRIED_S[2])  # they now keep their raw traces
+
+    def finish_files(self, hurried: bool) -> None:
+        """Leaves no process, thread or temporary file, unless one is stuck in the file system."""
+        written = self.files.finish()
+        try:
+            if written and not self._wait(written, Deadline().start(), self._timeout_s * (not hurried)):
+                finishes(written, _HURRIED_S[1])
+        finally:
+            if written and not written.done():
+                self.files.cancel()
+            self.background.join(_HURRIED_S[2] if hurried else SHORT_WAIT_S)
+            self.background.tell_problems()
+
+    def _wait(self, future: "Future[Any]", deadline: Deadline, seconds: float, anyway: bool = False) -> bool:
+        """A signal ends the wait: Lightning saves its emergency checkpoint only after us."""
+        while not future.done():
+            if deadline.passed(seconds) or (self._loop.is_interrupted() and not anyway):
+                return False
+            finishes(future, _SLICE_S)
+        return True
+
+    def _analyse(self, window: WindowResult, run: Run, raw_trace: IO[bytes]) -> None:
+        finished = None
+        try:
+            for answer in self.worker.analyse(raw_trace):
+                if window.own.done():
+                    finished = answer
+                else:
+                    profile = decode_profile(answer)
+                    read, self._failures = profile.run, 0
+                    window.own.set_result(
+                        replace(profile, run=replace(run, gpu=read.gpu, extras=read.extras))
+                    )
+        except Exception as error:
+            what = "prepare a trace for TensorBoard" if window.own.done() else "analyse the window"
+            self.background.note(f"could not {what} ({describe(error)}). Its raw trace is kept.")
+        if not window.own.done():
+            self.count_failure()
+            window.own.set_result(None)
+        if finished is None:
+            self.files.add_trace(run, raw_trace, is_raw=True)
+            return
+        raw_trace.close()
+        if self.files.keep_last != 0:
+            self.files.add_trace(run, io.BytesIO(finished), is_raw=False)
+
+    def _merge(self, window: WindowResult) -> ProfileData | None:
+        while not finishes(window.own, _SLICE_S):
+            if window.deadline.cancelled:
+                return None
+            if window.deadline.passed(self._timeout_s):
+                limit = f"{self._timeout_s:g} s; {TIMEOUT_VARIABLE} raises that limit"
+                self.worker.kill(f"the worker process took over {limit}")
+        own = window.own.result()
+        return self._exchange.merge(window.label, own, window.deadline) if self._exchange else own

@@ -1,0 +1,107 @@
+"""How many operations a window may record before it would use too much memory.
+
+An operation is a differentiable operator or a module call: both can be counted without a profiler.
+"""
+
+import re
+from contextlib import suppress
+from math import inf
+from pathlib import Path
+
+from lt_modprof.errors import InputError, warn
+from lt_modprof.options import MEMORY_VARIABLE, RecordingOptions, max_window_mib
+
+# The peaks of the trainer and the worker together, measured by benchmarks/window_memory.py.
+_BYTES_PER_OPERATION = 24_000
+_FACTORS = {"with_stack": 2.0, "record_shapes": 1.5, "with_flops": 1.5, "profile_memory": 1.5}
+_MAX_RANKS_ON_A_HOST = 8
+_OVERRUN = 1.25  # before a step is given up in its middle, and the window with it
+_MIB = 1 << 20
+_CGROUPS = Path("/sys/fs/cgroup")
+_PROC = Path("/proc")
+
+
+class SizeLimit:
+    """Judges each step by the one before. `count` is a running count of operations."""
+
+    def __init__(self, options: RecordingOptions, recording_ranks: int) -> None:
+        extra = sum(factor - 1 for option, factor in _FACTORS.items() if getattr(options, option))
+        self._operation_bytes = _BYTES_PER_OPERATION * (1 + extra)
+        self._sharers = min(recording_ranks, _MAX_RANKS_ON_A_HOST)
+        self._stated = self._at_hand = max_window_mib() * _MIB
+        self._count_at_step_start = self._last_step = self._recorded = 0
+        self._has_warned = False
+
+    def refresh(self) -> None:
+        """A new window begins."""
+        self._at_hand, self._recorded = available_bytes() / 2 / self._sharers, 0
+
+    def begin_step(self, count: int) -> None:
+        self._count_at_step_start = count
+
+    def end_step(self, count: int, is_recorded: bool) -> None:
+        self._last_step = max(count - self._count_at_step_start, 0)
+        self._recorded += self._last_step * is_recorded
+
+    def allows(self, steps: int) -> bool:
+        """Whether so many more steps fit. Raises if not even the first does."""
+        wanted = self._recorded + steps * self._last_step
+        if self._fits(wanted):
+            return True
+        if not self._recorded and not self._fits(self._last_step):
+            raise InputError(self._explain(self._last_step, "one step"))
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"windows are shortened: {self._explain(wanted, 'a whole one')}.")
+        return False
+
+    def check_running_step(self, count: int) -> None:
+        """Raises for a step that turns out far larger than the one before."""
+        so_far = self._recorded + count - self._count_at_step_start
+        if not self._fits(so_far / _OVERRUN):
+            raise InputError(self._explain(so_far, "the part so far"))
+
+    def _fits(self, operations: float) -> bool:
+        return operations * self._operation_bytes <= min(self._stated, self._at_hand)
+
+    def _explain(self, operations: int, what: str) -> str:
+        limit = (
+            f"the limit is {self._stated / _MIB:,.0f} MiB, which {MEMORY_VARIABLE} raises"
+            if self._stated <= self._at_hand
+            else f"only {self._at_hand / _MIB:,.0f} MiB can be spared"
+        )
+        mib = operations * self._operation_bytes / _MIB
+        return f"{what} has {operations:,} operations, and recording them takes about {mib:,.0f} MiB; {limit}"
+
+
+def available_bytes() -> float:
+    """The least of what the machine, the container and the process's limits leave. Known on Linux only."""
+    free = [_number(_PROC / "meminfo", "MemAvailable:", inf) * 1024]
+    for limit, used in (("Max address space", "VmSize:"), ("Max data size", "VmData:")):
+        free.append(_number(_PROC / "self/limits", limit, inf) - _number(_PROC / "self/status", used) * 1024)
+    for group in _control_groups():
+        for limit, used, cached in (
+            ("memory.max", "memory.current", "inactive_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ):
+            in_use = _number(group / used) - _number(group / "memory.stat", cached)
+            free.append(_number(group / limit, missing=inf) - in_use)
+    return max(min(free), 0)
+
+
+def _control_groups() -> list[Path]:
+    """This process's own and those above it, in either version of the interface."""
+    groups: list[Path] = []
+    with suppress(OSError):
+        for controller, name in re.findall(
+            r"^\d+:(|memory):/(.*)", (_PROC / "self/cgroup").read_text(), re.M
+        ):
+            groups += [_CGROUPS / controller / path for path in (Path(name), *Path(name).parents)]
+    return groups
+
+
+def _number(file: Path, label: str = "", missing: float = 0) -> float:
+    with suppress(OSError):
+        if match := re.search(rf"^{label}\s*(\d+)\b", file.read_text(), re.M):
+            return int(match[1])
+    return missing
