@@ -273,8 +273,8 @@ def test_a_report_or_a_config_beside_the_traces_is_no_rank(tmp_path, report):
         ranked(1 + 2 * rank, rank, steps=2 + rank).save(tmp_path / f"rank{rank}.json")
     merged = load(tmp_path)
     assert sum(row.weight for row in merged.step_rows) == pytest.approx(1)
-    assert parse_stacks(folded_stacks(merged)) == {"(root);a;aten::mm": 1000}  # rank 0's
-    assert "operators are rank 0's" in report(tmp_path, "--operator", "mm")
+    assert parse_stacks(folded_stacks(merged)) == {"(root);a;aten::mm": 3000}  # rank 1's
+    assert "operators are those of each module's slowest rank" in report(tmp_path, "--operator", "mm")
     report(tmp_path, "--format", "json", "-o", tmp_path / "report.json")
     (tmp_path / "config.json").write_text('{"lr": 1}')
     assert load(tmp_path) == merged

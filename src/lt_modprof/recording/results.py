@@ -56,7 +56,9 @@ class Results:
             Channel(loop.rank, loop.dirpath, self.background) if loop.rank.connect else None
         )
         self.files = WindowFiles(
-            channel.folder if channel and loop.takes_rank_0s_folder else lambda: loop.dirpath, options.keep_last, self.background
+            channel.folder if channel and loop.takes_rank_0s_folder else lambda: loop.dirpath,
+            options.keep_last,
+            self.background,
         )
         self.worker = Worker(self.files.leftovers)
         self._loop = loop

@@ -16,9 +16,12 @@ def folded_stacks(profile: ProfileData, weight: Device | None = None) -> str:
     sums: dict[str, float] = defaultdict(float)
     for stack, ms in _recorded(profile, weight) if profile.stacks else _from_module_tree(profile, weight):
         sums[stack] += ms
-    # Of merged ranks, the operators and stacks are one rank's.
-    totals = next((row.totals for row in profile.ranks if row.rank == profile.run.rank), profile.totals)
-    sums["[other]"] += getattr(totals, weight).total_ms - sum(sums.values())
+    # Of merged ranks, stacks are the lowest one's, and operators each module's slowest one's.
+    ranks = {profile.run.rank} if profile.stacks else {row.rank for row in profile.operators}
+    if len(ranks) <= 1:
+        rank = next(iter(ranks - {None}), profile.run.rank)
+        totals = next((row.totals for row in profile.ranks if row.rank == rank), profile.totals)
+        sums["[other]"] += getattr(totals, weight).total_ms - sum(sums.values())
     lines = [f"{stack} {round(ms * 1e3)}\n" for stack, ms in sorted(sums.items()) if round(ms * 1e3) > 0]
     return "".join(lines) or f"{max(sums, key=sums.__getitem__)} 1\n"  # all of it took under a microsecond
 
