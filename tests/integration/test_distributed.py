@@ -12,6 +12,7 @@ from training import fit, owners_of, rows
 
 from lt_modprof import load
 from lt_modprof.lightning_adapter import trainer_loop
+from lt_modprof.recording.recorder import TRANSITIONS, State
 from lt_modprof.reporters.operator_text import module_report
 
 pytestmark = pytest.mark.xdist_group("two ranks")
@@ -33,23 +34,10 @@ SCENARIOS = [
     *["timed_validation"] * HAS_TIMED_VALIDATION,
     *["fsdp2"] * HAS_FSDP2,
 ]
-PLACES = [
-    "IDLE-WAITING",
-    "WAITING-WARMING_UP",
-    "WARMING_UP-RECORDING",
-    "WARMING_UP-WAITING",
-    "WARMING_UP-SKIPPING",
-    "RECORDING-IDLE",
-    "RECORDING-WAITING",
-    "RECORDING-SKIPPING",
-    "SKIPPING-IDLE",
-    "IDLE-CLOSED",
-    "__init__",
-    "_begin_epoch",
-    "_end_step",
-    "_export",
-    "_settle",
-]
+TRANSITION_NAMES = [f"{a.name}-{b.name}" for a, targets in TRANSITIONS.items() for b in State if b in targets]
+# Only an exception closes the recorder in another state than IDLE, and that ends the run anyway.
+PLACES = [name for name in TRANSITION_NAMES if name == "IDLE-CLOSED" or "CLOSED" not in name]
+PLACES += ["__init__", "_begin_epoch", "_end_step", "_export", "_settle"]
 FAULTS = [f"fault:{rank}:{place}" for rank in (0, 1) for place in PLACES]
 
 
@@ -182,8 +170,8 @@ def test_fsdp2(outcomes):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_on_one_rank_hangs_no_one(faults, fault):
     first, second = faults[fault].seen(0), faults[fault].seen(1)
-    assert first["steps"] == second["steps"] == 4 * first["epochs"] > 0
-    if "-" in fault:  # it costs at most that rank's window
+    assert first["steps"] == second["steps"] > 0
+    if fault.endswith(("-WAITING", "-WARMING_UP", "-RECORDING", "-CLOSED", "_export")):  # it costs one window
         assert first == second
 
 

@@ -195,23 +195,34 @@ def fault(folder, broken_rank, place):
             raise ZeroDivisionError(place)
         return original(self, *args, **kwargs)
 
-    class Disturber(lightning.Callback):
-        """Leads the recorder through its rarer transitions, each in an epoch of its own."""
+    # The batch at which the recorder is in a state, and what then leads it to another.
+    before, _, after = place.partition("-")
+    batch = {"WAITING": 0, "WARMING_UP": 1, "RECORDING": 2}.get(before)
 
-        def on_train_batch_start(self, trainer, model, batch, batch_idx):
-            if (trainer.current_epoch, batch_idx) in ((1, 0), (2, 1)):
-                trainer.callbacks[0]._recorder.pause()
-            elif (trainer.current_epoch, batch_idx) in ((3, 0), (4, 1)):
+    class Disturber(lightning.Callback):
+        def on_train_batch_start(self, trainer, model, _, batch_idx):
+            ours = trainer.callbacks[0]._recorder
+            if batch_idx == batch and after == "WAITING":
+                ours.pause()
+            elif batch_idx == batch and after == "SKIPPING" and batch:
                 with torch.profiler.profile():
                     pass
+            elif batch_idx == batch and after == "SKIPPING":
+                ours._give_way()
+            elif batch_idx == batch and after == "IDLE" and before != "RECORDING":
+                trainer.should_stop = True
 
-    profiler = ModuleProfiler(ranks="all", wait=0, warmup=1, active=2)
+    ranks = [1 - int(broken_rank)] if "SKIPPING" in place and "IDLE" in place else "all"
+    profiler = ModuleProfiler(
+        ranks=ranks,
+        wait=2 if place == "WAITING-IDLE" else 1,
+        warmup=1 + (place == "WARMING_UP-IDLE"),
+        active=2,
+    )
     monitors = [EarlyStopping("modprof/step/wall_ms", patience=99), Disturber()]
-    epochs = {"WARMING_UP-WAITING": 2, "RECORDING-WAITING": 3, "WARMING_UP-SKIPPING": 4}.get(place, 1)
-    epochs = 5 if place in ("RECORDING-SKIPPING", "SKIPPING-IDLE") else epochs
     with mock.patch.object(recorder.Recorder, name, raising), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        train(folder, profiler, batches=4, callbacks=monitors, max_epochs=epochs)
+        train(folder, profiler, batches=6, callbacks=monitors, max_epochs=1)
     if rank() == int(broken_rank):
         assert [each for each in caught if f"ZeroDivisionError: {place}" in str(each.message)], place
 

@@ -46,7 +46,7 @@ class State(Enum):
 
 
 TRANSITIONS = {
-    State.IDLE: {State.WAITING, State.CLOSED},
+    State.IDLE: {State.WAITING, State.SKIPPING, State.CLOSED},
     State.WAITING: {State.WARMING_UP, State.SKIPPING, State.IDLE, State.CLOSED},
     State.WARMING_UP: {State.RECORDING, State.WAITING, State.SKIPPING, State.IDLE, State.CLOSED},
     State.RECORDING: {State.WAITING, State.SKIPPING, State.IDLE, State.CLOSED},
@@ -240,6 +240,7 @@ class Recorder:
             raise
         finally:
             self.state = State.CLOSED
+            self._close_window()  # whatever has failed: a second profiler would crash on ours
             with warn_on_failure("save the last profile"):
                 self.publisher.close()
             with warn_on_failure("finish writing files"):
@@ -259,9 +260,14 @@ class Recorder:
             self.clock.gpu = self.clock.gpu or GpuStream.of_first_gpu(self._window.gpus)
         elif state is State.RECORDING and self._window is not None:
             self._window.start_recording()
-        elif self._window is not None:
-            window, self._window = self._window, None
-            window.close()
+        else:
+            self._close_window()
+
+    def _close_window(self) -> None:
+        window, self._window = self._window, None
+        if window is not None:
+            with warn_on_failure("close the profiler"):
+                window.close()
 
     def _begin_epoch(self) -> None:
         self._in_epoch, self._epoch = True, self._loop.begin_epoch()
@@ -298,9 +304,8 @@ class Recorder:
         plan = plan_window(Plan(options.wait, options.warmup, options.active), upcoming)
         self._planned, self._next = _PlannedWindow(self._next, plan, upcoming), None
         with self._own_work(self._planned, restart_clock=False):
-            self._enter(State.WAITING)
-            if self.results.has_given_up or self._loop.rank.number not in self._recording_ranks:
-                self._enter(State.SKIPPING)
+            records = self._loop.rank.number in self._recording_ranks and not self.results.has_given_up
+            self._enter(State.WAITING if records else State.SKIPPING)
         return True
 
     def _begin_step(self) -> None:
@@ -341,8 +346,8 @@ class Recorder:
             if self._window is not None and planned.stepped and not self._loop.is_interrupted():
                 raw_trace = self._export(planned, self._window)
                 self.clock.ignore_next = self.clock.gpu is not None  # we have emptied the GPU's queue
-        with self._own_work(planned):
-            self._enter(State.IDLE)  # frees torch's events, at a cost that is ours
+            self._close_window()  # frees torch's events, at a cost that is ours
+        self._enter(State.IDLE)
         self._planned, self._last_window_end = None, self._loop.step
         self.results.submit(result, raw_trace)
         self.publisher.add(result)
@@ -394,9 +399,8 @@ class Recorder:
         warn(f"skipped a window ({describe(error)}). Training goes on.")
         if not isinstance(error, ProfilerBusy):
             self.results.count_failure()
-        if State.SKIPPING in TRANSITIONS[self.state]:
-            with warn_on_failure("close the profiler"):
-                self._enter(State.SKIPPING)
+        if self.state is not State.SKIPPING:
+            self._enter(State.SKIPPING)
 
     @_never_raises
     def _give_way(self) -> None:
