@@ -286,6 +286,7 @@ class Run(Struct, frozen=True, kw_only=True):
     extras: tuple[str, ...] = ()  # options that slow the host: with_stack, record_shapes, profile_memory
     gpu_in_use: bool = False
     untraced_device: str | None = None  # such as "mps": the model ran there, and only the host was recorded
+    on_other_threads: tuple[str, ...] = ()  # the outermost modules that were called there
     cold: bool = False  # the run's very first step was measured
     eager: bool = False  # compiled code was made to run eagerly
     repeat: Repeat | None = None  # what the window was placed and weighted to cover

@@ -51,6 +51,7 @@ SCRIPT = """
         "ddp": (Model, "ddp"),
         "item": (Peeking, "ddp"),
         "fsdp1": (Model, FSDPStrategy(auto_wrap_policy={Layer})),
+        "flat": (Model, FSDPStrategy(auto_wrap_policy={Layer}, use_orig_params=False)),
         "fsdp2": (Sharded, ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)),
     }
     report({name: train(name, *fit) for name, fit in fits.items()})
@@ -103,6 +104,17 @@ def test_no_hook_of_fsdps_is_a_modules_work(run):
     names = {each.name for op in operators for each in (op, *op.inner)}
     assert "aten::linear" in names
     assert not [name for name in names if re.search(r"FSDP|FullySharded|c10d", name)]
+
+
+@pytest.mark.parametrize("name", ["fsdp1", "flat", "fsdp2"])
+def test_sharding_changes_no_name_and_no_parameter_count(fits, name):
+    def described(fit):
+        return [(row.name, row.type, row.group, row.parameters) for row in load(fits[0] / fit).modules]
+
+    assert described(name) == described("ddp")
+    assert ("net.2.N", sum(each.numel() for each in transformer().net[2][0].parameters())) in [
+        each[2:] for each in described(name)
+    ]
 
 
 def test_the_users_item_is_found_under_ddp(fits):

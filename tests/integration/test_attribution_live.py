@@ -1,5 +1,6 @@
 """Attribution on traces that real torch records here."""
 
+from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
 
 import pytest
@@ -228,3 +229,15 @@ def test_what_was_not_recorded_is_none(tmp_path):
     assert (row.cuda, row.flops, row.allocated_bytes, result.memory_peak, result.totals.host_syncs) == (
         None,
     ) * 5
+
+
+def test_a_module_on_another_thread_gets_a_note_and_no_false_row(tmp_path):
+    class Threaded(nn.Sequential):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(self[0], x).result()
+
+    model = Threaded(nn.Sequential(nn.Linear(2, 2)))
+    result = profile_steps(tmp_path, model, lambda: model(torch.ones(2)).sum().backward())
+    assert list(rows(result)) == [""]
+    assert "0 ran on other threads" in str(result)

@@ -9,6 +9,7 @@ from lt_modprof.analysis.autograd import ForwardIndex
 from lt_modprof.analysis.gpu_steps import whole_gpu_steps
 from lt_modprof.analysis.intervals import innermost, nest, start_of, union
 from lt_modprof.analysis.launches import Launches
+from lt_modprof.analysis.other_threads import OtherThreads
 from lt_modprof.analysis.owners import Owner, Owners
 from lt_modprof.analysis.steps import Steps, find_steps
 from lt_modprof.schema import ROOT, Phase
@@ -37,6 +38,7 @@ class Attribution:
     launched: list[Span]  # GPU events; `parent` is the launch
     unlaunched: list[Span]  # GPU events whose launch is not in the trace
     collectives: list[Span]  # communication that ran on background threads of the host
+    calls_on_other_threads: dict[str, float]  # per step, by module
 
     @property
     def on_gpu(self) -> bool:
@@ -57,10 +59,13 @@ def attribute(trace: Trace) -> Attribution:
     steps = whole_gpu_steps(trace, steps, launches)
     spans = steps.counted(spans)
     owners = Owners.for_trace(trace, len(steps))
-    _Assigner(trace, steps, owners).assign(spans)
+    other_threads = OtherThreads(trace, steps, owners)
+    _Assigner(trace, steps, owners, other_threads).assign(spans)
     timed, collectives = _place_on_timeline(trace, steps, owners, spans)
     launched, unlaunched = _join_gpu_events(trace, owners, launches.by_correlation)
-    return Attribution(trace, steps, owners, launches, spans, timed, launched, unlaunched, collectives)
+    return Attribution(
+        trace, steps, owners, launches, spans, timed, launched, unlaunched, collectives, other_threads.calls
+    )
 
 
 def _trim_closures(trace: Trace) -> None:
@@ -86,7 +91,8 @@ def _trim_closures(trace: Trace) -> None:
 class _Assigner:
     """One pass in time order. Whatever a backward node refers to has been seen by then."""
 
-    def __init__(self, trace: Trace, steps: Steps, owners: Owners) -> None:
+    def __init__(self, trace: Trace, steps: Steps, owners: Owners, other_threads: OtherThreads) -> None:
+        self._other_threads = other_threads
         self._steps = steps
         self._owners = owners
         self._ours = trace.metadata is not None
@@ -124,6 +130,8 @@ class _Assigner:
                 if owner is outside:
                     owner = self._loose_operator
             elif kind is runtime_kind:
+                if parent is None:
+                    owner = self._other_threads.owner_of_launch(span) or owner
                 if operator is None and is_graph_launch(span.name):
                     owner = self._owner_of_graph(owner, step)
                 elif owner is outside and "Launch" in span.name:
@@ -161,7 +169,8 @@ class _Assigner:
             # It has no number, but the engine runs it right after the node that completed its gradient.
             source = self._previous_nodes.get(enclosing) if self._ours else None
         if source is None:
-            return self._owners.get(None, "backward")
+            elsewhere = self._other_threads.owner_of_node(node.step, self._forwards.number_of(node))
+            return elsewhere or self._owners.get(None, "backward")
         owner: Owner = source.owner
         return owner if owner.phase == "communication" else self._owners.get(owner.call, "backward")
 

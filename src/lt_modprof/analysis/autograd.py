@@ -49,6 +49,9 @@ class ForwardIndex:
         if not firsts or number > firsts[-1][0]:
             firsts.append((number, operator))
 
+    def number_of(self, node: Span) -> int | None:
+        return self._numbered[node].args.sequence if node in self._numbered else None
+
     def find(self, node: Span) -> Span | None:
         numbered = self._numbered.get(node)
         if numbered is None or numbered.args.sequence is None:

@@ -86,7 +86,8 @@ def _count_calls(attribution: Attribution) -> dict[str, float]:
         is_wrapped = span.parent is not None and span.parent.owner is span.owner
         if span.owner.phase == "forward" and not is_wrapped:
             calls[span.name] += attribution.steps.weights[span.step]
-    return calls
+    # DataParallel's wrapper goes by its module's name, and its one call stands for all the replicas'.
+    return defaultdict(float, attribution.calls_on_other_threads | calls)
 
 
 def _compiled_modules(attribution: Attribution) -> set[str | None]:

@@ -135,8 +135,16 @@ class Window:
             raise OSError(f"torch.profiler wrote nothing to {path}; is that disk full or read-only?")
 
     def describe(self, run: Run) -> Run:
+        elsewhere = {call.module for call in self.ranges.thread_calls}
+        outermost: dict[str | None, str | None] = {None: None}  # of those, at or above each module
+        for info in self._tree.infos:
+            above = outermost[info.parent]
+            outermost[info.name] = info.name if above is None and info.name in elsewhere else above
         return replace(
             run,
+            on_other_threads=tuple(
+                name for name in outermost if name is not None and outermost[name] == name
+            ),
             torch_version=str(torch.__version__),
             gpu=torch.cuda.get_device_name(self.gpus[0]) if self.gpus else None,
             gpu_in_use=bool(self.gpus),

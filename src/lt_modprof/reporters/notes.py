@@ -1,6 +1,6 @@
 """The sentences that every report shows about how far its numbers can be trusted."""
 
-from lt_modprof.schema import ProfileData
+from lt_modprof.schema import ProfileData, label
 
 NO_MODULES = (
     "This trace has no module ranges. To get modules, record with ModuleProfiler, lt_modprof.profile(), "
@@ -26,6 +26,19 @@ def notes(profile: ProfileData) -> list[str]:
         found.append("The profiler lost GPU records, so these times are too low.")
     elif totals.skipped_steps:
         found.append("Steps that lost GPU records are left out.")
+    if elsewhere := profile.run.on_other_threads:
+        names = ", ".join(map(label, elsewhere[:3])) + (
+            f" and {len(elsewhere) - 3} more" * bool(elsewhere[3:])
+        )
+        found.append(
+            f"{names} ran on other threads, where torch.profiler records no operators. "
+            + (
+                "Kernels there have their module's row, unless two different modules ran side by side: "
+                "then their backward is in the remainder."
+                if profile.device == "cuda"
+                else "So that time is the waiting caller's, and its backward is in the remainder."
+            )
+        )
     if profile.run.cold:
         found.append(COLD)
     if profile.lacks_optimizer:

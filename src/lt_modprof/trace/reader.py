@@ -51,6 +51,7 @@ class Trace:
     base_ns: int = 0  # the file's `ts` 0, since the Unix epoch
     by_kind: dict[Kind, list[Span]] = field(default_factory=lambda: defaultdict(list))
     threads: list[list[Span]] = field(default_factory=list)  # the host's events, but for steps and frames
+    thread_numbers: dict[str, int] = field(default_factory=dict)  # by the file's `tid`
     memory: list[Span] = field(default_factory=list)
     # From a backward node's (thread, start) to the thread of its forward operator.
     flows: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -110,6 +111,7 @@ class _ThreadNumbers(dict[tuple[object, object], int]):
         number = self[key] = self._by_text.setdefault(f"{key[0]}/{key[1]}", len(self._by_text))
         if number == len(self._trace.threads):
             self._trace.threads.append([])
+            self._trace.thread_numbers[str(key[1])] = number
         return number
 
 
