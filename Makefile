@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 GPUSIM_VENV ?= .venv-gpusim
 ON_GPUSIM := tools/gpusim/run $(GPUSIM_VENV)/bin/python
 
-.PHONY: setup demo test test-fast test-gpu test-gpusim lint bench bench-alerts
+.PHONY: setup demo test test-fast test-gpu test-gpusim lint bench bench-alerts bench-compile
 
 setup: $(VENV)/.installed
 
@@ -16,7 +16,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(GPUSIM_VENV)/.installed: pyproject.toml tools/gpusim/requirements.txt
-	PYTHON=$(PYTHON) tools/gpusim/setup $(GPUSIM_VENV) --quiet --editable . hypothesis pytest-xdist
+	PYTHON=$(PYTHON) tools/gpusim/setup $(GPUSIM_VENV) --quiet --editable . hypothesis pytest-xdist transformers
 	touch $@
 
 demo: setup
@@ -34,6 +34,7 @@ test-gpu: setup
 test-gpusim: $(GPUSIM_VENV)/.installed
 	$(ON_GPUSIM) -m pytest tools/gpusim/selftest.py
 	GPUSIM_DEVICES=2 $(ON_GPUSIM) -m pytest tests/gpu
+	$(GPUSIM_VENV)/bin/python -m pytest tests/integration/test_inside_compile.py  # on a second version of torch
 
 lint: setup
 	$(BIN)/ruff check .
@@ -47,6 +48,10 @@ bench: setup
 	$(BIN)/python benchmarks/report_speed.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/gpu.py
+
+bench-compile: setup $(GPUSIM_VENV)/.installed
+	$(BIN)/python benchmarks/compiled.py
+	$(ON_GPUSIM) benchmarks/compiled.py --device cuda
 
 bench-alerts: setup
 	$(BIN)/python benchmarks/alert_noise.py --active 20

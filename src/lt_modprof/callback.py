@@ -16,7 +16,7 @@ from lt_modprof.lightning_adapter.spawn_result import SpawnResult
 from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
 from lt_modprof.options import RecordingOptions
 from lt_modprof.recording.monitor import Monitor
-from lt_modprof.recording.patterns import warn_of_idle_patterns
+from lt_modprof.recording.patterns import Pattern, warn_of_hidden_patterns, warn_of_idle_patterns
 from lt_modprof.recording.recorder import Recorder, State
 from lt_modprof.regression.alerts import Alert, as_rules
 from lt_modprof.reporters import text
@@ -63,7 +63,7 @@ class ModuleProfiler(_Callback):
         with_stack: Record Python stacks.
         with_flops: Count FLOPs, which records shapes too.
         dataloader_workers: Record ranges inside DataLoader workers.
-        force_eager: Run compiled code eagerly in the window, to see inside it. This can change the numerics.
+        force_eager: Run compiled code eagerly in the window. This can change the numerics.
         alerts: Rules to check against every window.
         baseline: A profile, or anything `load` takes, to compare with. Default: the run's first windows.
         profile_slowdowns: Open an extra window when steps become lastingly slower, and report the culprit.
@@ -116,6 +116,7 @@ class ModuleProfiler(_Callback):
         )
         self._last_profile: Profile | None = None
         self._spawn_result = SpawnResult()
+        self._compiled_patterns: list[Pattern] = []  # still to be checked against a profile
         self._model_id: int | None = None
         self._patches = Patches()
         self._loop: TrainerLoop | None = None  # these two for the length of a fit
@@ -157,7 +158,9 @@ class ModuleProfiler(_Callback):
             recorder.start()
             self._patches.set(trainer, "profiler", ProfilerProxy(trainer, recorder, fetch_started))
             if trainer.is_global_zero:
-                warn_of_idle_patterns(self._monitor, pl_module, self._options.force_eager)
+                self._compiled_patterns = warn_of_idle_patterns(
+                    self._monitor, pl_module, self._options.force_eager
+                )
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -227,6 +230,8 @@ class ModuleProfiler(_Callback):
     def _keep(self, profile: ProfileData) -> None:
         self._spawn_result.receive()  # an earlier fit's, which this one replaces
         self._last_profile = as_profile(profile)
+        warn_of_hidden_patterns(self._compiled_patterns, profile)
+        self._compiled_patterns = []
 
     def _keep_monitors_alive(self) -> None:
         if self._loop and self._recorder and self._recorder.state is State.CLOSED:

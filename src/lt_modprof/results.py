@@ -36,7 +36,7 @@ class Profile(ProfileData, frozen=True):
     def metrics(self, top_k: int = 10, watch: Sequence[str] = ()) -> dict[str, float]:
         """The keys and values that the callback logs (docs/metrics.md)."""
         patterns = [watch] if isinstance(watch, str) else watch
-        return metrics.metrics(self, [row.name for row in self.top(top_k)], patterns)
+        return metrics.metrics(self, metrics.modules_to_log(self, top_k), patterns)
 
     def to_dict(self) -> dict[str, Any]:
         return _to_dict(self)

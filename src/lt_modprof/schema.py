@@ -12,6 +12,8 @@ ROOT = ""  # the model itself, as in `named_modules()`
 
 Device = Literal["cpu", "cuda"]
 Phase = Literal["forward", "backward", "recompute", "optimizer", "communication", "data", "other"]
+# Why a compiled region's time is not split among its modules. reporters/notes.py explains each.
+OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
 
 
 def label(module: str | None) -> str:
@@ -47,6 +49,10 @@ class ModuleRow(Struct, frozen=True, kw_only=True):
     instances: int = 1  # above 1 in folded rows only
     parameters: int | None = None
     compiled: bool = False
+    fused_ms: float | None = None  # the part of self time that is an estimated share of fused kernels
+    # Self time with that of the modules compiled into it, on the profile's device. None if there are none.
+    region_forward_ms: float | None = None
+    region_backward_ms: float | None = None
     # Self time in each step, on the profile's device. Recompute counts as backward, and time that was
     # spent queueing for a core (`StepRow.queued`) is left out.
     forward_by_step_ms: tuple[float, ...] = ()
@@ -64,6 +70,13 @@ class ModuleRow(Struct, frozen=True, kw_only=True):
     def times(self) -> Times:
         """GPU time where it was measured, else CPU time."""
         return self.cuda or self.cpu
+
+    @property
+    def as_one_row_ms(self) -> tuple[float, float]:
+        """Forward and backward self time, where a compiled region keeps that of the modules inside it."""
+        if self.region_forward_ms is not None and self.region_backward_ms is not None:
+            return self.region_forward_ms, self.region_backward_ms
+        return self.times.self_forward_ms, self.times.self_backward_ms + self.times.self_recompute_ms
 
     @property
     def flops_per_second(self) -> float | None:
@@ -92,6 +105,7 @@ class OperatorRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
     forward_op: str | None = None
     flops: float | None = None
     rank: int | None = None  # in a merged profile: the module's slowest rank, whose operators these are
+    fuses: tuple[str | None, ...] = ()  # the modules that share this kernel. The time is this one's share
     inner: tuple[Part, ...] = ()
     kernels: tuple[Part, ...] = ()
 
@@ -230,6 +244,29 @@ class StartUp(Struct, frozen=True, kw_only=True):
     kernel_ms: float | None = None
 
 
+class OpaqueRegion(Struct, frozen=True, kw_only=True):
+    """Compiled code whose time stays with the module that ran it."""
+
+    module: str | None
+    reason: OpaqueReason
+    error: str | None = None
+
+
+class Recompile(Struct, frozen=True, kw_only=True):
+    """The times that torch.compile compiled one function again for one kind of reason, in the run so far."""
+
+    function: str
+    guard: str  # the one that failed last
+    count: int
+    seconds: float
+    gave_up: bool = False  # it reached the limit, and runs eagerly for inputs that no version fits
+
+
+class Recompiles(Struct, frozen=True, kw_only=True):
+    steps: int  # that the run has taken so far
+    causes: tuple[Recompile, ...]
+
+
 class LoaderRange(Struct, frozen=True, kw_only=True):
     """A range inside data loading, per batch fetched."""
 
@@ -305,6 +342,8 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     overhead_ms: float | None = None
     syncs: tuple[Sync, ...] = ()
     start_ups: tuple[StartUp, ...] = ()
+    opaque_regions: tuple[OpaqueRegion, ...] = ()
+    recompiles: Recompiles | None = None
     loader_ranges: tuple[LoaderRange, ...] = ()
     memory_peak: MemoryPeak | None = None
     ranks: tuple[RankRow, ...] = ()  # empty unless several were merged

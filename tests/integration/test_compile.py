@@ -1,46 +1,18 @@
-"""The callback adds no compilation and no graph break."""
+"""With any backend: the callback adds no compilation and no graph break, and names the recompiles."""
+
+import time
 
 import pytest
 import torch
+from compiling import Breaking, function, in_place, lightning_module, per_block, whole
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from training import Block, Model, fit, loader, new_trainer, owners_of, rows
 
-from lt_modprof import ModuleProfiler
+from lt_modprof import ModuleProfiler, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:lt_modprof.*first step")
-
-
-class Breaking(Block):
-    def forward(self, x):
-        torch._dynamo.graph_break()
-        return super().forward(x)
-
-
-def whole(model, **options):
-    model.net = torch.compile(model.net, **options)
-    return model
-
-
-def per_block(model, **options):
-    model.net = nn.Sequential(*(torch.compile(block, **options) for block in model.net))
-    return model
-
-
-def in_place(model, **options):
-    for block in model.net:
-        block.compile(**options)
-    return model
-
-
-def lightning_module(model, **options):
-    return torch.compile(model, **options)
-
-
-def function(model, **options):
-    model.training_step = torch.compile(model.training_step, **options)
-    return model
 
 
 REGIONS = {
@@ -104,11 +76,10 @@ def test_force_eager_sees_inside(tmp_path, compile_model):
     assert "eager" in str(result).splitlines()[0]
 
 
-def test_the_default_backend(tmp_path):
+def test_a_pattern_that_only_another_backend_hides_is_warned_of(tmp_path):
     torch._dynamo.reset()
     with pytest.warns(UserWarning, match="only modules inside a compiled region"):
-        result = fit(tmp_path, per_block(Model(), fullgraph=True), watch=["*.fc"])[0].last_profile
-    assert owners_of(result, "CompiledFunctionBackward") == {"net.0", "net.1"}
+        fit(tmp_path, per_block(Model(), backend="aot_eager"), watch=["*.fc"])
 
 
 class OwnCall(Block):
@@ -164,3 +135,55 @@ def test_a_compiled_alias_goes_by_the_modules_own_name(tmp_path):
     model = Aliased()
     model.fast = torch.compile(model.net, backend="aot_eager")
     assert owners_of(fit(tmp_path, model)[0].last_profile, "CompiledFunctionBackward") == {"net"}
+
+
+class Padded(Model):
+    """Its compiled function sees a new size in some steps."""
+
+    def __init__(self, sizes):
+        super().__init__()
+        self.sizes, self.fast = sizes, torch.compile(self.net, backend="aot_eager", dynamic=False)
+
+    def training_step(self, batch, batch_idx):
+        return self.fast(batch.repeat(self.sizes.get(batch_idx, 1), 1)).sum()
+
+    def validation_step(self, batch):
+        self.fast(batch)
+
+
+def recompiles(result):
+    return [finding for finding in result.findings if finding.code == "recompiles"]
+
+
+def test_recompiles_in_and_after_the_window_are_a_finding(tmp_path):
+    torch._dynamo.reset()
+    began = time.perf_counter()
+    trainer = {"val_check_interval": 10}
+    model = Padded({2: 2, 6: 3, 10: 4})  # the last comes right after a validation
+    result = fit(tmp_path, model, loader(20), loader(1), trainer=trainer)[0].last_profile
+    (finding,), (cause,) = recompiles(result), result.recompiles.causes
+    assert (cause.count, cause.gave_up, result.recompiles.steps) == (3, False, 20)
+    assert 0.01 < cause.seconds < time.perf_counter() - began
+    assert finding.cost_ms == pytest.approx(cause.seconds * 1e3 / 20)
+    assert "3 times in 20 steps" in finding.message
+    assert "size mismatch at index 0" in finding.message
+    (trace,) = tmp_path.rglob("*.pt.trace.json.gz")
+    assert "2 times" in recompiles(load(trace))[0].message
+
+
+def test_the_recompile_limit_is_named(tmp_path):
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(recompile_limit=2):
+        result = fit(tmp_path, Padded({1: 2, 2: 3, 3: 4}))[0].last_profile
+    assert "recompiled once" in recompiles(result)[0].message
+    assert "recompile limit" in recompiles(result)[0].message
+
+
+def test_start_up_and_validation_are_no_recompiles(tmp_path):
+    torch._dynamo.reset()
+    counters.clear()
+    net = nn.Sequential(*(nn.Sequential(Block(), nn.Dropout()) for _ in range(2)))
+    model = per_block(Model(net), backend="aot_eager")
+    result = fit(tmp_path, model, validation=loader(1), trainer={"max_epochs": 2})[0].last_profile
+    assert counters["stats"]["unique_graphs"] >= 3
+    assert result.recompiles is None

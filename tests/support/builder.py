@@ -57,7 +57,7 @@ class TraceBuilder:
         if kernel:
             self.event("kernel", name, *kernel, thread=7, pid=0, correlation=correlation)
 
-    def describe(self, modules=(), weights=None, workers=(), **run):
+    def describe(self, modules=(), weights=None, workers=(), compiled=None, recompiles=None, **run):
         """Make it one of our own traces. `modules` holds ModuleInfo rows, parents first."""
         steps = sum("ProfilerStep" in event["name"] for event in self.events)
         described = metadata.Metadata(
@@ -65,6 +65,8 @@ class TraceBuilder:
             step_weights=tuple(weights or [1 / steps] * steps),
             modules=tuple(modules),
             workers=tuple(workers),
+            compiled=compiled,
+            recompiles=recompiles,
         )
         self.header[metadata.KEY] = json.loads(metadata.encode(described))
 

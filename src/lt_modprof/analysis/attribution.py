@@ -6,14 +6,15 @@ from math import inf
 from operator import attrgetter
 
 from lt_modprof.analysis.autograd import ForwardIndex
+from lt_modprof.analysis.compiled import CompiledGraphs
 from lt_modprof.analysis.gpu_steps import whole_gpu_steps
-from lt_modprof.analysis.intervals import innermost, nest, start_of, union
+from lt_modprof.analysis.intervals import enclosing, innermost, nest, start_of, union
 from lt_modprof.analysis.launches import Launches
 from lt_modprof.analysis.other_threads import OtherThreads
 from lt_modprof.analysis.owners import Owner, Owners
 from lt_modprof.analysis.steps import Steps, find_steps
 from lt_modprof.schema import ROOT, Phase
-from lt_modprof.trace.names import Kind, is_collective_kernel, is_graph_launch
+from lt_modprof.trace.names import Kind, is_collective_kernel, is_compiled_shell, is_graph_launch
 from lt_modprof.trace.reader import Span, Trace
 
 _PHASE_OF_RANGE: dict[Kind, Phase] = {
@@ -39,6 +40,7 @@ class Attribution:
     unlaunched: list[Span]  # GPU events whose launch is not in the trace
     collectives: list[Span]  # communication that ran on background threads of the host
     calls_on_other_threads: dict[str, float]  # per step, by module
+    graphs: CompiledGraphs
 
     @property
     def on_gpu(self) -> bool:
@@ -60,11 +62,23 @@ def attribute(trace: Trace) -> Attribution:
     spans = steps.counted(spans)
     owners = Owners.for_trace(trace, len(steps))
     other_threads = OtherThreads(trace, steps, owners)
-    _Assigner(trace, steps, owners, other_threads).assign(spans)
+    graphs = CompiledGraphs(trace, owners)
+    _Assigner(trace, steps, owners, other_threads, graphs).assign(spans)
     timed, collectives = _place_on_timeline(trace, steps, owners, spans)
     launched, unlaunched = _join_gpu_events(trace, owners, launches.by_correlation)
+    timed, launched = graphs.cut_host_kernels(timed), graphs.cut_gpu_kernels(launched)
     return Attribution(
-        trace, steps, owners, launches, spans, timed, launched, unlaunched, collectives, other_threads.calls
+        trace,
+        steps,
+        owners,
+        launches,
+        spans,
+        timed,
+        launched,
+        unlaunched,
+        collectives,
+        other_threads.calls,
+        graphs,
     )
 
 
@@ -91,9 +105,12 @@ def _trim_closures(trace: Trace) -> None:
 class _Assigner:
     """One pass in time order. Whatever a backward node refers to has been seen by then."""
 
-    def __init__(self, trace: Trace, steps: Steps, owners: Owners, other_threads: OtherThreads) -> None:
+    def __init__(
+        self, trace: Trace, steps: Steps, owners: Owners, other_threads: OtherThreads, graphs: CompiledGraphs
+    ) -> None:
         self._other_threads = other_threads
         self._steps = steps
+        self._graphs = graphs
         self._owners = owners
         self._ours = trace.metadata is not None
         self._forwards = ForwardIndex(trace, steps.main_thread)
@@ -108,6 +125,7 @@ class _Assigner:
     def assign(self, spans: list[Span]) -> None:
         operator_kind, runtime_kind, outside = Kind.OPERATOR, Kind.RUNTIME, self._outside
         recomputed, node_kind = self._recomputed, Kind.NODE
+        shells = set(filter(is_compiled_shell, {span.name for span in spans}))
         step, next_starts = 0, [*(start for start, _ in self._steps.bounds[1:]), inf]
         for span in spans:
             while span.start >= next_starts[step]:
@@ -132,7 +150,7 @@ class _Assigner:
             elif kind is runtime_kind:
                 if parent is None:
                     owner = self._other_threads.owner_of_launch(span) or owner
-                if operator is None and is_graph_launch(span.name):
+                if operator is None and is_graph_launch(span.name) and not enclosing(span, Kind.GRAPH):
                     owner = self._owner_of_graph(owner, step)
                 elif owner is outside and "Launch" in span.name:
                     owner = self._loose_operator
@@ -140,6 +158,8 @@ class _Assigner:
                 inherited, owner = owner, self._owner_of_range(span, owner)
                 if owner is not inherited or kind is Kind.NODE or kind is Kind.MODULE:
                     operator = None
+            if shells and operator is not None and operator.name in shells and span.name not in shells:
+                operator = None
             span.owner, span.operator = owner, operator
 
     def _owner_of_graph(self, inherited: Owner, step: int) -> Owner:
@@ -155,19 +175,21 @@ class _Assigner:
                 return self._owners.get(self._owners.reenter(span.name), "recompute")
             phase: Phase = "recompute" if inherited.phase == "recompute" else "forward"
             return self._owners.get(self._owners.enter(inherited.call, span.name), phase)
+        if span.kind is Kind.GRAPH or span.kind is Kind.SITE:
+            return self._graphs.owner_of(span, inherited)
         if span.kind in _PHASE_OF_RANGE:
             return self._owners.get(None, _PHASE_OF_RANGE[span.kind])
         return inherited
 
     def _owner_of_node(self, node: Span) -> Owner:
-        enclosing = _enclosing(node, (Kind.NODE,))
+        outer = enclosing(node, Kind.NODE)
         if not node.name.endswith("AccumulateGrad"):
-            self._previous_nodes[enclosing] = node
+            self._previous_nodes[outer] = node
             node.forward = self._forwards.find(node)
             source = node.forward
         else:
             # It has no number, but the engine runs it right after the node that completed its gradient.
-            source = self._previous_nodes.get(enclosing) if self._ours else None
+            source = self._previous_nodes.get(outer) if self._ours else None
         if source is None:
             elsewhere = self._other_threads.owner_of_node(node.step, self._forwards.number_of(node))
             return elsewhere or self._owners.get(None, "backward")
@@ -175,18 +197,11 @@ class _Assigner:
         return owner if owner.phase == "communication" else self._owners.get(owner.call, "backward")
 
 
-def _enclosing(span: Span, kinds: tuple[Kind, ...]) -> Span | None:
-    parent = span.parent
-    while parent is not None and parent.kind not in kinds:
-        parent = parent.parent
-    return parent
-
-
 def _recomputed_modules(trace: Trace) -> dict[Span | None, str]:
     """For each backward node that runs modules again (checkpointing), the first of them."""
     recomputed: dict[Span | None, str] = {}
     for span in trace.by_kind[Kind.MODULE]:
-        around = _enclosing(span, (Kind.MODULE, Kind.NODE))
+        around = enclosing(span, Kind.MODULE, Kind.NODE)
         if around is not None and around.kind is Kind.NODE:
             recomputed.setdefault(around, span.name)
     return recomputed

@@ -13,6 +13,7 @@ _SUMMED = (
     "calls",
     "parameters",
     "kernels",
+    "fused_ms",
     "gpu_idle_ms",
     "allocated_bytes",
     "held_bytes",
@@ -82,6 +83,8 @@ def sum_rows(rows: Sequence[ModuleRow], scale: float = 1.0) -> ModuleRow:
 
     sums = {name: total(name) for name in _SUMMED}
     parameters = sums.pop("parameters")
+    if any(row.region_forward_ms is not None for row in rows):
+        sums["region_forward_ms"], sums["region_backward_ms"] = columns(row.as_one_row_ms for row in rows)
     slowest_ranks = {row.slowest_rank for row in rows}
     one_slowest = len(slowest_ranks) == 1 and rows[0].slowest_rank is not None
     return replace(

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
+from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 
 Interval = tuple[int, int]
@@ -46,6 +47,13 @@ def nest(spans: list[Span]) -> None:
             span.parent = parent
             parent.self_ns -= end - start
         parent = span
+
+
+def enclosing(span: Span, *kinds: Kind) -> Span | None:
+    parent = span.parent
+    while parent is not None and parent.kind not in kinds:
+        parent = parent.parent
+    return parent
 
 
 def innermost(nested: list[Span], time: int) -> tuple[Span | None, int | None]:

@@ -26,6 +26,7 @@ def module_rows(
     compiled = _compiled_modules(attribution)
     cpu = _times(attribution, lambda owner: owner.cpu_ns)
     cuda = _times(attribution, lambda owner: owner.cuda_ns) if on_gpu else None
+    regions = _region_times(attribution, cuda or cpu)
     groups = group_names(infos.values())
     listed = {call.module for call in attribution.owners.calls.values()}
     for info in reversed(infos.values()):
@@ -40,6 +41,7 @@ def module_rows(
         info, owners = infos[name], owners_of[name]
         allocated, held = memory.get(name, (None, None))
         flop_count, flop_ns = flops.get(name, (None, None))
+        fused_ns = fsum(owner.fused_cuda_ns if on_gpu else owner.fused_cpu_ns for owner in owners)
         return ModuleRow(
             name=name,
             type=info.type,
@@ -47,6 +49,9 @@ def module_rows(
             group=groups[name],
             parameters=info.parameters,
             compiled=info.compiled or name in compiled,
+            fused_ms=to_ms(fused_ns) or None,
+            region_forward_ms=to_ms(regions[name][0]) if name in regions else None,
+            region_backward_ms=to_ms(regions[name][1]) if name in regions else None,
             calls=round(calls[name], 6),
             cpu=Times(*map(to_ms, cpu[name])),
             cuda=None if cuda is None else Times(*map(to_ms, cuda[name])),
@@ -86,8 +91,25 @@ def _count_calls(attribution: Attribution) -> dict[str, float]:
         is_wrapped = span.parent is not None and span.parent.owner is span.owner
         if span.owner.phase == "forward" and not is_wrapped:
             calls[span.name] += attribution.steps.weights[span.step]
+    for name, step in attribution.graphs.module_calls:
+        calls[name] += attribution.steps.weights[step]
     # DataParallel's wrapper goes by its module's name, and its one call stands for all the replicas'.
     return defaultdict(float, attribution.calls_on_other_threads | calls)
+
+
+def _region_times(attribution: Attribution, times: dict[str, list[float]]) -> dict[str, list[float]]:
+    """Forward and backward ns of each compiled region as one row, whether or not we could see inside."""
+    regions: dict[str, list[float]] = {}
+    for owner in attribution.owners.all.values():
+        name = attribution.graphs.regions.get(owner.call) if owner.call else None
+        if name is not None:
+            region = regions.setdefault(name, [times[name][3], sum(times[name][4:])])
+            by_step = owner.cuda_ns if attribution.on_gpu else owner.cpu_ns
+            region[owner.phase != "forward"] += attribution.steps.mean(by_step)
+    for name, info in attribution.owners.modules.items():
+        if info.compiled and name in times:  # after a graph break, it also calls modules eagerly
+            regions[name] = [times[name][0], sum(times[name][1:3])]
+    return regions
 
 
 def _compiled_modules(attribution: Attribution) -> set[str | None]:

@@ -12,8 +12,8 @@ from lt_modprof.schema import OperatorRow, Part, Phase
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 
-# module, phase, name, shapes, source, forward operator
-_Key = tuple[str | None, Phase, str, bytes, str | None, str | None]
+# module, phase, name, shapes, source, forward operator, the modules that a kernel fuses
+_Key = tuple[str | None, Phase, str, bytes, str | None, str | None, tuple[str | None, ...]]
 _Parts = dict[str, list[float]]  # name: [calls, ns]
 
 
@@ -55,10 +55,11 @@ class OperatorTable:
                 source=source,
                 forward_op=forward_op,
                 flops=tally.flops or None,
+                fuses=fuses,
                 inner=_part_rows(tally.inner, leave_out=name),
                 kernels=_part_rows(tally.kernels),
             )
-            for (module, phase, name, shapes, source, forward_op), tally in self._tallies.items()
+            for (module, phase, name, shapes, source, forward_op, fuses), tally in self._tallies.items()
         ]
         return tuple(sorted(rows, key=lambda row: (-row.ms, -row.cpu_ms, row.name, row.module or "")))
 
@@ -75,6 +76,7 @@ class OperatorTable:
             bytes(dims).translate(None, b" \t\r\n") if dims else b"",
             self._stacks.source(operator) if self._stacks.recorded else None,
             forward.name if forward else None,
+            operator.share.modules if operator.share else (),
         )
         tally = self._tally_of[operator] = self._tallies[key]
         tally.calls += self._attribution.steps.weights[operator.step]
@@ -96,14 +98,17 @@ class OperatorTable:
         for event in self._attribution.launched:
             launch = event.parent
             assert launch is not None
-            if event.owner is launch.owner:
-                tally = self._tally(launch.operator or launch)
-            else:
-                name = node_name(launch.operator or launch)
-                tally = self._tallies[None, event.owner.phase, name, b"", None, None]
-                tally.calls += weights[event.step]
+            owner, share = event.owner, event.share
+            if owner is launch.owner and launch.operator is not None and share is None:
+                tally = self._tally(launch.operator)
+            else:  # a kernel that no operator launched, as in a CUDA graph, goes by its own name
+                name = share.operator if share else node_name(launch.operator or event)
+                source = self._stacks.source(launch)
+                fuses = share.modules if share else ()
+                tally = self._tallies[owner.module, owner.phase, name, b"", source, None, fuses]
+                tally.calls += weights[event.step] * (share.calls if share else 1)
             part = tally.kernels[event.name]
-            part[0] += weights[event.step]
+            part[0] += weights[event.step] * (share.part if share else 1)
             part[1] += (event.end - event.start) * weights[event.step]
 
     def _add_flops(self) -> dict[str | None, list[float]]:

@@ -25,6 +25,9 @@ class Owner:
     cuda_ns: list[int]
     idle_ns: list[int]
     kernels: float = 0.0
+    # Means per step of its estimated shares of fused kernels.
+    fused_cpu_ns: float = 0.0
+    fused_cuda_ns: float = 0.0
 
     @property
     def module(self) -> str | None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lt_modprof.analysis.folding import sum_rows
-from lt_modprof.schema import Clock, ModuleRow, ProfileData, RankRow
+from lt_modprof.schema import Clock, ModuleRow, ProfileData, RankRow, Recompiles
 
 _Row = TypeVar("_Row", bound=Struct)
 _Timed = tuple[float, int]  # self time, and the rank that took it
@@ -109,6 +109,11 @@ class RankSum(Struct, frozen=True):
         )
 
 
+def most_recompiles(ranks: Iterable[Recompiles | None]) -> Recompiles | None:
+    """The rank that lost the most time, for which the others had to wait."""
+    return max(filter(None, ranks), key=lambda each: sum(c.seconds for c in each.causes), default=None)
+
+
 def mean_clock(clocks: Sequence[Clock | None]) -> Clock | None:
     measured = [clock for clock in clocks if clock]
     return _mean(measured) if measured else None
@@ -139,6 +144,8 @@ def _add(parts: list[RankSum]) -> RankSum:
         syncs=_sum_by_key([e.syncs for e in profiles], lambda s: (s.module, s.phase, s.op, s.source)),
         loader_ranges=_sum_by_key([each.loader_ranges for each in profiles], lambda r: (r.loader, r.name)),
         start_ups=max((e.start_ups for e in profiles), key=lambda ups: sum(u.duration_ms for u in ups)),
+        opaque_regions=tuple(dict.fromkeys(region for each in profiles for region in each.opaque_regions)),
+        recompiles=most_recompiles(each.recompiles for each in profiles),
         memory_peak=max(filter(None, (e.memory_peak for e in profiles)), key=lambda p: p.bytes, default=None),
         operators=tuple(
             row

@@ -7,7 +7,7 @@ from functools import cache
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.autograd import node_name
-from lt_modprof.analysis.intervals import innermost, nest, split, subtract, union
+from lt_modprof.analysis.intervals import enclosing, innermost, nest, split, subtract, union
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.schema import StackFrame, label
 from lt_modprof.trace.names import Kind
@@ -80,7 +80,8 @@ class Stacks:
                     cpu[nodes[index] if index >= 0 else _NO_FRAME] += ns * weight
         for event in self._attribution.launched:
             assert event.parent is not None
-            cuda[leaf(event.parent)] += (event.end - event.start) * weights[event.step]
+            node = self._leaf(event.parent, event) if event.share else leaf(event.parent)
+            cuda[node] += (event.end - event.start) * weights[event.step]
         return self._used_nodes(cpu, cuda)
 
     def _python_timeline(self) -> tuple[list[int], list[int]]:
@@ -97,6 +98,8 @@ class Stacks:
         return self._nodes.setdefault((parent, name), len(self._nodes))
 
     def _place(self, span: Span) -> tuple[int, str | None]:
+        if span.owner is not None and span.owner.phase == "backward":  # compiled code has operators in a node
+            span = span if span.kind is Kind.NODE else enclosing(span, Kind.NODE) or span
         while span.forward is not None:
             span = span.forward.operator or span.forward
         level, _ = innermost(self._threads[span.thread], span.start)
@@ -104,12 +107,18 @@ class Stacks:
             level = level.parent
         return self._places[level] if level else (_NO_FRAME, None)
 
-    def _leaf(self, span: Span) -> int:
+    def _leaf(self, span: Span, kernel: Span | None = None) -> int:
+        """`kernel` is a piece of a compiled graph's, which has an owner of its own."""
         node, _ = self._place(span)
         if span.kind is Kind.MODULE:
             return node
-        if span.owner.phase != "forward":
-            node = self._child(node, f"[{span.owner.phase}]")
+        owner = (kernel or span).owner
+        for module in self._attribution.graphs.modules_around(owner.call):
+            node = self._child(node, label(module))
+        if owner.phase != "forward":
+            node = self._child(node, f"[{owner.phase}]")
+        if kernel is not None and kernel.share is not None:
+            return self._child(node, kernel.share.operator)
         if span.kind >= Kind.NODE:
             return self._child(node, node_name(span))
         return node if node != _NO_FRAME else self._child(node, "[forward]")

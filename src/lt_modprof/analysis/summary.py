@@ -112,6 +112,8 @@ def summarise(attribution: Attribution) -> ProfileData:
             step_rows=tuple(map(step_row, range(len(steps)))),
             syncs=syncs,
             start_ups=find_start_ups(attribution, runtime, timeline.idle if timeline else []),
+            opaque_regions=attribution.graphs.opaque_regions(attribution.spans),
+            recompiles=attribution.trace.metadata.recompiles if attribution.trace.metadata else None,
             loader_ranges=loader_ranges(attribution),
             memory_peak=memory_peak,
             operators=operators.rows(),
@@ -125,9 +127,13 @@ def _charge_owners(attribution: Attribution) -> None:
     weights = attribution.steps.weights
     for span in attribution.timed:
         span.owner.cpu_ns[span.step] += span.self_ns
+        if span.share is not None and span.share.modules:
+            span.owner.fused_cpu_ns += span.self_ns * weights[span.step]
     for event in attribution.launched:
         event.owner.cuda_ns[event.step] += event.end - event.start
-        event.owner.kernels += weights[event.step]
+        event.owner.kernels += weights[event.step] * (event.share.part if event.share else 1)
+        if event.share is not None and event.share.modules:
+            event.owner.fused_cuda_ns += (event.end - event.start) * weights[event.step]
 
 
 def _series(

@@ -19,11 +19,12 @@ _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 class ModuleTree:
     infos: list[ModuleInfo] = field(default_factory=list)  # parents first
     timed: list[tuple[str, nn.Module]] = field(default_factory=list)  # the modules to put a range around
+    paths: dict[int, str] = field(default_factory=dict)  # by the id of each module and wrapper
 
 
 def walk(model: nn.Module, force_eager: bool = False) -> ModuleTree:
     tree = ModuleTree()
-    paths: dict[int, str] = {}
+    paths = tree.paths
     shapes = _Shapes(model)
     pending: list[tuple[nn.Module, str, str | None]] = [(model, ROOT, None)]
     while pending:
@@ -31,6 +32,7 @@ def walk(model: nn.Module, force_eager: bool = False) -> ModuleTree:
         *wrappers, module = _layers(outermost)
         # A shared module goes by its first name, as in named_modules(), and so does a second wrapper of it.
         is_new, name = id(module) not in paths, paths.setdefault(id(module), path)
+        paths |= {id(wrapper): name for wrapper in wrappers}
         tree.timed += [(name, each) for each in wrappers if _runs_something_else(each)]
         if not is_new:
             continue

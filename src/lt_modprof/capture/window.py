@@ -13,12 +13,13 @@ from torch.profiler import ProfilerActivity
 
 from lt_modprof.capture import module_tree, torch_internals
 from lt_modprof.capture.gpu_lag import GpuLag
+from lt_modprof.capture.graph_ranges import GraphRanges
 from lt_modprof.capture.library_code import mark_library_code
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.ranges import Ranges
 from lt_modprof.errors import InputError
 from lt_modprof.options import RecordingOptions
-from lt_modprof.schema import ROOT, Run
+from lt_modprof.schema import ROOT, Recompiles, Run
 from lt_modprof.trace import metadata, names
 
 _open_windows: set["Window"] = set()
@@ -60,6 +61,7 @@ class Window:
         self.ranges = Ranges(
             (each for each in self._tree.timed if each[0] != ROOT or not marks_root), check_size
         )
+        self._graphs = GraphRanges(model, self._tree.paths)
         self.gpus = gpus = module_tree.gpus_of(model, device)
         self._lag = GpuLag(gpus)
         self._untraced_device = None if gpus else _accelerator_of(model, device)
@@ -91,6 +93,8 @@ class Window:
             cleanup.callback(self.end_step)
             cleanup.callback(self.ranges.remove)
             self.ranges.install()
+            cleanup.callback(self._graphs.remove)
+            self._graphs.install()
             self._cleanup = cleanup.pop_all()
 
     def start_recording(self) -> None:
@@ -116,7 +120,12 @@ class Window:
             step.__exit__(None, None, None)
 
     def export(
-        self, path: str, run: Run, weights: Sequence[float], workers: Sequence[metadata.WorkerLane]
+        self,
+        path: str,
+        run: Run,
+        weights: Sequence[float],
+        workers: Sequence[metadata.WorkerLane],
+        recompiles: Recompiles | None,
     ) -> None:
         self.end_step()
         self.backlog_ms = self._lag.drain()  # torch waits for the current device only
@@ -126,6 +135,8 @@ class Window:
             modules=tuple(self._tree.infos),
             workers=tuple(workers),
             thread_calls=tuple(self.ranges.thread_calls),
+            compiled=self._graphs.describe(),
+            recompiles=recompiles,
             gpu_lag_ms=self._lag.lag_at_mark_ms(),
         )
         self._profiler.add_metadata_json(metadata.KEY, metadata.encode(described))

@@ -7,14 +7,14 @@ from typing import Any
 
 import msgspec
 
-from lt_modprof.analysis.folding import fold, top
+from lt_modprof.analysis.folding import fold
 from lt_modprof.analysis.ranks import without_details
 from lt_modprof.errors import warn
 from lt_modprof.regression import alerts
 from lt_modprof.regression.alerts import Alert, AlertEvent
 from lt_modprof.regression.changes import Changes
 from lt_modprof.regression.diff import caveats
-from lt_modprof.reporters.metrics import REGRESSION_KEY, metrics
+from lt_modprof.reporters.metrics import REGRESSION_KEY, metrics, modules_to_log
 from lt_modprof.schema import ProfileData
 from lt_modprof.trace.document import decode_profile
 from lt_modprof.trace.metadata import check_version
@@ -106,7 +106,7 @@ class Monitor:
 
     def _modules_to_log(self, profile: ProfileData) -> list[str]:
         """A module once logged stays logged. Past the limit, the quickest of the former ones makes room."""
-        current = [row.name for row in top(profile.modules, self._top_k)]
+        current = modules_to_log(profile, self._top_k)
         times = {row.name: row.times.self_ms for row in fold(profile.modules)}
         former = sorted(set(self._logged) - set(current), key=lambda name: (-times.get(name, 0.0), name))
         self._logged = (current + former)[: _LOGGED_PER_TOP_K * self._top_k]

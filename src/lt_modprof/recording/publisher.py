@@ -7,6 +7,7 @@ from time import perf_counter
 from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import with_findings
+from lt_modprof.analysis.ranks import most_recompiles
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.recording.agreement import Agreement, ExtraWindow, Stop
 from lt_modprof.recording.background import finishes
@@ -26,7 +27,10 @@ _MAX_PENDING = 16  # on a rank whose epochs end far ahead of the recording ranks
 
 def complete(profile: ProfileData, timing: Timing) -> ProfileData:
     """Adds what no trace can hold, and then the findings."""
-    return with_findings(replace(profile, clock=timing.clock, overhead_ms=timing.overhead_ms))
+    recompiles = most_recompiles([timing.recompiles, profile.recompiles])
+    return with_findings(
+        replace(profile, clock=timing.clock, overhead_ms=timing.overhead_ms, recompiles=recompiles)
+    )
 
 
 class Publisher:

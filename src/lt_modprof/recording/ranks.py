@@ -15,11 +15,11 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from lt_modprof.analysis.ranks import RankSum, mean_clock
+from lt_modprof.analysis.ranks import RankSum, mean_clock, most_recompiles
 from lt_modprof.capture.distributed import Store
 from lt_modprof.errors import InputError
 from lt_modprof.recording.background import Background, Deadline, finishes
-from lt_modprof.schema import Clock, ProfileData
+from lt_modprof.schema import Clock, ProfileData, Recompiles
 
 SHORT_WAIT_S = 2.0  # for a rank that has not come to the same point
 _CLOCK_WAIT_S = 0.25
@@ -35,6 +35,7 @@ class Timing(Struct, frozen=True):
 
     clock: Clock | None
     overhead_ms: float
+    recompiles: Recompiles | None = None  # with those since the window
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,11 @@ class Exchange:
             is_last = channel.is_last_of_all_ranks(counted)
             if is_last or not channel.arrives(agreed, Deadline().start(), lambda: _CLOCK_WAIT_S):
                 timings = msgspec.json.Decoder(Timing).decode_lines(channel.get(each))
-                mean = Timing(mean_clock([t.clock for t in timings]), max(t.overhead_ms for t in timings))
+                mean = Timing(
+                    mean_clock([t.clock for t in timings]),
+                    max(t.overhead_ms for t in timings),
+                    most_recompiles(t.recompiles for t in timings),
+                )
                 if channel.settle(agreed, encoded := msgspec.json.encode(mean)) == encoded:
                     channel.delete_later(each, counted, agreed)
         return msgspec.json.decode(channel.get(agreed), type=Timing)

@@ -14,8 +14,10 @@ from typing import IO, Concatenate, ParamSpec, TypeVar
 
 from lt_modprof.capture.dataloader import WorkerTap
 from lt_modprof.capture.gpu_stream import GpuStream
+from lt_modprof.capture.inductor import watch_compilation
 from lt_modprof.capture.module_tree import describe_batch, gpus_of
 from lt_modprof.capture.patches import Patches
+from lt_modprof.capture.recompiles import RecompileLog
 from lt_modprof.capture.torch_internals import next_sequence_number
 from lt_modprof.capture.window import ProfilerBusy, Window
 from lt_modprof.errors import InputError, describe, warn, warn_on_failure
@@ -108,6 +110,11 @@ class Recorder:
         self._in_epoch = False
         self._first_step = self._last_window_end = 0
         self._fetch_ranges: list[object] = []  # a dataset may have a loader of its own
+        self._batches = 0
+        self._recompiles = RecompileLog(lambda: self._batches)
+        self._recompiles.install(self._patches)
+        # On ranks that do not record too, since they fill the compile cache that the others read.
+        watch_compilation(self._patches)
 
     @_never_raises
     def start(self) -> None:
@@ -171,6 +178,7 @@ class Recorder:
         """With `is_last`, no batch follows in this epoch."""
         if self.clock.is_capturing():  # nothing has run, so this was no step
             return
+        self._batches += 1
         ran_optimizer, planned = self._loop.end_batch(), self._planned
         is_profiled = planned is not None and planned.position >= planned.plan.wait
         self.clock.lap(planned.result.profiled_ms if planned and is_profiled else None)
@@ -341,6 +349,7 @@ class Recorder:
 
     def _end_window(self, planned: _PlannedWindow) -> None:
         result, raw_trace = planned.result, None
+        result.recompiles_so_far = self._recompiles.so_far
         self.results.announce(result)
         with self._own_work(planned):
             if self._window is not None and planned.stepped and not self._loop.is_interrupted():
@@ -374,7 +383,9 @@ class Recorder:
         )
         weights = step_weights(planned.stepped, cycle)
         lanes = self._workers.lanes(window.began_ns) if self._workers else []
-        raw_trace = self.results.files.export(lambda path: window.export(path, run, weights, lanes))
+        raw_trace = self.results.files.export(
+            lambda path: window.export(path, run, weights, lanes, self._recompiles.so_far())
+        )
         planned.result.own_ms -= window.backlog_ms
         return raw_trace
 

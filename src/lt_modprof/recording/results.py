@@ -1,6 +1,7 @@
 """Takes a window from its trace to a merged profile and to its files, off the training thread."""
 
 import io
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,7 @@ from lt_modprof.recording.ranks import SHORT_WAIT_S, Channel, Exchange, Timing
 from lt_modprof.recording.training_loop import TrainingLoop
 from lt_modprof.recording.window_files import WindowFiles
 from lt_modprof.recording.worker import Worker
-from lt_modprof.schema import Clock, ProfileData, Run
+from lt_modprof.schema import Clock, ProfileData, Recompiles, Run
 from lt_modprof.trace.document import decode_profile
 
 _FAILURES_BEFORE_GIVING_UP = 3
@@ -39,12 +40,13 @@ class WindowResult:
     deadline: Deadline = field(default_factory=Deadline)
     is_due: bool = False  # the steps that its clock covers have all run
     clock: Clock | None = None
+    recompiles_so_far: Callable[[], Recompiles | None] = lambda: None
     agreed_timing: "Future[Timing | None] | None" = None
 
     def timing(self, clock: Clock | None) -> Timing:
         """The overhead is our own calls, and how much longer the profiled steps took than the others."""
         stretch = sum(self.profiled_ms) - len(self.profiled_ms) * clock.wall_ms if clock else 0.0
-        return Timing(clock, max(self.own_ms + stretch, 0.0))
+        return Timing(clock, max(self.own_ms + stretch, 0.0), self.recompiles_so_far())
 
 
 class Results:

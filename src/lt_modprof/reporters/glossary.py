@@ -25,8 +25,8 @@ _EXPLANATIONS = {
     "torch::autograd::CopySlices": "the gradient of an in-place change to a view or slice",
     "torch::autograd::GraphRoot": "the start of a backward pass",
     "CheckpointFunctionBackward": "runs a checkpointed segment again, and then its backward",
-    "CompiledFunction": "the forward of a torch.compile region",
-    "CompiledFunctionBackward": "the backward of a torch.compile region",
+    "CompiledFunction": "the host's own work around a torch.compile region's forward",
+    "CompiledFunctionBackward": "the host's own work around a torch.compile region's backward",
     "TorchDynamo Cache Lookup": "torch.compile checks that its compiled code still applies",
     "AddmmBackward0": "the gradients of nn.Linear: two matrix products",
     "MmBackward0": "the gradients of a matrix product, such as `a @ b` or a Linear without bias",
@@ -45,7 +45,7 @@ def explain(operator: str) -> str | None:
         return _EXPLANATIONS[operator]
     if operator.startswith("aten::_foreach_"):
         return "one operation over many tensors at once, as optimizers do"
-    if operator.startswith("triton_"):
+    if operator.startswith(("triton_", "cpp_fused")):
         return "a kernel that torch.compile generated; its name lists the fused operators"
     if node := re.fullmatch(r"(\w+)Backward\d*", operator):
         return f"the gradient of {node[1]}"

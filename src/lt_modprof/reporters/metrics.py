@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from lt_modprof.analysis.folding import fold, select
+from lt_modprof.analysis.folding import fold, select, top
 from lt_modprof.analysis.step_quantities import step_quantities
 from lt_modprof.schema import ROOT, ProfileData
 
@@ -14,6 +14,19 @@ _ROOT_KEY = "_root"
 _MAX_NAME = 100 - len("modprof/backward_cuda_ms/")
 # MLflow also refuses names that read as a path going up or nowhere.
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
+
+
+def modules_to_log(profile: ProfileData, top_k: int) -> list[str]:
+    """The costliest folded modules, and those that would be if each compiled region were one row."""
+    outer, inside = [], set()
+    for row in fold(profile.modules):
+        if row.parent not in inside:
+            outer.append(row)
+        if row.parent in inside or row.region_forward_ms is not None:
+            inside.add(row.name)
+    outer.sort(key=lambda row: (-sum(row.as_one_row_ms), row.name))
+    rows = [*top(profile.modules, top_k), *(row for row in outer[:top_k] if sum(row.as_one_row_ms) > 0)]
+    return list(dict.fromkeys(row.name for row in rows))
 
 
 def metrics(profile: ProfileData, modules: Sequence[str], watch: Sequence[str] = ()) -> dict[str, float]:
@@ -27,9 +40,7 @@ def metrics(profile: ProfileData, modules: Sequence[str], watch: Sequence[str] =
     if profile.lacks_kernels:
         return values
     for name in modules:
-        times = rows[name].times if name in rows else None
-        forward = times.self_forward_ms if times else 0.0
-        backward = times.self_backward_ms + times.self_recompute_ms if times else 0.0
+        forward, backward = rows[name].as_one_row_ms if name in rows else (0.0, 0.0)
         values[f"modprof/{device}_ms/{keys[name]}"] = forward + backward
         values[f"modprof/forward_{device}_ms/{keys[name]}"] = forward
         values[f"modprof/backward_{device}_ms/{keys[name]}"] = backward

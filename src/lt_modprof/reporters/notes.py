@@ -1,6 +1,8 @@
 """The sentences that every report shows about how far its numbers can be trusted."""
 
-from lt_modprof.schema import ProfileData, label
+from collections.abc import Iterable, Mapping
+
+from lt_modprof.schema import OpaqueReason, ProfileData, label
 
 NO_MODULES = (
     "This trace has no module ranges. To get modules, record with ModuleProfiler, lt_modprof.profile(), "
@@ -8,6 +10,20 @@ NO_MODULES = (
 )
 NEVER_CALLED = "None of the model's modules was called in this window."
 COLD = "The run's first step had to be measured, so one-off start-up costs are included."
+FUSED = "Fused (~) time is an estimate: a share of kernels that torch.compile made for several modules."
+_OPAQUE: dict[OpaqueReason, str] = {
+    "cached": "its code came from a compile cache that was filled without the profiler. To see the modules "
+    "inside, set TORCHINDUCTOR_CACHE_DIR to an empty folder.",
+    "earlier": "it was compiled before profiling began. To see the modules inside, let it first run under "
+    "the profiler, or call torch.compiler.reset() beforehand.",
+    "failed": "we could not follow this version or mode of Inductor{error}. force_eager=True shows the "
+    "modules inside, as eager code.",
+    "ambiguous": "a compiled function calls one of several equal modules, and we cannot tell which. To see "
+    "inside, compile the modules instead.",
+    "unmatched": "a CUDA graph's kernels did not match its code. To see the modules inside, compile without "
+    "CUDA graphs.",
+}
+_REGIONS_NAMED = 3
 
 
 def notes(profile: ProfileData) -> list[str]:
@@ -45,6 +61,9 @@ def notes(profile: ProfileData) -> list[str]:
         found.append("The window holds no optimizer step, so that cost is missing.")
     if profile.run.eager:
         found.append("Eager: compiled code ran eagerly in this window, so these are not the compiled times.")
+    if any(row.fused_ms for row in profile.modules):
+        found.append(FUSED)
+    found += _opaque_regions(profile)
     if profile.ranks:
         by_module = any(row.rank is not None for row in profile.operators[:1])
         whose = "those of each module's slowest rank" if by_module else f"rank {profile.run.rank}'s"
@@ -52,6 +71,24 @@ def notes(profile: ProfileData) -> list[str]:
     if profile.missing_ranks:
         found.append(f"Missing ranks: {_runs(profile.missing_ranks)}.")
     return found
+
+
+def _opaque_regions(profile: ProfileData) -> list[str]:
+    groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
+    found = []
+    for reason, text in _OPAQUE.items():
+        regions = [region for region in profile.opaque_regions if region.reason == reason]
+        if regions:
+            names = list(dict.fromkeys(label(groups.get(region.module)) for region in regions))
+            named = ", ".join(names[:_REGIONS_NAMED]) + (", ..." if len(names) > _REGIONS_NAMED else "")
+            error = f" ({regions[0].error})" if regions[0].error else ""
+            found.append(f"Compiled time in {named} is not split by module: {text.format(error=error)}")
+    return found
+
+
+def fused_modules(modules: Iterable[str | None], groups: Mapping[str | None, str]) -> str:
+    """The modules that share a kernel, by their folded names."""
+    return ", ".join(dict.fromkeys(label(groups.get(module)) for module in modules))
 
 
 def heading(profile: ProfileData) -> str:

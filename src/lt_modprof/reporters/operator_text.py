@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from lt_modprof.analysis.folding import select
 from lt_modprof.errors import InputError
 from lt_modprof.reporters.glossary import explain
-from lt_modprof.reporters.notes import NO_MODULES, heading, notes
+from lt_modprof.reporters.notes import NO_MODULES, fused_modules, heading, notes
 from lt_modprof.reporters.terminal import count, ms, paragraph, printable, sections, table
 from lt_modprof.schema import OperatorRow, Part, ProfileData, label
 
@@ -33,9 +33,12 @@ def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
     lines = [
         [label(r.name), r.type, count(r.calls)]
         + [ms(t) for t in (r.times.forward_ms, r.times.backward_ms, r.times.recompute_ms, r.times.self_ms)]
+        + [ms(r.fused_ms)]
         for r in rows[:top_k]
     ]
-    headers = ["module, with children", "type", "calls", "forward", "backward", "recompute", "self"]
+    headers = ["module, with children", "type", "calls", "forward", "backward", "recompute", "self", "fused"]
+    if not any(line[-1] for line in lines):
+        headers, lines = headers[:-1], [line[:-1] for line in lines]
     more = f"\n({len(rows) - top_k} more match)" if len(rows) > top_k else ""
     if len(ranks := {row.rank for row in operators} - {None}) == 1:
         more += f"\nThe operators are those of rank {ranks.pop()}."
@@ -56,16 +59,23 @@ def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
 
     groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
     sums: dict[tuple[str, str, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    estimated = set()
     for row in profile.operators:
         found = [(part.name, part.calls) for part in (*row.inner, *row.kernels) if is_match(part.name)]
         for name, calls in [(row.name, row.calls)] if is_match(row.name) else found:
-            place = sums[name, label(groups.get(row.module)), row.phase, _title(row), row.source or ""]
+            key = name, label(groups.get(row.module)), row.phase, _shorten(_title(row)), row.source or ""
+            if row.fuses:
+                estimated.add(key)
+            place = sums[key]
             place[0] += calls
             place[1] += row.ms
     if not sums:
         raise InputError(f"no operator or kernel matches {pattern!r}")
     ordered = sorted(sums.items(), key=lambda item: -item[1][1])[:top_k]
-    lines = [[_shorten(key[0]), *key[1:4], count(calls), ms(time), key[4]] for key, (calls, time) in ordered]
+    lines = [
+        [_shorten(key[0]), *key[1:4], count(calls), "~" * (key in estimated) + ms(time), key[4]]
+        for key, (calls, time) in ordered
+    ]
     headers = ["name", "module", "phase", "outermost operator", "calls", "its time", "source"]
     places = _without_empty_columns(headers, lines, text_columns=4, trailing=1)
     return sections(
@@ -85,9 +95,10 @@ def operator_table(profile: ProfileData, operators: Sequence[OperatorRow], top_k
     ordered = sorted(alike.items(), key=lambda item: -sum(row.ms for row in item[1]))[:top_k]
     lines = [
         [
-            *key[:3],
+            _shorten(key[0]),
+            *key[1:3],
             count(sum(row.calls for row in rows)),
-            ms(sum(row.ms for row in rows)),
+            ("~" if any(row.fuses for row in rows) else "") + ms(sum(row.ms for row in rows)),
             _shorten(key[3]),
             key[4],
         ]
@@ -98,8 +109,21 @@ def operator_table(profile: ProfileData, operators: Sequence[OperatorRow], top_k
         return ""
     return sections(
         _without_empty_columns(headers, lines, text_columns=3, trailing=2),
-        _glossary(rows[0].name for _, rows in ordered),
+        _fusions([row for _, rows in ordered for row in rows], groups),
+        _glossary(rows[0].name for _, rows in ordered if not any(row.fuses for row in rows)),
     )
+
+
+def _fusions(operators: Iterable[OperatorRow], groups: dict[str | None, str]) -> str:
+    sharing: dict[str, list[str | None]] = defaultdict(list)
+    for row in operators:
+        sharing[row.name] += row.fuses
+    lines = [
+        paragraph(f"{_shorten(name)} fuses {fused_modules(modules, groups)}.", first="~ ")
+        for name, modules in sharing.items()
+        if modules
+    ]
+    return "\n".join(lines)
 
 
 def _inner(operators: Iterable[OperatorRow]) -> Iterable[Part]:
@@ -137,4 +161,12 @@ def _parts_table(title: str, parts: Iterable[Part], top_k: int) -> str:
 
 
 def _glossary(names: Iterable[str]) -> str:
-    return "\n".join(paragraph(f"{name}: {text}") for name in dict.fromkeys(names) if (text := explain(name)))
+    """One line serves all the names that have the same explanation."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name in dict.fromkeys(names):
+        if text := explain(name):
+            alike[text].append(name)
+    return "\n".join(
+        paragraph(f"{_shorten(first)}{f' and {len(rest)} more' if rest else ''}: {text}")
+        for text, (first, *rest) in alike.items()
+    )

@@ -8,13 +8,21 @@ from typing import Literal
 from msgspec.structs import asdict
 
 from lt_modprof.errors import InputError
-from lt_modprof.schema import ProfileData, Times
+from lt_modprof.schema import ProfileData, Times, label
 
 Table = Literal["modules", "operators", "steps"]
 Record = dict[str, object]
 
 _MODULE_FACTS = ("name", "type", "parent", "group", "calls", "parameters", "compiled")
-_MODULE_EXTRAS = ("gpu_idle_ms", "allocated_bytes", "held_bytes", "flops", "slowest_rank", "slowest_rank_ms")
+_MODULE_EXTRAS = (
+    "gpu_idle_ms",
+    "allocated_bytes",
+    "held_bytes",
+    "flops",
+    "slowest_rank",
+    "slowest_rank_ms",
+    "fused_ms",
+)
 _TIME_COLUMNS = [(device, name) for device in ("cpu", "cuda") for name in Times.__struct_fields__]
 _OPERATOR_FACTS = (
     "module",
@@ -27,6 +35,7 @@ _OPERATOR_FACTS = (
     "cpu_ms",
     "cuda_ms",
     "flops",
+    "fuses",
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -37,7 +46,9 @@ def records(profile: ProfileData, table: Table) -> tuple[list[str], list[Record]
         times = [f"{device}_{name}" for device, name in _TIME_COLUMNS]
         return [*_MODULE_FACTS, *times, *_MODULE_EXTRAS], list(_modules(profile))
     if table == "operators":
-        return list(_OPERATOR_FACTS), [asdict(row) for row in profile.operators]
+        return list(_OPERATOR_FACTS), [
+            asdict(row) | {"fuses": ", ".join(map(label, row.fuses)) or None} for row in profile.operators
+        ]
     if table == "steps":
         steps: list[Record] = [
             {"step": index, "weight": row.weight, "wall_ms": row.wall_ms, "data_wait_ms": row.data_wait_ms}

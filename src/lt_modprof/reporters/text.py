@@ -36,10 +36,12 @@ def _step_table(profile: ProfileData, top_k: int) -> str:
     shown = top(profile.modules, top_k)
     names = {row.name for row in shown}
     rest = [row for row in fold(profile.modules) if row.name not in names and row.times.self_ms]
+    has_fused = any(row.fused_ms for row in profile.modules)
 
     def modules_line(name: str, module_type: str, calls: str, rows: Sequence[ModuleRow]) -> list[str]:
         forward, both = sum(r.times.self_forward_ms for r in rows), sum(r.times.self_ms for r in rows)
-        return [name, module_type, calls, ms(forward), ms(both - forward), ms(both), share(both, total)]
+        cells = [name, module_type, calls, ms(forward), ms(both - forward), ms(both), share(both, total)]
+        return [*cells, ms(sum(r.fused_ms or 0.0 for r in rows) or None)] if has_fused else cells
 
     def line(
         name: str, value: float, forward: float | None = None, backward: float | None = None
@@ -47,7 +49,7 @@ def _step_table(profile: ProfileData, top_k: int) -> str:
         return [name, "", "", ms(forward), ms(backward), ms(value), share(value, total)]
 
     graph = profile.totals.graph_cuda_ms or 0.0
-    headers = ["module", "type", "calls", "forward", "backward", "self", "share"]
+    headers = ["module", "type", "calls", "forward", "backward", "self", "share", *["fused"] * has_fused]
     lines = []
     for row in shown:
         kind = row.type + (" [compiled]" if row.compiled else "")

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from lt_modprof.errors import InputError
-from lt_modprof.schema import BatchSize, HostLoad, Run
+from lt_modprof.schema import BatchSize, HostLoad, Recompiles, Run
+from lt_modprof.trace.graphs import CompiledCode
 from lt_modprof.trace.names import escape
 
 KEY = "modprof"
@@ -62,6 +63,8 @@ class Metadata(Struct, frozen=True, kw_only=True):
     # How long into the first step the GPU still ran earlier steps' work.
     gpu_lag_ms: Annotated[float, Meta(ge=0, le=1e12)] | None = None
     thread_calls: tuple[ThreadCall, ...] = ()
+    compiled: CompiledCode | None = None
+    recompiles: Recompiles | None = None
 
 
 class _Versioned(Struct):

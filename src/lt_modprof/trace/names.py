@@ -14,6 +14,8 @@ BACKWARD_RANGE = "modprof::backward"
 OPTIMIZER_RANGE = "modprof::optimizer"
 LIBRARY_PREFIX = "modprof::library "
 DDP_RANGE = "DistributedDataParallel.forward"
+GRAPH_PREFIX = "modprof::graph "
+SITE_PREFIX = "modprof::site "
 STEP_PREFIX = "ProfilerStep#"
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 TORCH_MODULE_PREFIX = "nn.Module: "
@@ -40,14 +42,16 @@ class Kind(IntEnum):
     TORCH_MODULE = 9
     RANGE = 10  # anyone's record_function
     COMPILE = 11
-    NODE = 12
-    COMMUNICATION = 13
-    OPERATOR = 14
-    RUNTIME = 15
-    FRAME = 16
-    GPU = 17
-    RECORDING = 18  # the time for which the profiler ran
-    IGNORED = 19
+    GRAPH = 12  # a call of a compiled graph
+    SITE = 13  # a statement in it
+    NODE = 14
+    COMMUNICATION = 15
+    OPERATOR = 16
+    RUNTIME = 17
+    FRAME = 18
+    GPU = 19
+    RECORDING = 20  # the time for which the profiler ran
+    IGNORED = 21
 
 
 _GPU_CATEGORIES = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}
@@ -58,6 +62,8 @@ _DDP_HOOKS = ("torch::distributed::reducer", "torch.distributed.ddp.reducer")
 _KIND_BY_PREFIX: tuple[tuple[str | tuple[str, ...], Kind], ...] = (
     (NODE_PREFIX, Kind.NODE),
     (MODULE_PREFIX, Kind.MODULE),
+    (GRAPH_PREFIX, Kind.GRAPH),
+    (SITE_PREFIX, Kind.SITE),
     (LIGHTNING_MODULE_PREFIX, Kind.LIGHTNING_MODULE),
     (STEP_PREFIX, Kind.STEP),
     ((FETCH_RANGE, "enumerate(DataLoader)#"), Kind.FETCH),
@@ -80,6 +86,10 @@ _BARE_NODE = re.compile(r"(?!aten::).*(Backward\d*|AccumulateGrad|CopySlices|Cop
 _BOOKKEEPING = re.compile(
     r"Occupancy|EventQuery|StreamIsCapturing|StreamWaitEvent|LastError|DeviceGetAttribute"
 )
+_COMPILED_SHELL = re.compile(
+    rf"Torch-Compiled Region|({NODE_PREFIX})?CompiledFunction(Backward)?$|## Call CompiledFxGraph"
+    rf"|Pregraph bytecode|AOTDispatcher |{GRAPH_PREFIX}"
+)
 _COLLECTIVE_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl)", re.IGNORECASE)
 
 
@@ -90,6 +100,20 @@ def escape(text: str) -> str:
 
 def module_range(path: str) -> str:
     return MODULE_PREFIX + escape(path)
+
+
+def graph_range(index: int) -> str:
+    return f"{GRAPH_PREFIX}{index}"
+
+
+def site_range(index: int) -> str:
+    return f"{SITE_PREFIX}{index}"
+
+
+def index_in(range_name: str) -> int:
+    """Of a graph's or a site's range. -1 if it has none."""
+    number = range_name.rpartition(" ")[2]
+    return int(number) if number.isdecimal() and len(number) < 19 else -1
 
 
 def classify(category: str, name: str) -> Kind:
@@ -162,3 +186,8 @@ def is_collective_kernel(name: str) -> bool:
 
 def is_compiled_region(name: str) -> bool:
     return name.startswith("Torch-Compiled Region") or name == "CompiledFunction"
+
+
+def is_compiled_shell(name: str) -> bool:
+    """One of the layers around compiled code. What runs inside counts as operators of their own."""
+    return _COMPILED_SHELL.match(name) is not None

@@ -24,6 +24,15 @@ _NO_KIND = Kind.IGNORED
 _MODULE_KINDS_BEST_FIRST = (Kind.MODULE, Kind.LIGHTNING_MODULE, Kind.TORCH_MODULE)
 
 
+class KernelShare(Struct, frozen=True):
+    """Marks one owner's piece of a compiled graph's kernel."""
+
+    operator: str
+    calls: int  # of that operator: 0 for all but its first kernel
+    part: float  # of the kernel
+    modules: tuple[str | None, ...]  # that share the kernel, if several do
+
+
 class Span(Struct, eq=False):
     """An event with a duration. The fields from `parent` on are filled in by the analysis."""
 
@@ -40,6 +49,7 @@ class Span(Struct, eq=False):
     owner: Any = None  # an analysis.owners.Owner
     operator: "Span | None" = None  # the outermost operator or backward node around it, if not itself
     forward: "Span | None" = None  # of a backward node: the operator that made it
+    share: KernelShare | None = None
 
 
 @dataclass

@@ -10,6 +10,7 @@ from lt_modprof.analysis.findings import (
     input_bound,
     launch_bound,
     outlier_instance,
+    recompiles,
     straggler,
 )
 from lt_modprof.schema import ProfileData
@@ -22,6 +23,7 @@ _RULES = (
     input_bound,
     launch_bound,
     outlier_instance,
+    recompiles,
     straggler,
 )
 

@@ -36,6 +36,7 @@ def _node(row: ModuleRow, parent: int) -> Node:
         group=None if row.group == row.name else row.group,
         instances=row.instances,
         compiled=row.compiled,
+        fused_ms=row.fused_ms,
         parameters=row.parameters,
         calls=row.calls,
         kernels=row.kernels,

@@ -59,6 +59,7 @@ class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
     instances: int = 1
     calls: float | None = None
     compiled: bool = False
+    fused_ms: float | None = None  # on the first measure
     parameters: int | None = None
     kernels: float | None = None
     gpu_idle_ms: float | None = None
@@ -75,8 +76,8 @@ class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class OperatorLine(Struct, frozen=True, array_like=True):
-    # Name, phase, explanation, shapes and source, as indexes into `View.texts`: a model repeats the same
-    # long names thousands of times.
+    # Name, phase, explanation, shapes, source and fused modules, as indexes into `View.texts`: a model
+    # repeats the same long names thousands of times.
     texts: tuple[int, ...]
     calls: float
     cpu_ms: float

@@ -9,13 +9,16 @@ from msgspec.structs import replace
 
 from lt_modprof.reporters.glossary import explain
 from lt_modprof.reporters.html.view import Node, OperatorLine, Work, short
+from lt_modprof.reporters.notes import fused_modules
 from lt_modprof.schema import OperatorRow, ProfileData
 
 _OPERATORS_SHOWN = 12
 _PARTS_SHOWN = 8
 WHOLE_STEP = "step"
 
-_OperatorKey = tuple[str, str, str, str, str]  # name, forward operator, phase, shapes, source
+_OperatorKey = tuple[
+    str, str, str, str, str, str
+]  # name, forward operator, phase, shapes, source, fused modules
 _Key = TypeVar("_Key")
 _Sums = dict[_Key, tuple[float, float, float]]  # calls, CPU ms, GPU ms
 
@@ -26,12 +29,13 @@ def _add(sums: _Sums[_Key], key: _Key, values: tuple[float, float, float]) -> No
 
 
 class _Tally:
-    def __init__(self, rows: Iterable[OperatorRow] = ()) -> None:
+    def __init__(self, rows: Iterable[OperatorRow], groups: Mapping[str | None, str]) -> None:
         self.operators: _Sums[_OperatorKey] = {}
         self.kernels: _Sums[str] = {}
         self.inner: _Sums[str] = {}
         for row in rows:
-            key = (row.name, row.forward_op or "", row.phase, row.shapes or "", row.source or "")
+            fuses = fused_modules(row.fuses, groups) if row.fuses else ""
+            key = (row.name, row.forward_op or "", row.phase, row.shapes or "", row.source or "", fuses)
             _add(self.operators, key, (row.calls, row.cpu_ms, row.cuda_ms or 0.0))
             for sums, parts in ((self.kernels, row.kernels), (self.inner, row.inner)):
                 for part in parts:
@@ -53,6 +57,7 @@ class WorkIndex:
 
     def __init__(self, profile: ProfileData) -> None:
         self._profile = profile
+        self._groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
         self._texts = {"": 0}
         self._places: dict[tuple[str | None, bool], int | None] = {}
         self.work: list[Work] = []
@@ -65,8 +70,8 @@ class WorkIndex:
         rows: dict[str, list[OperatorRow]] = defaultdict(list)
         for row in self._profile.operators:
             rows["backward" if row.phase == "recompute" else row.phase].append(row)
-        tallies = {phase: _Tally(members) for phase, members in rows.items()}
-        whole = _Tally()
+        tallies = {phase: _Tally(members, self._groups) for phase, members in rows.items()}
+        whole = _Tally((), self._groups)
         for tally in tallies.values():
             whole.include(tally)
         places = {phase: self._store(tally) for phase, tally in (tallies | {WHOLE_STEP: whole}).items()}
@@ -82,7 +87,7 @@ class WorkIndex:
         attached = []
         for index in reversed(range(len(tree))):
             node = tree[index]
-            tally = _Tally(rows[node.name])
+            tally = _Tally(rows[node.name], self._groups)
             own = total = self._once(node.name, False, tally)
             if index in below:
                 below[index].include(tally)
@@ -115,10 +120,10 @@ class WorkIndex:
                 cuts[device] = (_OPERATORS_SHOWN, len(rest), short(sum(times[column] for _, times in rest)))
         lines = []
         for key in shown:
-            name, forward_op, phase, shapes, source = key
+            name, forward_op, phase, shapes, source, fuses = key
             title = f"{name} \N{LEFTWARDS ARROW} {forward_op}" if forward_op else name
             calls, cpu_ms, cuda_ms = map(short, sums[key])
-            texts = tuple(map(self._text, (title, phase, explain(name) or "", shapes, source)))
+            texts = tuple(map(self._text, (title, phase, explain(name) or "", shapes, source, fuses)))
             lines.append(OperatorLine(texts, calls, cpu_ms, cuda_ms if on_gpu else None))
         kernels, inner = self._parts(tally.kernels), self._parts(tally.inner)
         self.work.append(Work(operators=lines, cuts=cuts, kernels=kernels, inner=inner))

@@ -31,6 +31,9 @@ function reportColumns(store) {
     phase(BACKWARD, "Backward", 80),
     nodes.some((node) => split(node)?.[RECOMPUTE]) && phase(RECOMPUTE, "Recompute", 88),
     { ...phase(ALL, scope === "own" ? "Self" : "Total", 66), key: "main", kind: "number strong" },
+    store.measure === store.view.measures[0] &&
+      nodes.some((node) => node.fused_ms) &&
+      numberColumn("fused", "Fused", (node) => node.fused_ms, (value) => (value ? `~${time(value)}` : ""), 66),
     { title: "Share", width: 132, kind: "bar-cell", cell: (node) => shareCell(split(node), whole, longest) },
     nodes.some((node) => node.held_bytes) &&
       numberColumn("held", "Memory", (node) => node.held_bytes, bytes, 80),

@@ -13,6 +13,7 @@ function moduleFacts(node) {
   const given = (value, format) => value != null && format(value);
   return factList([
     ["Calls", given(node.calls, count)],
+    ["Fused", given(node.fused_ms, (value) => `~${ms(value)}`), FUSED_HINT],
     ["Parameters", given(node.parameters, compactFormat.format)],
     ["Kernels", given(node.kernels, count)],
     ["GPU idle", given(node.gpu_idle_ms, ms), "The GPU had nothing to do while the host was in this module"],
@@ -48,7 +49,7 @@ function workTables(store, work) {
     ])
     .sort((a, b) => b[0] - a[0])
     .slice(0, shown);
-  const rows = lines.map(([cost, calls, name, phase, explanation, shapes, source]) => [
+  const rows = lines.map(([cost, calls, name, phase, explanation, shapes, source, fuses]) => [
     [
       h(
         "div",
@@ -59,9 +60,10 @@ function workTables(store, work) {
       explanation && h("div", { class: "aside" }, explanation),
       shapes && h("div", { class: "aside" }, "shapes ", h("code", {}, shapes)),
       source && h("div", { class: "aside" }, "at ", h("code", {}, source)),
+      fuses && h("div", { class: "aside", title: FUSED_HINT }, "fuses ", h("code", {}, fuses)),
     ],
     count(calls),
-    time(cost),
+    (fuses && cost ? "~" : "") + time(cost),
   ]);
   if (leftOut) rows.push([h("span", { class: "muted" }, `${count(leftOut)} more`), "", time(restMs)]);
   const parts = (title, unit, entries) =>

@@ -1,6 +1,7 @@
 // Numbers as text. What was not measured is a dash, never 0.
 
 const UNMEASURED = "–";
+const FUSED_HINT = "An estimate: the part of self time that is a share of kernels made for several modules";
 const numberFormats = [0, 1, 2, 3].map(
   (digits) =>
     new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }),

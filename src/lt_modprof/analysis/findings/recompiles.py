@@ -1,0 +1,28 @@
+"""torch.compile keeps compiling the same function again."""
+
+from collections.abc import Iterator
+
+from lt_modprof.schema import Finding, ProfileData
+
+_SIZE_ADVICE = "Pad batches to a few sizes, or mark that dimension with torch._dynamo.mark_dynamic."
+_ADVICE = 'Keep that value constant, or pass it as a tensor. TORCH_LOGS="recompiles" shows every guard.'
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    if profile.recompiles is None or not profile.recompiles.causes:
+        return
+    steps, causes = max(profile.recompiles.steps, 1), profile.recompiles.causes
+    count, seconds = sum(cause.count for cause in causes), sum(cause.seconds for cause in causes)
+    worst = max(causes, key=lambda cause: (cause.gave_up, cause.seconds))
+    times = "once" if count == 1 else f"{count} times"
+    which = "The costliest cause" if len(causes) > 1 else "The cause"
+    limit = " It reached the recompile limit, and now runs eagerly for new inputs." if worst.gave_up else ""
+    yield Finding(
+        code="recompiles",
+        op=worst.function,
+        count=count / steps,
+        cost_ms=seconds * 1e3 / steps,
+        message=f"torch.compile recompiled {times} in {steps:,} steps, which took {seconds:,.1f} s. "
+        f"{which} is this guard of {worst.function}: {worst.guard}.{limit} "
+        + (_SIZE_ADVICE if "size" in worst.guard or "stride" in worst.guard else _ADVICE),
+    )

@@ -1,0 +1,100 @@
+"""The module calls that were compiled into one graph, and where in a model they can be."""
+
+import hashlib
+import weakref
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import nn
+
+from lt_modprof.trace.graphs import Member, Placement, Root
+
+
+class TracedCall(NamedTuple):
+    key: str  # names the call on every node that was made during it
+    module: nn.Module | None
+    reached_from: nn.Module | None  # the local variable that its expression begins with, if a module
+
+
+@dataclass
+class _Root:
+    kind: type
+    instance: "weakref.ref[nn.Module]"
+    paths: dict[int, tuple[str, type]] = field(default_factory=dict)  # of members, from the root
+
+
+class Members:
+    """Holds no module: a graph outlives the model that it was compiled for, and can serve another."""
+
+    def __init__(self, operations: Iterable[tuple[str, Sequence[TracedCall]]], begun: Container[str]) -> None:
+        """Each operation comes with the calls around it, outermost first. Earlier graphs hold `begun`."""
+        self.index: dict[str, int] = {}
+        self.calls: list[Member] = []
+        self._roots: dict[int, _Root] = {}
+        below: dict[int, dict[int, str]] = {}
+        outline: list[tuple[str, int | None]] = []
+        for operation, stack in operations:
+            caller = None
+            for depth, call in enumerate(stack):
+                if call.key not in self.index:
+                    self.index[call.key] = len(self.calls)
+                    self.calls.append(Member(caller, call.key in begun))
+                    self._add_to_root(
+                        call, [call.reached_from, *(c.module for c in stack[: depth + 1])], below
+                    )
+                caller = self.index[call.key]
+            outline.append((operation, caller))
+        # The compile cache knows nothing of modules. This tells whether an entry's members are these.
+        described = repr((outline, [call.caller for call in self.calls]))
+        self.structure = hashlib.blake2s(described.encode(), digest_size=8).hexdigest()
+
+    def _add_to_root(
+        self, call: TracedCall, candidates: list[nn.Module | None], below: dict[int, dict[int, str]]
+    ) -> None:
+        for module in candidates:
+            if module is None:
+                continue
+            if id(module) not in below:
+                below[id(module)] = {id(each): path for path, each in module.named_modules()}
+            if (path := below[id(module)].get(id(call.module))) is not None:
+                root = self._roots.setdefault(id(module), _Root(type(module), weakref.ref(module)))
+                root.paths[self.index[call.key]] = (path, type(call.module))
+                return
+
+    def roots(self, model: "ModelIndex") -> tuple[Root, ...]:
+        return tuple(
+            Root(
+                members=tuple(root.paths),
+                placements=model.placements(root.kind, list(root.paths.values())),
+                foreign=(instance := root.instance()) is not None and id(instance) not in model.paths,
+            )
+            for root in self._roots.values()
+        )
+
+
+class ModelIndex:
+    def __init__(self, model: nn.Module, paths: Mapping[int, str]) -> None:
+        """`paths` is by the id of each module and wrapper."""
+        self.paths = paths
+        self._of_kind: dict[type, list[nn.Module]] = defaultdict(list)
+        for module in model.modules():
+            if id(module) in paths:
+                self._of_kind[type(module)].append(module)
+
+    def placements(self, kind: type, members: Sequence[tuple[str, type]]) -> tuple[Placement, ...]:
+        found = []
+        for root in self._of_kind.get(kind, ()):
+            modules = [_descend(root, path) for path, _ in members]
+            pairs = zip(modules, members, strict=True)
+            if all(type(module) is wanted and id(module) in self.paths for module, (_, wanted) in pairs):
+                found.append(Placement(self.paths[id(root)], tuple(self.paths[id(m)] for m in modules)))
+        return tuple(found)
+
+
+def _descend(root: nn.Module, path: str) -> nn.Module | None:
+    module: nn.Module | None = root
+    for name in filter(None, path.split(".")):
+        module = None if module is None else module._modules.get(name)
+    return module
