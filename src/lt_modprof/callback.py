@@ -144,6 +144,7 @@ class ModuleProfiler(_Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loop, recorder = self._loop, self._recorder
+        self._keep_monitors_alive()
         if loop is None or recorder is None or type(getattr(trainer, "profiler", None)) is ProfilerProxy:
             return
 
@@ -182,13 +183,13 @@ class ModuleProfiler(_Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder and not trainer.sanity_checking:
             self._recorder.validation_ended(more_batches=not trainer.is_last_batch)
-            self._keep_monitors_alive()
+        self._keep_monitors_alive()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder and self._loop:
             self._loop.in_batch = False
             self._recorder.epoch_ended()
-            self._keep_monitors_alive()
+        self._keep_monitors_alive()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder and self._loop:
@@ -234,7 +235,7 @@ class ModuleProfiler(_Callback):
         self._compiled_patterns = []
 
     def _keep_monitors_alive(self) -> None:
-        if self._loop and self._recorder and self._recorder.state is State.CLOSED:
+        if self._loop and (self._recorder is None or self._recorder.state is State.CLOSED):
             self._loop.stand_in_for_monitored_keys()
 
     def _close(self, hurried: bool) -> None:

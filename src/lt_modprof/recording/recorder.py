@@ -232,6 +232,8 @@ class Recorder:
         self.pause()
         self._in_epoch = False
         self._settle(f"epoch end {self._loop.step}")
+        if is_last and self.results.channel:  # the store goes when rank 0's process ends
+            self.results.channel.close()
 
     def close(self, hurried: bool = False) -> None:
         """Takes back every patch, and waits for the files: under two seconds if `hurried`."""
