@@ -23,7 +23,7 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/gpu
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/gpu $(PYTEST_OPTIONS)
 
 test-fast: setup
 	$(BIN)/python -m pytest --numprocesses 2 tests/unit
@@ -36,15 +36,21 @@ test-gpusim: $(GPUSIM_VENV)/.installed
 	GPUSIM_DEVICES=2 $(ON_GPUSIM) -m pytest tests/gpu
 	$(GPUSIM_VENV)/bin/python -m pytest tests/integration/test_inside_compile.py  # on a second version of torch
 
-lint: setup
+node_modules/.installed: package.json
+	npm install --no-audit --no-fund --no-package-lock
+	touch $@
+
+lint: setup node_modules/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npx eslint src/lt_modprof/reporters/html/static src/lt_modprof/reporters/tensorboard
 
 bench: setup
 	$(BIN)/python benchmarks/window_cost.py
 	$(BIN)/python benchmarks/step_cost.py
+	$(BIN)/python benchmarks/window_memory.py
 	$(BIN)/python benchmarks/report_speed.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/gpu.py

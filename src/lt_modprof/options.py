@@ -16,7 +16,7 @@ def timeout_s() -> float:
 
 
 def max_window_mib() -> float:
-    return _from_environment(MEMORY_VARIABLE, "MiB", 1024)
+    return _from_environment(MEMORY_VARIABLE, "MiB", 2048)
 
 
 def _from_environment(name: str, unit: str, default: float) -> float:

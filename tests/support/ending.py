@@ -88,8 +88,8 @@ def with_profile(folder):
 def with_a_forked_child_that_exits(folder):
     def fork(*_):
         if (child := os.fork()) == 0:
-            sys.exit(0)  # through Lightning's `on_exception`, in the child
-        os.waitpid(child, 0)
+            sys.exit(7)  # through Lightning's `on_exception`, in the child
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
     forks = [type(f"At{batch}", (At,), {})(fork, batch) for batch in (4, 6, 8)]
     print("steps", fit(folder, callbacks=forks)[0].last_profile.steps)

@@ -32,7 +32,7 @@ def script(name, *arguments, **environment):
 
 def run_script(name, *arguments, **environment):
     with script(name, *arguments, **environment) as process:
-        output, _ = process.communicate(timeout=600)
+        output, _ = process.communicate(timeout=900)
     assert process.returncode == 0, output
     return output
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity
 
 from lt_modprof.capture import module_tree, torch_internals
+from lt_modprof.capture.forks import protect_forked_children
 from lt_modprof.capture.gpu_lag import GpuLag
 from lt_modprof.capture.graph_ranges import GraphRanges
 from lt_modprof.capture.library_code import mark_library_code
@@ -25,13 +26,8 @@ from lt_modprof.trace import metadata, names
 _open_windows: set["Window"] = set()
 
 
-def _after_fork() -> None:
-    if _open_windows:
-        torch_internals.stop_recording_in_this_process()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+def _is_profiling() -> bool:
+    return bool(_open_windows)
 
 
 class ProfilerBusy(InputError):
@@ -57,6 +53,7 @@ class Window:
         """
         if _open_windows or torch_internals.another_profiler_is_open():
             raise ProfilerBusy
+        protect_forked_children(_is_profiling)
         self._tree = module_tree.walk(model, options.force_eager)
         self.ranges = Ranges(
             (each for each in self._tree.timed if each[0] != ROOT or not marks_root), check_size

@@ -12,8 +12,8 @@ from lt_modprof.errors import InputError, warn
 from lt_modprof.options import MEMORY_VARIABLE, RecordingOptions, max_window_mib
 
 # The peaks of the trainer and the worker together, measured by benchmarks/window_memory.py.
-_BYTES_PER_OPERATION = 24_000
-_FACTORS = {"with_stack": 2.0, "record_shapes": 1.5, "with_flops": 1.5, "profile_memory": 1.5}
+_BYTES_PER_OPERATION = 42_000
+_FACTORS = {"with_stack": 2.0, "record_shapes": 1.7, "with_flops": 1.7, "profile_memory": 1.5}
 _MAX_RANKS_ON_A_HOST = 8
 _OVERRUN = 1.25  # before a step is given up in its middle, and the window with it
 _MIB = 1 << 20
