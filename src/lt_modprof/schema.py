@@ -14,6 +14,10 @@ Device = Literal["cpu", "cuda"]
 Phase = Literal["forward", "backward", "recompute", "optimizer", "communication", "data", "other"]
 # Why a compiled region's time is not split among its modules. reporters/notes.py explains each.
 OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
+Stage = Literal["train", "validate", "test", "predict"]
+BudgetKind = Literal[
+    "train", "data", "validation", "checkpoint", "callback", "logger", "start_up", "profiler", "other"
+]
 
 
 def label(module: str | None) -> str:
@@ -309,9 +313,18 @@ class Finding(Struct, frozen=True, kw_only=True):
     message: str
 
 
+class BudgetRow(Struct, frozen=True, kw_only=True):
+    """A part of the run's wall time so far. Unlike the other times it is a total, and in seconds."""
+
+    kind: BudgetKind
+    name: str  # a callback's or logger's class, or the part of start-up; else empty
+    seconds: float
+
+
 class Run(Struct, frozen=True, kw_only=True):
     """Where and when the window was recorded."""
 
+    stage: Stage = "train"
     epoch: int | None = None
     step: int | None = None  # the first recorded training batch, counted over the run
     rank: int = 0  # in a merged profile, the lowest rank, whose stacks it holds
@@ -340,6 +353,8 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     step_rows: tuple[StepRow, ...] = ()
     clock: Clock | None = None
     overhead_ms: float | None = None
+    budget: tuple[BudgetRow, ...] = ()  # adds up to the run's wall time
+    budget_steps: int = 0  # the training batches that it covers
     syncs: tuple[Sync, ...] = ()
     start_ups: tuple[StartUp, ...] = ()
     opaque_regions: tuple[OpaqueRegion, ...] = ()
