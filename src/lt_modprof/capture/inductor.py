@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 import torch
@@ -105,7 +105,7 @@ def watch_compilation(patches: Patches) -> None:
     """Inductor is slow to import, so all but one of the hooks wait until it is first asked to compile."""
     _known.failure = None
     with failure_noted():
-        backend = torch._TorchCompileInductorWrapper
+        backend: Any = torch._TorchCompileInductorWrapper
         original, pending = backend.__call__, [_hook_code_generation]
         if original.__module__ == __name__:  # for another recorder, whose notes serve both
             return
@@ -189,7 +189,7 @@ def _name(target: Any) -> str:
     return target if isinstance(target, str) else getattr(target, "__name__", "").partition(".")[0]
 
 
-def _is_module(value: object) -> bool:
+def _is_module(value: object) -> TypeGuard[nn.Module]:
     return issubclass(type(value), nn.Module)  # `isinstance` could run a proxy's code
 
 
