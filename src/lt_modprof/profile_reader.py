@@ -1,4 +1,4 @@
-"""From a path to a profile: the one way that the callback's helper, `load` and the command line all take."""
+"""From a path to a profile: the way that `load`, the command line and the Modules tab all take."""
 
 import os
 from collections.abc import Callable, Iterator

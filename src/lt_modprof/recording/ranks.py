@@ -149,10 +149,17 @@ class Exchange:
         if self._records:
             self._channel.put(f"ended/{label}/{self._rank}")
 
+    def leave(self) -> None:
+        """This rank will send nothing more, even if it has announced it."""
+        if self._records:
+            self._channel.put(f"left/{self._rank}")
+
     def patience_s(self, label: str, rank: int | None = None) -> float:
         """Short for a rank that has yet to finish the window: it may be waiting for us in a collective."""
-        has_ended = self._channel.has(f"ended/{label}/{self._root if rank is None else rank}")
-        return self._long_wait_s if has_ended else SHORT_WAIT_S
+        rank = self._root if rank is None else rank
+        if self._channel.has(f"left/{rank}"):
+            return 0.0
+        return self._long_wait_s if self._channel.has(f"ended/{label}/{rank}") else SHORT_WAIT_S
 
     def merge(self, label: str, own: ProfileData | None, deadline: Deadline) -> ProfileData | None:
         channel, result = self._channel, f"profile/{label}"

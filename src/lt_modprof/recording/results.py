@@ -22,6 +22,7 @@ from lt_modprof.trace.document import decode_profile
 
 _FAILURES_BEFORE_GIVING_UP = 3
 _SLICE_S = 0.05  # between two looks at whether the run was interrupted
+_ASK_AGAIN_S = 0.25  # how long to wait for the other ranks, which changes as they go on
 # After an exception or a signal: for the analysis, then for the files, then for threads to end.
 _HURRIED_S = (0.7, 0.5, 0.2)
 
@@ -107,11 +108,15 @@ class Results:
 
     def wait_for(self, window: WindowResult) -> bool:
         """Whether its merged profile is there, after waiting for a bounded time."""
-        deadline, seconds = window.deadline.start(), self._timeout_s + SHORT_WAIT_S
-        if self._exchange and not self._wait(window.merged, deadline, SHORT_WAIT_S):
-            ask = partial(self._exchange.patience_s, window.label)
+        deadline = window.deadline.start()
+        if self._exchange is None:
+            return self._wait(window.merged, deadline, self._timeout_s + SHORT_WAIT_S)
+        ask = partial(self._exchange.patience_s, window.label)
+        while not self._wait(window.merged, Deadline().start(), _ASK_AGAIN_S):
             seconds = self.background.call("reach the other ranks", ask, 1.0) or 0.0
-        return self._wait(window.merged, deadline, seconds)
+            if deadline.passed(seconds) or self._loop.is_interrupted():
+                return False
+        return True
 
     def agree_on(self, name: str, own: Timing) -> "Future[Timing | None]":
         if self._exchange:
@@ -122,7 +127,8 @@ class Results:
         return alone
 
     def finish_analyses(self, hurried: bool) -> None:
-        if self.channel:
+        if self.channel and self._exchange and not self.channel.closed.cancelled:
+            self.background.call("reach the other ranks", self._exchange.leave, 0.1)
             self.channel.close()
         deadline = Deadline().start()
         try:
