@@ -1,126 +1,189 @@
-"""How often a comparison raises a false alarm, and how often it names a planted slowdown.
+"""How often alerts at default settings are false, and how often they name a slowdown (docs/alerts.md).
 
-Each trial records two windows of a real model: an unchanged one, and one in which a module that holds 5% or
-more of the step spins for an extra quarter of the time it has just taken, in both phases. Both are compared
-with the three unchanged windows before, as alerts do, and with the last of them alone, as `diff` does.
+record  writes windows of unchanged training to a folder
+replay  feeds every recording in that folder to the monitor, as many runs
+live    trains with the callback: 20 unchanged epochs, then two with one module slower
 """
 
 import argparse
-import random
+import contextlib
+import io
+import os
+import subprocess
+import sys
 import tempfile
-import time
 from collections import Counter
+from itertools import islice, product
+from pathlib import Path
 
+import lightning
+import msgspec
 import torch
-from common import show
-from torch import nn
+from alert_models import MODELS, SIZES, Kernels, Overrun, loader
+from alert_replay import EPOCHS, RECORDED_STEPS, RULE_PCT, SLOWDOWN, Jitter, replay, targets
+from common import QUIET_TRAINER, show, silence_lightning
 
-from lt_modprof import profile
-from lt_modprof.recording.monitor import BASELINE_WINDOWS
-from lt_modprof.regression.changes import Changes
+from lt_modprof import Alert, ModuleProfiler, profile
+from lt_modprof.analysis.ranks import without_details
+from lt_modprof.schema import ProfileData
 
-SLOWDOWN, MIN_SHARE = 0.25, 0.05
-
-
-class Stopwatch:
-    def start(self):
-        self.began = time.perf_counter()
-
-    def overrun(self):
-        now = time.perf_counter()
-        until = now + SLOWDOWN * (now - self.began)
-        while time.perf_counter() < until:
-            pass
+LENGTHS = ("fixed", "varying")
+WARM_UP_STEPS = 100  # of a recording: a CPU's libraries prepare each new shape once
+BATCHES_PER_EPOCH = 40
 
 
-class Mark(torch.autograd.Function):
-    """Calls one function on the way forward and another on the way back."""
-
-    @staticmethod
-    def forward(ctx, x, on_forward, on_backward):
-        ctx.on_backward = on_backward
-        on_forward()
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        ctx.on_backward()
-        return gradient, None, None
+@contextlib.contextmanager
+def machine(condition):
+    """Unless it is idle, a busy process runs: on any core, or pinned to ours."""
+    if condition == "same-core":
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    busy = subprocess.Popen([sys.executable, "-c", "while True: pass"]) if condition != "idle" else None
+    try:
+        yield
+    finally:
+        if busy:
+            busy.kill()
 
 
-def build_model():
-    layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
-    encoder = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
-    return nn.Sequential(nn.Linear(4096, 64), encoder, nn.Linear(64, 2048))
+def record_windows(model, batches, count, warm_up=WARM_UP_STEPS):
+    optimizer, batches, windows = torch.optim.SGD(model.parameters(), lr=1e-4), iter(batches), []
 
-
-def record(model, optimizer, batch, options):
-    schedule = {"wait": 1, "warmup": 2, "active": options.active}
-    with tempfile.TemporaryDirectory() as folder, profile(model, folder, keep_last=0, **schedule) as session:
-        for _ in range(sum(schedule.values())):
+    def train(steps, after_step):
+        for batch in islice(batches, steps):
             optimizer.zero_grad()
-            model(batch).square().mean().backward()
+            model(batch).backward()
             optimizer.step()
-            session.step()
-    return session.last_profile
+            after_step()
+
+    train(warm_up, lambda: None)
+    period = 3 + RECORDED_STEPS
+    schedule = {"wait": 1, "warmup": 2, "active": RECORDED_STEPS, "every_n_train_steps": period}
+    with tempfile.TemporaryDirectory() as folder, profile(model, folder, keep_last=0, **schedule) as session:
+        for _ in range(count):
+            train(period, session.step)
+            windows.append(without_details(session.last_profile))
+    return windows
 
 
-def plant(module):
-    """Returns the hooks."""
-    watch = Stopwatch()
+def record(options):
+    options.folder.mkdir(parents=True, exist_ok=True)
+    label = "gpu" if options.device == "cuda" else options.machine
+    for number, (lengths, name) in enumerate(product(LENGTHS, MODELS)):
+        model = MODELS[name](SIZES[options.device][0]).to(options.device)
+        batches = loader(options.device, lengths == "varying", f"{options.seed} {label} {number}")
+        windows = record_windows(model, batches, options.windows)
+        (options.folder / f"{label}.{lengths}.{name}.json").write_bytes(msgspec.json.encode(windows))
 
-    def before(module, inputs):
-        return (Mark.apply(inputs[0], watch.start, watch.overrun),) * len(inputs)  # attention takes it thrice
 
-    def after(module, inputs, output):
-        if isinstance(output, tuple):
-            return Mark.apply(output[0], watch.overrun, watch.start), *output[1:]
-        return Mark.apply(output, watch.overrun, watch.start)
+def replay_all(options):
+    rows = []
+    for path in sorted(options.folder.glob(f"{options.only}*.json")):
+        pool = msgspec.json.decode(path.read_bytes(), type=list[ProfileData])
+        counts = replay(
+            pool, options.runs, f"{options.seed} {path.stem}", Jitter() if pool[0].device == "cuda" else None
+        )
+        rows.append(
+            [
+                *path.stem.split("."),
+                str(len(pool)),
+                ", ".join(f"{share:.0%}" for _, share in targets(pool)[:2]),
+                *(f"{counts[key] / options.runs:.1%}" for key in ("false alarm", "above 0", "named")),
+                f"{counts['not judged'] / counts['windows']:.1%}",
+                f"{counts['confirming'] / options.runs:.1f}",
+            ]
+        )
+    headers = [
+        "Machine",
+        "Lengths",
+        "Model",
+        "Windows",
+        "Slowed share",
+        "False alarm",
+        "Metric above 0",
+        "Named",
+    ]
+    show(f"{options.runs} replayed runs of each kind", [*headers, "Not judged", "Confirming windows"], rows)
 
-    return [module.register_forward_pre_hook(before), module.register_forward_hook(after)]
+
+class Trained(lightning.LightningModule):
+    def __init__(self, net, slowed):
+        super().__init__()
+        self.net, self.slowed = net, [slowed]  # in a list, since it may be a module of the net
+
+    def on_train_epoch_start(self):
+        self.slowed[0].factor = SLOWDOWN if self.current_epoch >= EPOCHS else 1.0
+
+    def training_step(self, batch):
+        return self.net(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-4)
+
+
+def with_a_target(device, number, varying, seed):
+    """A model, what slows its target down, and the names that the target goes by."""
+    if device == "cuda":
+        net = Kernels(Jitter(), seed)
+        return net, net.target, {"target"}
+    net = list(MODELS.values())[number % len(MODELS)](SIZES[device][0])
+    windows = record_windows(net, loader(device, varying, seed), 2, warm_up=10)
+    parents = {row.parent for row in windows[0].modules}
+    for group, _ in targets(windows):
+        names = {row.name for row in windows[0].modules if row.group == group}
+        modules = [net.get_submodule(name) for name in names]
+        # The marks need one input, which has a gradient.
+        if not names & (parents | {"embed", "stem"}) and not isinstance(
+            modules[0], torch.nn.MultiheadAttention
+        ):
+            return net, Overrun(modules), {group, *names}
+    raise LookupError("no module holds enough of the step")
+
+
+def live(options):
+    rows = []
+    for lengths in LENGTHS:
+        counts = Counter()
+        for number in range(options.runs):
+            seed, events = f"{options.seed} live {lengths} {number}", []
+            net, slowed, names = with_a_target(options.device, number, lengths == "varying", seed)
+            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+                profiler = ModuleProfiler(
+                    folder, alerts=[Alert("*", increase_pct=RULE_PCT, action=events.append)]
+                )
+                length = {"max_epochs": EPOCHS + 2, "limit_train_batches": BATCHES_PER_EPOCH}
+                trainer = lightning.Trainer(
+                    accelerator=options.device, callbacks=[profiler], **QUIET_TRAINER | length
+                )
+                trainer.fit(Trained(net, slowed), loader(options.device, lengths == "varying", seed))
+            counts["false alarm"] += any(event.epoch < EPOCHS for event in events)
+            counts["named"] += any(
+                e.epoch >= EPOCHS and e.module.removeprefix("net.") in names for e in events
+            )
+            print(
+                lengths, sorted(names)[-1], [(each.epoch, each.message) for each in events], file=sys.stderr
+            )
+        rows.append([lengths, *(f"{counts[key]} of {options.runs}" for key in ("false alarm", "named"))])
+    show(f"Live runs, {options.device}, {options.machine}", ["Lengths", "False alarm", "Named"], rows)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=100)
-    parser.add_argument("--active", type=int, default=20)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("command", choices=["record", "replay", "live"])
+    parser.add_argument("--folder", type=Path, default=Path("build/alert-windows"))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--machine", choices=["idle", "beside", "same-core"], default="idle")
+    parser.add_argument(
+        "--windows", type=int, default=80, help="to record, for each model and kind of lengths"
+    )
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--only", default="", help="replay the recordings whose names begin with this")
+    parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
+    silence_lightning()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
-    choose = random.Random(0).choice
-    model, batch = build_model(), torch.randn(8, 48, 4096)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    batch.requires_grad_()  # so that the first module's backward reaches its mark
-    history = [record(model, optimizer, batch, options) for _ in range(1 + BASELINE_WINDOWS)]
-
-    tallies = {BASELINE_WINDOWS: Counter(), 1: Counter()}
-    shares, paces = [], []
-    for _ in range(options.trials):
-        last = history[-1]
-        target = choose([row for row in last.top(100) if row.cpu.self_ms >= MIN_SHARE * last.phases.total_ms])
-        shares.append(target.cpu.self_ms / last.phases.total_ms)
-        instances = [model.get_submodule(row.name) for row in last.modules if row.group == target.name]
-        hooks = [hook for module in instances for hook in plant(module)]
-        slowed = record(model, optimizer, batch, options)
-        for hook in hooks:
-            hook.remove()
-        unchanged = record(model, optimizer, batch, options)
-        paces.append(unchanged.totals.wall_ms)
-        for windows, tally in tallies.items():
-            quiet = Changes(history[-windows:], [unchanged])
-            tally["false"] += bool(quiet.modules or any(change.significant for change in quiet.step))
-            culprits = Changes(history[-windows:], [slowed]).culprits()
-            tally["named"] += any(change.module == target.name for change in culprits)
-        history = [*history[1:], unchanged]
-
-    rows = [
-        [str(windows), *(f"{tally[key]} of {options.trials}" for key in ("false", "named"))]
-        for windows, tally in tallies.items()
-    ]
-    title = f"Alert noise: {len(last.modules)} modules, wait=1, warmup=2, active={options.active}"
-    show(title, ["Baseline windows", "False alarms", "Planted slowdowns named"], rows)
-    print(f"\nThe planted modules held {min(shares):.0%} to {max(shares):.0%} of the step.")
-    print(f"Unchanged steps took {min(paces):.0f} to {max(paces):.0f} ms.")
+    torch.manual_seed(options.seed)
+    with machine(options.machine):
+        {"record": record, "replay": replay_all, "live": live}[options.command](options)
 
 
 if __name__ == "__main__":

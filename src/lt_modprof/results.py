@@ -74,7 +74,8 @@ class Diff(DiffData, frozen=True):
         return diff_report(self)
 
     def __repr__(self) -> str:
-        return f"<Diff: {len(self.regressions)} regressions>"
+        doubt = ", inconclusive" if self.verdict == "inconclusive" else ""
+        return f"<Diff: {len(self.regressions)} regressions{doubt}>"
 
 
 def as_profile(data: ProfileData) -> Profile:

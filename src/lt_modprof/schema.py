@@ -189,6 +189,7 @@ class StepRow(Struct, frozen=True, kw_only=True):
     data_wait_ms: float | None
     weight: float  # its share in every mean; unequal under gradient accumulation
     phases: Breakdown
+    number: int | None = None  # counted over the run
     batch: BatchSize | None = None
     host: HostLoad | None = None
     queued: Breakdown | None = None  # the part of `host.queued_ms` that could be placed in the step

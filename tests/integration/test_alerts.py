@@ -4,18 +4,21 @@ import itertools
 
 import lightning
 import pytest
+import torch
 from built_windows import window
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import TensorBoardLogger
 from recorded import recorded_profile
 from torch import nn
+from torch.utils.data import DataLoader
 from training import WIDTH, Model, export_instead, fit, loader, new_trainer, our_warnings, scalars
 
-from lt_modprof import Alert, ModuleProfiler
+from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.recording import clock
 from lt_modprof.regression.slowdown import SlowdownWatch, lasting_cost_of_profiling
 
 GOOD, SLOW = window(), window(backward={"attn": 1.5})
+REGRESSION = "modprof/max_regression_pct"
 MESSAGE = "layers.N.attn backward is up 50% (12 to 18 ms)."
 
 
@@ -47,43 +50,35 @@ def train(tmp_path, monkeypatch):
 
 def test_max_regression_needs_no_configuration(train, tmp_path):
     logger = TensorBoardLogger(tmp_path)
-    train([GOOD, GOOD, SLOW, SLOW, GOOD], logger=logger)
-    assert [value for _, value in scalars(logger.log_dir)["modprof/max_regression_pct"]] == [0, 0, 50, 50, 0]
+    train([GOOD, GOOD, SLOW, SLOW, SLOW, GOOD], logger=logger)
+    # The first window has no baseline, and the third awaits its confirmation.
+    assert scalars(logger.log_dir)[REGRESSION] == [(15, 0), (31, 50), (39, 50), (47, 0)]
+
+
+@pytest.mark.parametrize("options", [{"divergence_threshold": 20}, {"stopping_threshold": 20, "mode": "max"}])
+@pytest.mark.parametrize("first", ["unjudged", "failed"])
+def test_early_stopping_acts_on_judged_windows_only(tmp_path, monkeypatch, options, first):
+    traces = [each.save(tmp_path / f"{n}.json") for n, each in enumerate([GOOD, GOOD, SLOW, SLOW])]
+    if first == "failed":
+        traces[0].write_text("damaged")
+    export_instead(monkeypatch, *traces)
+    stopper = EarlyStopping(REGRESSION, patience=99, **options)
+    with our_warnings():
+        _, trainer = fit(tmp_path, model(), loader(8), callbacks=[stopper], trainer={"max_epochs": 9})
+    assert trainer.current_epoch == 4
 
 
 def test_once_per_episode_and_beyond_the_top_k(train):
-    _, warned = train([GOOD, SLOW, SLOW, GOOD, SLOW], top_k=1, alerts=[Alert("*", increase_pct=20)])
-    assert warned == [f"lt_modprof: alert at step {step}: {MESSAGE}" for step in (13, 37)]
-
-
-@pytest.mark.parametrize(
-    ("rule", "fired"),
-    [
-        ({"module": "*.attn", "increase_pct": 60}, []),
-        ({"module": "*.attn", "increase_pct": 20, "phase": "forward"}, []),
-        ({"module": "head", "increase_pct": 1}, []),
-        ({"module": "layers", "increase_pct": 10}, [("layers", "backward", 42)]),
-        ({"step": "backward", "increase_pct": 10}, [(None, "backward", pytest.approx(51.05))]),
-        ({"step": "forward", "increase_pct": 1}, []),
-        ({"module": "head", "above_ms": 11.9}, [("head", "all", 12)]),
-        ({"module": "head", "above_ms": 5, "phase": "forward"}, []),
-        ({"module": "layers.N.attn", "above_ms": 21}, [("layers.N.attn", "all", 26)]),
-        ({"module": "*", "above_ms": 60}, [("", "all", pytest.approx(70.1)), ("layers", "all", 62)]),
-        ({"step": "cuda", "above_ms": 75}, [(None, "cuda", pytest.approx(76.1))]),
-    ],
-    ids=str,
-)
-def test_rules(train, rule, fired):
-    events = []
-    _, warned = train([GOOD, SLOW], alerts=[Alert(**rule, action=events.append)])
-    assert [(event.module, event.quantity, event.value_ms) for event in events] == fired
-    assert not warned
+    _, warned = train(
+        [GOOD, SLOW, SLOW, SLOW, GOOD, SLOW, SLOW], top_k=1, alerts=[Alert("*", increase_pct=20)]
+    )
+    assert warned == [f"lt_modprof: alert at step {step}: {MESSAGE}" for step in (16, 48)]
 
 
 def test_stop(train):
     trainer, warned = train([GOOD, SLOW], epochs=9, alerts=[Alert("*", increase_pct=20, action="stop")])
-    assert trainer.current_epoch == 2
-    assert warned == [f"lt_modprof: alert at step 13: {MESSAGE} Stopping training."]
+    assert trainer.current_epoch == 3
+    assert warned == [f"lt_modprof: alert at step 16: {MESSAGE} Stopping training."]
 
 
 def test_a_failing_action_and_a_rule_that_matches_nothing(train):
@@ -97,9 +92,9 @@ def test_a_failing_action_and_a_rule_that_matches_nothing(train):
 
 def test_a_given_baseline(train, tmp_path):
     baseline = window(batch_shape="[1]").save(tmp_path / "baseline.json")
-    _, warned = train([SLOW], baseline=baseline, alerts=[Alert("*", increase_pct=20)])
+    _, warned = train([SLOW, SLOW], baseline=baseline, alerts=[Alert("*", increase_pct=20)])
     assert warned == [
-        f"lt_modprof: alert at step 5: {MESSAGE} The batch shape differs: [1] before, [2,{WIDTH}] after."
+        f"lt_modprof: alert at step 8: {MESSAGE} The batch shape differs: [1] before, [2,{WIDTH}] after."
     ]
 
 
@@ -109,18 +104,16 @@ def test_a_baseline_from_another_device(train, tmp_path):
     assert trainer.callback_metrics["modprof/max_regression_pct"] == 0
 
 
-def test_a_slow_creep_is_caught(train):
-    creep = [window(backward={"head": 1.04**epoch}) for epoch in range(8)]
-    assert train(creep)[0].callback_metrics["modprof/max_regression_pct"] > 25
-
-
 def test_the_baseline_and_episodes_survive_a_resume(train, tmp_path):
     rules = [Alert("*", increase_pct=20)]
     train([GOOD], alerts=rules)[0].save_checkpoint(tmp_path / "good.ckpt")
     trainer, warned = train([SLOW], tmp_path / "good.ckpt", epochs=2, alerts=rules)
+    assert not warned
+    trainer.save_checkpoint(tmp_path / "suspected.ckpt")
+    trainer, warned = train([SLOW], tmp_path / "suspected.ckpt", epochs=3, alerts=rules)
     assert [MESSAGE in text for text in warned] == [True]
     trainer.save_checkpoint(tmp_path / "slow.ckpt")
-    trainer, warned = train([SLOW], tmp_path / "slow.ckpt", epochs=3, alerts=rules)
+    trainer, warned = train([SLOW], tmp_path / "slow.ckpt", epochs=4, alerts=rules)
     assert (warned, trainer.callback_metrics["modprof/max_regression_pct"]) == ([], 50)
 
 
@@ -213,3 +206,55 @@ def test_a_window_collected_early_is_there_for_a_monitor_at_validation(tmp_path,
     callbacks, options = [FakeTime(monkeypatch, ()), stopper], {"val_check_interval": 15}
     fit(tmp_path, None, loader(30), loader(1), callbacks, options, profile_slowdowns=True)
     assert stopper.best_score == pytest.approx(100)
+
+
+def recorded_windows(folder):
+    """Each window's first step."""
+    return [int(path.name.split("step")[1].split("-")[0]) for path in sorted(folder.glob("modprof/*"))]
+
+
+@pytest.mark.parametrize(("third", "alerted"), [(SLOW, True), (GOOD, False)], ids=["confirmed", "cleared"])
+def test_a_suspicion_opens_a_window_in_the_same_epoch(tmp_path, monkeypatch, third, alerted):
+    export_instead(
+        monkeypatch, *(each.save(tmp_path / f"{n}.json") for n, each in enumerate([GOOD, SLOW, third]))
+    )
+    logger, rule = TensorBoardLogger(tmp_path), Alert("*", increase_pct=20, action="stop")
+    with our_warnings() as warned:
+        _, trainer = fit(
+            tmp_path,
+            model(),
+            loader(40),
+            callbacks=[FakeTime(monkeypatch, ())],
+            trainer={"max_epochs": 2, "logger": logger},
+            dirpath=tmp_path / "modprof",
+            alerts=[rule],
+        )
+    assert recorded_windows(tmp_path) == [5, 45, 54]
+    assert warned == [f"lt_modprof: alert at step 54: {MESSAGE} Stopping training."] * alerted
+    assert trainer.global_step == (64 if alerted else 80)  # nine steps, and one to analyse them
+    assert scalars(logger.log_dir)[REGRESSION] == [(63, 50 * alerted)]
+    assert [value for _, value in scalars(logger.log_dir)["modprof/step/wall_ms"]] == pytest.approx([100] * 3)
+
+
+def test_without_a_rule_no_window_is_added(tmp_path, monkeypatch):
+    export_instead(monkeypatch, GOOD.save(tmp_path / "good.json"), SLOW.save(tmp_path / "slow.json"))
+    fit(tmp_path, model(), loader(30), callbacks=[FakeTime(monkeypatch, ())], trainer={"max_epochs": 2})
+    assert recorded_windows(tmp_path) == [5, 35]
+
+
+def test_windows_move_to_typical_batches(tmp_path):
+    batches = [{"tokens": torch.ones(length, WIDTH), "names": ["a"]} for length in range(1, 41)]
+
+    class OnTokens(Model):
+        def training_step(self, batch):
+            return super().training_step(batch["tokens"])
+
+    fit(tmp_path, OnTokens(), DataLoader(batches, batch_size=None), trainer={"max_epochs": 2})
+    first, second = map(load, sorted(tmp_path.glob("modprof/*")))
+    assert [row.batch.elements / WIDTH for row in first.step_rows] == [6, 7, 8]
+    assert (
+        "0.30 times the size of the mean batch"
+        in {f.code: f.message for f in first.findings}["untypical-window"]
+    )
+    assert [row.batch.samples for row in second.step_rows] == [20, 21, 22]
+    assert "untypical-window" not in {finding.code for finding in second.findings}

@@ -35,7 +35,9 @@ def test_defaults(tmp_path, capsys):
         "modprof/overhead_ms",
         "modprof/max_regression_pct",
     }
-    assert set(logged) - {"epoch", "hp_metric"} == set(trainer.callback_metrics) == wanted
+    assert set(trainer.callback_metrics) == wanted
+    # That one is logged only for a window that could be judged, which depends on the machine's load.
+    assert set(logged) - {"epoch", "hp_metric"} | {"modprof/max_regression_pct"} == wanted
     for key, value in result.metrics().items():
         assert [step for step, _ in logged[key]] == [9, 19]
         assert logged[key][-1][1] == pytest.approx(value) == float(trainer.callback_metrics[key])

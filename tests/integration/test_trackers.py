@@ -11,6 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from training import export_instead, fit, our_warnings, scalars
 
 from lt_modprof import Alert
+from lt_modprof.lightning_adapter.trackers import notify
+from lt_modprof.regression.alerts import AlertEvent
 
 SLOW = "<b>*模块*</b> with a name that is far too long for the title of an alert"
 NAMES = [SLOW, "块模", "Head", "head", "a b", "a_b", "x" * 300 + "1", "x" * 300 + "2"]
@@ -40,7 +42,7 @@ def train(tmp_path, monkeypatch):
         wanted = {
             key: [(9, 10 if value == 20 else value), (19, value), (29, value)] for key, value in last.items()
         }
-        return wanted | {"modprof/max_regression_pct": [(9, 0), (19, 100), (29, 100)]}
+        return wanted | {"modprof/max_regression_pct": [(29, 100)]}
 
     return run
 
@@ -50,14 +52,16 @@ def test_tensorboard(tmp_path, train):
     wanted = train(logger)
     assert {key: scalars(logger.log_dir)[key] for key in wanted} == wanted
     (text,) = EventAccumulator(logger.log_dir).Reload().Tensors("modprof/alert/text_summary")
-    assert (text.step, text.tensor_proto.string_val[0].decode()) == (19, f"    {MESSAGE}")
+    assert (text.step, text.tensor_proto.string_val[0].decode()) == (29, f"    {MESSAGE}")
 
 
 def test_csv(tmp_path, train):
     wanted = train(CSVLogger(tmp_path))
     with open(tmp_path / "lightning_logs/version_0/metrics.csv") as file:
         rows = list(csv.DictReader(file))
-    assert {key: [(int(row["step"]), float(row[key])) for row in rows] for key in wanted} == wanted
+    assert {
+        key: [(int(row["step"]), float(row[key])) for row in rows if row[key]] for key in wanted
+    } == wanted
     assert [row["epoch"] for row in rows] == ["0", "1", "2"]
 
 
@@ -69,7 +73,7 @@ def test_mlflow(tmp_path, train):
         key: [(m.step, m.value) for m in client.get_metric_history(logger.run_id, key)] for key in wanted
     } == wanted
     tags = {key: value for key, value in client.get_run(logger.run_id).data.tags.items() if "modprof" in key}
-    assert tags == {"modprof/alert": MESSAGE, "modprof/alert_1": f"step 19: {MESSAGE}"}
+    assert tags == {"modprof/alert": MESSAGE, "modprof/alert_1": f"step 29: {MESSAGE}"}
     assert len(list(tmp_path.glob(f"mlruns/*/{logger.run_id}/modprof/*/*.pt.trace.json.gz"))) == 3
 
 
@@ -97,8 +101,11 @@ def test_weights_and_biases(tmp_path, train, monkeypatch):
     for kind in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / "home"))
     settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, console="off")
+    twins = [f"{'encoder.' * 9}{name} is up 50% (2 to 3 ms)." for name in ("query", "value")]
     try:
-        wanted = train(WandbLogger(save_dir=tmp_path, offline=True, settings=settings))
+        wanted = train(logger := WandbLogger(save_dir=tmp_path, offline=True, settings=settings))
+        for message in twins:
+            notify(logger, AlertEvent(message, "", "all", 3, 2, 50, 0, 0), 0)
     finally:
         wandb.finish()
         wandb.teardown()
@@ -109,6 +116,9 @@ def test_weights_and_biases(tmp_path, train, monkeypatch):
         for r in records
         if r.history.item
     ]
-    assert {key: [(row["trainer/global_step"], row[key]) for row in rows] for key in wanted} == wanted
-    (alert,) = (record.alert for record in records if record.HasField("alert"))
-    assert (alert.text, len(alert.title)) == (MESSAGE, 63)
+    assert {
+        key: [(row["trainer/global_step"], row[key]) for row in rows if key in row] for key in wanted
+    } == wanted
+    alerts = [record.alert for record in records if record.HasField("alert")]
+    assert [alert.text for alert in alerts] == [MESSAGE, *twins]
+    assert [len(title) for title in {alert.title for alert in alerts}] == [63] * 3  # repeats would be dropped

@@ -13,12 +13,12 @@ def run(monkeypatch):
         monkeypatch.setattr(clock, "perf_counter", lambda: now[0])
         timer = clock.StepClock()
         timer.start()
-        for ms in steps_ms:
+        for number, ms in enumerate(steps_ms):
             timer.begin_fetch()
             now[0] += ms / 2000
             timer.end_fetch()
             now[0] += ms / 2000
-            timer.lap()
+            timer.lap(number)
         assert len(timer._samples.means) < 4096
         return timer.summary(cycle)
 

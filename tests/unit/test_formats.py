@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from training import owners_of, rows
 
-from lt_modprof import ModuleProfiler, load, schema
+from lt_modprof import ModuleProfiler, diff, load, schema
 from lt_modprof.recording import monitor
+from lt_modprof.regression.diff import COMPARISON_VERSION
 from lt_modprof.trace import metadata
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -49,10 +50,34 @@ def test_callback_state_version_1():
     assert holds(state, stored)
 
 
+def fields(value):
+    """The names of all fields that hold something, with their types."""
+    if isinstance(value, dict):
+        return {(key, *rest) for key, inner in value.items() for rest in fields(inner)}
+    if isinstance(value, list):
+        return {field for item in value for field in fields(item)}
+    return set() if value is None else {(type(value).__name__.replace("int", "float"),)}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_comparison(version):
+    """The same two profiles still give all that it held."""
+    stored = json.loads(gzip.decompress((FORMATS / f"comparison-v{version}.json.gz").read_bytes()))
+    now = diff(*(FORMATS / f"profile-v1-compared-{side}.json.gz" for side in ("before", "after"))).to_dict()
+    assert stored.pop("schema_version") == version
+    assert fields(stored) <= fields(now)
+    for each in (stored, now):
+        each |= {name: {row["name"]: row for row in each[name]} for name in ("modules", "instances")}
+    for name in ("device", "step", "modules", "instances", "added", "removed"):
+        assert holds(now[name], stored[name]), name
+    assert stored["regressions"] and all(each in now["regressions"] for each in stored["regressions"])
+
+
 def test_each_current_version_has_a_fixture():
     versions = {
         "profile": schema.SCHEMA_VERSION,
         "trace": metadata.VERSION,
         "callback-state": monitor.STATE_VERSION,
+        "comparison": COMPARISON_VERSION,
     }
     assert all(list(FORMATS.glob(f"{name}-v{version}*")) for name, version in versions.items())

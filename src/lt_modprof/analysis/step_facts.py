@@ -18,14 +18,16 @@ _Waits = Counter[tuple[str | None, str]]  # ns, by module and phase
 
 
 def with_step_facts(attribution: Attribution, profile: ProfileData) -> ProfileData:
-    metadata = attribution.trace.metadata
-    recorded = enumerate(metadata.step_facts if metadata else ())
-    facts = tuple(each for index, each in recorded if index not in attribution.steps.skipped)[: profile.steps]
-    if len(facts) < profile.steps:
+    trace = attribution.trace
+    recorded = enumerate(trace.metadata.step_facts if trace.metadata else ())
+    kept = [pair for pair in recorded if pair[0] not in attribution.steps.skipped][: profile.steps]
+    if len(kept) < profile.steps:
         return profile
+    places, facts = zip(*kept, strict=True)
+    first = trace.run.step
     rows = [
-        replace(row, batch=each.batch, host=each.host)
-        for row, each in zip(profile.step_rows, facts, strict=True)
+        replace(row, number=None if first is None else first + place, batch=each.batch, host=each.host)
+        for row, each, place in zip(profile.step_rows, facts, places, strict=True)
     ]
     if profile.device != "cpu" or not any(each.queued for each in facts):
         return replace(profile, step_rows=tuple(rows))

@@ -9,7 +9,26 @@ import torch
 from lt_modprof.schema import BatchSize
 
 MAX_PARTS = 4096  # containers and what they hold; a batch may even hold itself
+_PARTS_PER_STEP = 8
 _PLAIN = (str, bytes, int, float, type(None))
+
+
+class BatchMeter:
+    """Outside windows it skips steps after a batch of many parts, to keep to a few microseconds a step."""
+
+    def __init__(self) -> None:
+        self._skipping = 0
+
+    def measure(self, batch: object, always: bool) -> BatchSize | None:
+        if self._skipping and not always:
+            self._skipping -= 1
+            return None
+        try:
+            size, parts = measure_batch(batch)
+        except Exception:  # a tensor subclass or a container with ways of its own; unknown is a fair answer
+            size, parts = None, MAX_PARTS
+        self._skipping = parts // _PARTS_PER_STEP
+        return size
 
 
 def measure_batch(batch: object) -> tuple[BatchSize | None, int]:

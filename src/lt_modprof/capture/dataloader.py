@@ -27,7 +27,8 @@ _OWN_SPANS = (WORKER_BATCH, WORKER_ITEMS, WORKER_COLLATE)
 _rings: "WeakKeyDictionary[DataLoader[Any], SpanRing]" = WeakKeyDictionary()
 
 
-def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[], None]) -> None:
+def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[object], None]) -> None:
+    """`end` is given the batch, or None."""
     iterator_class: Any = torch_internals.loader_iterator_class()
     if iterator_class is None:
         return
@@ -38,10 +39,12 @@ def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[], 
         if get_ident() != training_thread:  # a prefetching thread's wait is not the step's
             return original(iterator)
         begin()
+        batch = None
         try:
-            return original(iterator)
+            batch = original(iterator)
         finally:
-            end()
+            end(batch)
+        return batch
 
     patches.set(iterator_class, "__next__", timed_next)
 

@@ -1,8 +1,6 @@
 """Collects, for each recorded step, what a comparison needs and the profiler does not record."""
 
-from lt_modprof.capture.batch_size import measure_batch
 from lt_modprof.capture.host_load import HostWatch
-from lt_modprof.errors import warn_on_failure
 from lt_modprof.schema import BatchSize, HostLoad
 from lt_modprof.trace.metadata import StepFacts
 
@@ -20,11 +18,9 @@ class StepFactsLog:
         if self._host:
             self._host.begin_step()
 
-    def note_batch(self, batch: object) -> None:
+    def note_batch(self, size: BatchSize | None) -> None:
         """The step's first batch counts."""
-        if self._batch is None:
-            with warn_on_failure("read the batch's size"):
-                self._batch, _ = measure_batch(batch)
+        self._batch = self._batch or size
 
     def end_step(self) -> None:
         load, bounds = self._host.end_step() if self._host else (None, (0, 0))

@@ -18,6 +18,7 @@ from lt_modprof.capture.graph_ranges import GraphRanges
 from lt_modprof.capture.library_code import mark_library_code
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.ranges import Ranges
+from lt_modprof.capture.step_facts import StepFactsLog
 from lt_modprof.errors import InputError
 from lt_modprof.options import RecordingOptions
 from lt_modprof.schema import ROOT, Recompiles, Run
@@ -84,6 +85,8 @@ class Window:
             cleanup.callback(self._stop_profiler)
             _open_windows.add(self)
             cleanup.callback(_open_windows.discard, self)
+            self.facts = StepFactsLog(on_cpu=not gpus)
+            cleanup.callback(self.facts.close)
             patches = Patches()
             cleanup.callback(patches.undo)
             torch_internals.before_another_profiler(patches, displaced)
@@ -108,6 +111,7 @@ class Window:
 
     def begin_step(self, number: int) -> None:
         self.ranges.renew()
+        self.facts.begin_step()
         self._step = torch.profiler.record_function(f"{names.STEP_PREFIX}{number}")
         self._step.__enter__()
 
@@ -115,6 +119,7 @@ class Window:
         step, self._step = self._step, None
         if step is not None:
             step.__exit__(None, None, None)
+            self.facts.end_step()
 
     def export(
         self,
@@ -129,6 +134,7 @@ class Window:
         described = metadata.Metadata(
             run=run,
             step_weights=tuple(weights),
+            step_facts=self.facts.facts(),
             modules=tuple(self._tree.infos),
             workers=tuple(workers),
             thread_calls=tuple(self.ranges.thread_calls),

@@ -1,5 +1,6 @@
 """Lightning's loggers: where a run's files go, and each tracker's own channel for alerts."""
 
+import hashlib
 import os
 import textwrap
 from typing import TYPE_CHECKING, Any
@@ -31,8 +32,7 @@ def notify(logger: Any, event: AlertEvent, step: int) -> None:
     kinds = {kind.__name__ for kind in type(logger).__mro__}  # by name, to cover both Lightning packages
     message = printable(event.message)
     if "WandbLogger" in kinds:
-        title = message if len(message) <= _WANDB_TITLE_LENGTH else f"{message[: _WANDB_TITLE_LENGTH - 3]}..."
-        logger.experiment.alert(title=title, text=message, level="WARN")
+        logger.experiment.alert(title=_wandb_title(message), text=message, level="WARN")
     elif "MLFlowLogger" in kinds:
         logger.experiment.set_tag(logger.run_id, ALERT_KEY, message)
         history = logger.experiment.get_run(logger.run_id).data.tags
@@ -42,3 +42,11 @@ def notify(logger: Any, event: AlertEvent, step: int) -> None:
         logger.experiment.add_text(
             ALERT_KEY, textwrap.indent(message, "    "), step
         )  # a code block, not Markdown
+
+
+def _wandb_title(message: str) -> str:
+    """W&B drops an alert whose title it has just had, so a shortened one ends in a hash of the whole."""
+    if len(message) <= _WANDB_TITLE_LENGTH:
+        return message
+    ending = f"... #{hashlib.sha256(message.encode()).hexdigest()[:6]}"
+    return message[: _WANDB_TITLE_LENGTH - len(ending)] + ending

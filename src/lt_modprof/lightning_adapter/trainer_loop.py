@@ -12,6 +12,7 @@ from lt_modprof.recording.ranks import Rank
 from lt_modprof.recording.schedule import UpcomingBatches
 from lt_modprof.recording.training_loop import TrainingLoop
 from lt_modprof.regression.alerts import AlertEvent
+from lt_modprof.reporters.metrics import REGRESSION_KEY
 from lt_modprof.schema import ProfileData
 from lt_modprof.trace import storage
 
@@ -139,7 +140,9 @@ class TrainerLoop(TrainingLoop):
         shown = self._trainer.callback_metrics
         for key, mode in self._monitored_keys().items():
             if key not in shown:
-                shown.update(as_tensors({key: _WORST if mode == "min" else -_WORST}))
+                worst = _WORST if mode == "min" else -_WORST
+                # That one is watched for crossing a threshold, which the worst value would do.
+                shown.update(as_tensors({key: 0.0 if key == REGRESSION_KEY else worst}))
 
     def log(self, metrics: dict[str, float]) -> None:
         for logger in self._trainer.loggers:

@@ -34,7 +34,11 @@ class ExtraWindow(Struct, frozen=True, tag=True):
     slow_ms: float
 
 
-Action = Stop | ExtraWindow
+class ConfirmingWindow(Struct, frozen=True, tag=True):
+    """Record a window now, since the last one makes a module look slower."""
+
+
+Action = Stop | ExtraWindow | ConfirmingWindow
 
 
 class _Proposal(Struct, frozen=True):

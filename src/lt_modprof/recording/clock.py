@@ -7,11 +7,13 @@ the next, and its length is read once the GPU has passed both.
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import lcm
 from statistics import fmean, median, quantiles
 from time import perf_counter
 from typing import NamedTuple
 
 from lt_modprof.capture.gpu_stream import GpuStream, Mark
+from lt_modprof.recording.rhythm import TimedStep, find_repeat, find_typical_step
 from lt_modprof.schema import Clock
 
 RECENT_STEPS = 20
@@ -30,8 +32,15 @@ class _Samples:
         self.means: list[Sample] = []  # each of `stride` steps
         self.stride = 1
         self.rest = (0, 0.0, 0.0)  # the count and sums of the steps since
+        self.first_steps: list[TimedStep] = []
+        self.sized_steps, self.elements = 0, 0.0
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: Sample, step: "_Step") -> None:
+        if len(self.first_steps) < _MAX_SAMPLES:
+            self.first_steps.append((step.number, sample[0] - sample[1], step.elements))
+        if step.elements:
+            self.sized_steps += 1
+            self.elements += step.elements
         count, wall, wait = self.rest
         count, wall, wait = self.rest = (count + 1, wall + sample[0], wait + sample[1])
         if count == self.stride:
@@ -46,6 +55,8 @@ class _Samples:
 class _Step:
     began: float
     start: Mark | None
+    number: int = 0
+    elements: float | None = None  # of its batch
     waited_ms: float = 0.0  # for data, with the GPU's queue empty throughout
     # Fetches during which the queue ran empty: the mark at the end of each, and its length on the host.
     partly_waited: list[tuple[Mark, float]] = field(default_factory=list)
@@ -98,29 +109,40 @@ class StepClock:
         elif self.gpu.is_empty():
             step.partly_waited.append((self.gpu.mark(), waited_ms))
 
-    def lap(self, profiled_ms: list[float] | None = None) -> None:
-        """End a step and begin the next. A profiled step's length goes only into the given list."""
+    def note_elements(self, elements: float) -> None:
+        if self._step is not None:
+            self._step.elements = elements
+
+    def lap(self, number: int, profiled_ms: list[float] | None = None) -> None:
+        """End this step and begin the next. A profiled step's length goes only into the given list."""
         step = self._step
         self.start()
         ignored, self.ignore_next = self.ignore_next, False
         if step is None or self._step is None or (ignored and profiled_ms is None):
             return
+        step.number = number
         target = self._samples if profiled_ms is None else profiled_ms
         if self._step.start is None:
-            self._keep(Sample((self._step.began - step.began) * 1e3, step.waited_ms), target)
+            self._keep(Sample((self._step.began - step.began) * 1e3, step.waited_ms), step, target)
         else:
             self._queued.append((step, self._step.start, target))
             self._read_finished_steps()
 
-    def summary(self, cycle: int = 1) -> Clock | None:
-        """The median over a few blocks of consecutive steps, each of whole accumulation cycles.
+    def summary(self, cycle: int = 1, active: int = 3) -> Clock | None:
+        """The median over a few blocks of consecutive steps, each of whole cycles.
 
         The median of single steps would miss what comes every few steps: the optimizer under gradient
-        accumulation, and batches from several workers, which arrive in bursts.
+        accumulation, other periodic work, and batches from several workers, which arrive in bursts.
+        `active` is the length of a window.
         """
         self._read_finished_steps()
         samples = self._samples
         count = len(samples.means)
+        repeat = find_repeat(samples.first_steps)
+        if repeat and cycle % repeat.period == 0:  # the optimizer, which windows cover anyway
+            repeat = None
+        if repeat and lcm(cycle, repeat.period) <= count:
+            cycle = lcm(cycle, repeat.period)
         size = max(count // (5 if count >= 40 else 3), 1)
         if samples.stride == 1:
             size = max(size - size % cycle, cycle)
@@ -134,6 +156,11 @@ class StepClock:
             wall_spread_ms=_spread(walls),
             data_wait_ms=median(waits) if self._sees_fetches else None,
             data_wait_spread_ms=_spread(waits),
+            wall_by_block_ms=walls,
+            data_wait_by_block_ms=waits if self._sees_fetches else (),
+            batch_elements=samples.elements / samples.sized_steps if samples.sized_steps else None,
+            repeat=repeat,
+            typical_step=find_typical_step(samples.first_steps, active),
         )
 
     def _read_finished_steps(self) -> None:
@@ -146,13 +173,13 @@ class StepClock:
             wall_ms = start.elapsed_time(end)
             lost_ms = sum(min(ms, start.elapsed_time(mark)) for mark, ms in step.partly_waited)
             if wall_ms > 0:
-                self._keep(Sample(wall_ms, min(step.waited_ms + lost_ms, wall_ms)), target)
+                self._keep(Sample(wall_ms, min(step.waited_ms + lost_ms, wall_ms)), step, target)
 
-    def _keep(self, sample: Sample, target: _Samples | list[float]) -> None:
+    def _keep(self, sample: Sample, step: _Step, target: _Samples | list[float]) -> None:
         if isinstance(target, list):
             target.append(sample.wall_ms)
         else:
-            target.add(sample)
+            target.add(sample, step)
             self.recent.append(sample)
             self.count += 1
 

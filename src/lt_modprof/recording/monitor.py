@@ -12,18 +12,22 @@ from lt_modprof.analysis.ranks import without_details
 from lt_modprof.errors import warn
 from lt_modprof.regression import alerts
 from lt_modprof.regression.alerts import Alert, AlertEvent
-from lt_modprof.regression.changes import Changes
+from lt_modprof.regression.baseline import Baseline
+from lt_modprof.regression.changes import FACTOR_FROM_PCT, Key
 from lt_modprof.regression.diff import caveats
+from lt_modprof.regression.judge import Judge, Judgement, why_no_baseline
 from lt_modprof.reporters.metrics import REGRESSION_KEY, metrics, modules_to_log
 from lt_modprof.schema import ProfileData
 from lt_modprof.trace.document import decode_profile
 from lt_modprof.trace.metadata import check_version
 
 STATE_VERSION = 1
-# The first windows, and not the latest: a slow creep must not become the norm.
-BASELINE_WINDOWS = 3
+CONFIRMING_STEPS = 9  # of a confirming window, or `active` if that is more
+# What bounds their cost: each takes this many credits, and each window of the schedule gives one.
+CONFIRMING_PRICE, MAX_CREDITS = 3, 6
 _LOGGED_PER_TOP_K = 3
 _EVENTS_PER_RULE = 3
+_UNJUDGED_BEFORE_WARNING = 4
 
 
 class _State(msgspec.Struct):
@@ -31,16 +35,22 @@ class _State(msgspec.Struct):
     logged: list[str] = []
     baseline: list[str] = []  # profiles as JSON, so that `torch.load(weights_only=True)` takes them
     episodes: list[tuple[str, str | None]] = []
+    # A module, quantity and `with_children`; its increase in %; and whether that is confirmed.
+    suspects: list[tuple[str | None, str, bool, float, bool]] = []
 
 
 @dataclass
 class Review:
-    metrics: dict[str, float]
+    metrics: dict[str, float]  # for the trackers
+    shown: dict[str, float] = field(default_factory=dict)  # for other callbacks, which fail on a missing key
+    warning: str | None = None
     events: list[tuple[Alert, AlertEvent]] = field(default_factory=list)  # of episodes that begin now
     stop: bool = False
 
 
 class Monitor:
+    """Turns each window into metrics and alerts. Given the same windows, all ranks get the same."""
+
     def __init__(
         self, top_k: int, watch: Sequence[str], rules: Sequence[Alert], baseline: ProfileData | None
     ) -> None:
@@ -51,46 +61,94 @@ class Monitor:
         self.forget()
 
     def forget(self) -> None:
-        self.last_good: ProfileData | None = None
+        self.wants_confirmation = False  # of the last window, by a longer one soon
+        self._judge = Judge()
+        self._credits = MAX_CREDITS
+        self._last_regression_pct = 0.0
+        self._unjudged = 0  # windows in a row
         self._logged: list[str] = []
-        self._baseline: list[ProfileData] = []
         self._episodes: set[tuple[str, str | None]] = set()
+
+    @property
+    def last_good(self) -> ProfileData | None:
+        return self._judge.last_good
 
     def preview(self, profile: ProfileData) -> dict[str, float]:
         """The metrics of a review, with nothing remembered."""
-        scratch = copy.copy(self)
-        scratch._baseline = list(self._baseline)
-        return scratch.review(profile).metrics
+        return self.fork().review(profile).shown
 
-    def review(self, profile: ProfileData, is_extra: bool = False) -> Review:
+    @property
+    def can_confirm(self) -> bool:
+        """Without a rule, a suspicion waits for the schedule's next window."""
+        return any(rule.increase_pct is not None for rule in self.rules)
+
+    def would_want_confirmation(self, profile: ProfileData) -> bool:
+        scratch = self.fork()
+        scratch.review(profile)
+        return scratch.wants_confirmation
+
+    def review(self, profile: ProfileData, is_extra: bool = False, is_confirming: bool = False) -> Review:
         """An extra window is one that was opened because training slowed down."""
         baseline = self._baseline_for(profile)
-        is_steady = not profile.run.cold and all(finding.code != "cold-step" for finding in profile.findings)
-        changes = Changes(baseline, [profile]) if baseline and is_steady else None
-        culprits = changes.culprits() if changes else []
+        judgement = self._judge.look_at(profile, baseline)
+        self._judge.remember(profile, judgement, may_join=not is_extra and self._may_join(profile))
         review = Review(metrics(profile, self._modules_to_log(profile), self.watch))
-        review.metrics[REGRESSION_KEY] = max((change.increase_pct for change in culprits), default=0.0)
-        self._check_rules(review, profile, changes, caveats(baseline[0], profile) if baseline else ())
-        slower_step = changes is not None and any(change.significant for change in changes.step)
-        if is_steady and not (is_extra or culprits or slower_step):
-            self.last_good = profile
-            if len(self._baseline) < BASELINE_WINDOWS:
-                self._baseline.append(without_details(profile))
+        if judgement and ((culprits := judgement.culprits) or not judgement.is_open):
+            percents = [each.increase_pct if each.before_ms else FACTOR_FROM_PCT for each in culprits]
+            review.metrics[REGRESSION_KEY] = self._last_regression_pct = max(percents, default=0.0)
+        review.shown = {**review.metrics, REGRESSION_KEY: self._last_regression_pct}
+        review.warning = self._warning_of_blindness(profile, judgement)
+        notes = [*caveats(baseline[-1], profile), *judgement.comparison.conditions.notes] if judgement else []
+        self._check_rules(review, profile, judgement, notes)
+
+        self._credits = min(self._credits + (-CONFIRMING_PRICE if is_confirming else 1), MAX_CREDITS)
+        self.wants_confirmation = (
+            judgement is not None
+            and not is_confirming
+            and self._credits >= CONFIRMING_PRICE
+            and any(alerts.may_fire(rule, judgement) for rule in self.rules)
+        )
         return review
 
     def state_dict(self) -> dict[str, Any]:
-        baseline = [msgspec.json.encode(profile).decode() for profile in self._baseline]
-        state = _State(logged=self._logged, baseline=baseline, episodes=sorted(self._episodes, key=str))
+        judge = self._judge
+        state = _State(
+            logged=self._logged,
+            baseline=[msgspec.json.encode(profile).decode() for profile in judge.baseline.windows],
+            episodes=sorted(self._episodes, key=str),
+            suspects=[(*key, pct, key in judge.confirmed) for key, pct in judge.suspected.items()],
+        )
         return dict(msgspec.to_builtins(state))
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         check_version("callback state", stored["version"], STATE_VERSION)
-        state = msgspec.convert(stored, _State)
-        self._baseline = [decode_profile(text.encode()) for text in state.baseline]
-        self._logged, self._episodes = state.logged, set(state.episodes)
+        state, judge = msgspec.convert(stored, _State), Judge()
+        judge.baseline = Baseline([decode_profile(text.encode()) for text in state.baseline])
+        judge.suspected = {Key(*each[:3]): each[3] for each in state.suspects}
+        judge.confirmed = {Key(*each[:3]) for each in state.suspects if each[4]}
+        self._judge, self._logged, self._episodes = judge, state.logged, set(state.episodes)
 
-    def _baseline_for(self, profile: ProfileData) -> list[ProfileData]:
-        given = self._given_baseline
+    def fork(self) -> "Monitor":
+        """A copy whose reviews leave this one as it is."""
+        scratch = copy.copy(self)
+        scratch._judge = copy.copy(self._judge)
+        return scratch
+
+    def _warning_of_blindness(self, profile: ProfileData, judgement: Judgement | None) -> str | None:
+        """Whoever relies on alerts must hear when they cannot come."""
+        reasons = judgement.comparison.conditions.doubts if judgement else why_no_baseline(profile)
+        self._unjudged = self._unjudged + 1 if reasons else 0
+        if self._unjudged != _UNJUDGED_BEFORE_WARNING or not self.can_confirm:
+            return None
+        return (
+            f"alerts may miss a slowdown: {self._unjudged} windows in a row could not be judged. {reasons[0]}"
+        )
+
+    def _may_join(self, profile: ProfileData) -> bool:
+        return all(each.device == profile.device for each in self._judge.baseline.windows)
+
+    def _baseline_for(self, profile: ProfileData) -> Sequence[ProfileData]:
+        given, own = self._given_baseline, self._judge.baseline.windows
         if given is not None and given.device == profile.device:
             return [given]
         if given is not None:
@@ -98,14 +156,17 @@ class Monitor:
                 f"baseline holds {given.device.upper()} time and this run {profile.device.upper()} time, "
                 "which cannot be compared. The run's own first windows are used instead."
             )
-        if self._baseline and self._baseline[0].device != profile.device:
-            if profile.run.gpu_in_use and profile.device != "cuda":
-                return []  # this window lost its kernels; the next may have them again
-            self.forget()
-        return list(self._baseline)
+        if own and own[0].device != profile.device:
+            # A window on a GPU may have lost its kernels, and the next may have them again.
+            if not (profile.run.gpu_in_use and profile.device != "cuda"):
+                self.forget()
+            return []
+        return own
 
     def _modules_to_log(self, profile: ProfileData) -> list[str]:
         """A module once logged stays logged. Past the limit, the quickest of the former ones makes room."""
+        if profile.lacks_kernels:
+            return []
         current = modules_to_log(profile, self._top_k)
         times = {row.name: row.times.self_ms for row in fold(profile.modules)}
         former = sorted(set(self._logged) - set(current), key=lambda name: (-times.get(name, 0.0), name))
@@ -113,15 +174,20 @@ class Monitor:
         return self._logged
 
     def _check_rules(
-        self, review: Review, profile: ProfileData, changes: Changes | None, notes: Sequence[str]
+        self, review: Review, profile: ProfileData, judgement: Judgement | None, notes: Sequence[str]
     ) -> None:
         episodes: set[tuple[str, str | None]] = set()
         for rule in self.rules:
             action = rule.action if isinstance(rule.action, str) else getattr(rule.action, "__qualname__", "")
             identity = repr((rule.module, rule.step, rule.phase, rule.above_ms, rule.increase_pct, action))
-            if changes is None and rule.increase_pct is not None:  # nothing is known, so nothing has ended
-                episodes |= {episode for episode in self._episodes if episode[0] == identity}
-            events = alerts.check(rule, profile, changes)
+            if rule.increase_pct is not None:  # an episode lasts until a window has cleared the module
+                lasting = {key.module for key in self._judge.suspected if rule.step in (None, key.quantity)}
+                episodes |= {
+                    (name, module)
+                    for name, module in self._episodes
+                    if name == identity and (judgement is None or module in lasting)
+                }
+            events = alerts.check(rule, profile, judgement)
             episodes |= {(identity, event.module) for event in events}
             review.stop |= bool(events) and rule.action == "stop"
             new = [event for event in events if (identity, event.module) not in self._episodes]

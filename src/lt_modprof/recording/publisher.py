@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.ranks import most_recompiles
 from lt_modprof.errors import warn, warn_on_failure
-from lt_modprof.recording.agreement import Agreement, ExtraWindow, Stop
+from lt_modprof.options import RecordingOptions
+from lt_modprof.recording.agreement import Agreement, ConfirmingWindow, ExtraWindow, Stop
 from lt_modprof.recording.background import finishes
 from lt_modprof.recording.clock import RECENT_STEPS, StepClock
 from lt_modprof.recording.monitor import Monitor
+from lt_modprof.recording.placement import Placement
 from lt_modprof.recording.ranks import SHORT_WAIT_S, Timing
 from lt_modprof.recording.results import Results, WindowResult
 from lt_modprof.recording.training_loop import TrainingLoop
@@ -20,7 +22,7 @@ from lt_modprof.regression import slowdown
 from lt_modprof.regression.alerts import Alert, AlertEvent
 from lt_modprof.reporters.notes import COLD
 from lt_modprof.reporters.terminal import printable
-from lt_modprof.schema import ProfileData
+from lt_modprof.schema import Clock, ProfileData
 
 _MAX_PENDING = 16  # on a rank whose epochs end far ahead of the recording ranks'
 
@@ -37,18 +39,31 @@ class Publisher:
     """A window is published once it is due and analysed. Every rank reviews the same figures."""
 
     def __init__(
-        self, loop: TrainingLoop, results: Results, clock: StepClock, monitor: Monitor | None, watch: bool
+        self,
+        loop: TrainingLoop,
+        results: Results,
+        clock: StepClock,
+        monitor: Monitor | None,
+        options: RecordingOptions,
     ) -> None:
         self.pending: deque[WindowResult] = deque()
         self.agreement = Agreement(results.channel, results.background)
+        self.placement = Placement()
         self._loop = loop
         self._results = results
         self._clock = clock
         self._monitor = monitor
-        self._watch = slowdown.SlowdownWatch() if watch and loop.rank.number == 0 else None
+        self._active = options.active
+        self._watch = (
+            slowdown.SlowdownWatch() if options.profile_slowdowns and loop.rank.number == 0 else None
+        )
         self._block_end = RECENT_STEPS
         self._around_first_window: list[list[float]] = []  # the steps before it, and those after it
         self._warned: set[str] = set()
+
+    @property
+    def wants_confirmation(self) -> bool:
+        return self._monitor is not None and self._monitor.wants_confirmation
 
     def add(self, window: WindowResult) -> None:
         self.pending.append(window)
@@ -58,11 +73,12 @@ class Publisher:
             self._around_first_window.append(self._recent_work_ms())
         self._block_end = self._clock.count + RECENT_STEPS
 
-    def mark_due(self) -> None:
+    def mark_due(self, reset_clock: bool = True) -> None:
         """The steps since the last time make up the clock of every window that has ended."""
         if waiting := [window for window in self.pending if not window.is_due]:
-            clock = self._clock.summary(self._loop.cycle)
-            self._clock.reset()
+            clock = self._clock_so_far()
+            if reset_clock:
+                self._clock.reset()
             for window in waiting:
                 window.is_due, window.clock = True, clock
                 window.deadline.start()
@@ -73,8 +89,10 @@ class Publisher:
             self._look_at_block(step)
         if self.pending and self.pending[0].is_due:
             self._publish_ready(wait=False)
+        elif self.pending and not self.pending[0].was_looked_at and self.pending[0].merged.done():
+            self._look_for_suspects(self.pending[0])
 
-    def settle(self, place: str | None = None) -> None:
+    def settle(self, place: str | None = None, reset_clock: bool = True) -> None:
         """Publish every window that has ended, waiting if need be.
 
         `place` names this point of the run, if training may stop here.
@@ -82,7 +100,7 @@ class Publisher:
         for window in self.pending:
             if not self._wait_for(window):
                 break
-        self.mark_due()  # only now, since the GPU has finished more steps meanwhile
+        self.mark_due(reset_clock)  # only now, since the GPU has finished more steps meanwhile
         self._publish_ready(wait=True, place=place)
 
     def preview(self, step: int) -> ProfileData | None:
@@ -93,7 +111,7 @@ class Publisher:
         merged = window.merged.result() if self._wait_for(window) else None
         profile = None
         if merged is not None:
-            own = window.timing(window.clock if window.is_due else self._clock.summary(self._loop.cycle))
+            own = window.timing(window.clock if window.is_due else self._clock_so_far())
             agreed = self._results.agree_on(f"{window.label}/{step}", own)
             profile = complete(merged, (finishes(agreed, SHORT_WAIT_S) and agreed.result()) or own)
         if self._monitor is not None:
@@ -105,6 +123,25 @@ class Publisher:
         self.agreement.close()
         while self.pending:
             self._drop(self.pending.popleft())
+
+    def _clock_so_far(self) -> Clock | None:
+        return self._clock.summary(self._loop.cycle, self._active)
+
+    def _look_for_suspects(self, window: WindowResult) -> None:
+        """So that a confirming window need not wait for the end of the epoch."""
+        window.was_looked_at = True
+        monitor, merged = self._monitor, window.merged.result()
+        if monitor is None or merged is None or window.is_confirming or self._loop.rank.number != 0:
+            return
+        began = perf_counter()
+        with warn_on_failure("compare the profile with the baseline"):
+            if monitor.can_confirm and monitor.would_want_confirmation(
+                complete(merged, window.timing(self._clock_so_far()))
+            ):
+                self.agreement.propose(ConfirmingWindow(), merged.wall_ms)
+        window.own_ms += (perf_counter() - began) * 1e3
+        if monitor.can_confirm and self._clock.running:  # that was no part of a step
+            self._clock.start()
 
     def _wait_for(self, window: WindowResult) -> bool:
         began = perf_counter()
@@ -153,8 +190,9 @@ class Publisher:
         if profile is None or merged is not window.own.result():
             profile = complete(merged, timing)
         self._loop.keep(profile)
+        self.placement.learn(profile)
         if self._monitor is not None:
-            self._review(self._monitor, profile, window.extra, place)
+            self._review(self._monitor, profile, window, place)
             self._check_lasting_cost(profile)
 
     def _warn_of_doubts(self, own: ProfileData) -> None:
@@ -167,21 +205,25 @@ class Publisher:
                 warn(doubt)
 
     def _review(
-        self, monitor: Monitor, profile: ProfileData, extra: ExtraWindow | None, place: str | None
+        self, monitor: Monitor, profile: ProfileData, window: WindowResult, place: str | None
     ) -> None:
-        good = monitor.last_good
-        review = monitor.review(profile, is_extra=extra is not None)
-        self._loop.show(review.metrics)
+        good, extra = monitor.last_good, window.extra
+        review = monitor.review(profile, is_extra=extra is not None, is_confirming=window.is_confirming)
+        self._loop.show(review.shown)
         self._loop.log(review.metrics)
         events: list[tuple[Alert | None, AlertEvent]] = [*review.events]
         if extra and good:
             events.append((None, slowdown.explain(good, profile, extra.usual_ms, extra.slow_ms)))
         if self._loop.rank.number == 0:
             self._announce(events)
+            if review.warning:
+                warn(review.warning)
         if review.stop and place is not None and self.agreement.all_ranks_are_at(place):
             self._loop.stop()
         elif review.stop:
             self.agreement.propose(Stop(), profile.wall_ms)
+        elif monitor.wants_confirmation:
+            self.agreement.propose(ConfirmingWindow(), profile.wall_ms)
 
     def _announce(self, events: Sequence[tuple[Alert | None, AlertEvent]]) -> None:
         for rule, event in events:

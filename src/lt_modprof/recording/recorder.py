@@ -12,6 +12,7 @@ from functools import wraps
 from time import perf_counter
 from typing import IO, Concatenate, ParamSpec, TypeVar
 
+from lt_modprof.capture.batch_size import BatchMeter
 from lt_modprof.capture.dataloader import WorkerTap
 from lt_modprof.capture.gpu_stream import GpuStream
 from lt_modprof.capture.inductor import watch_compilation
@@ -22,15 +23,15 @@ from lt_modprof.capture.torch_internals import next_sequence_number
 from lt_modprof.capture.window import ProfilerBusy, Window
 from lt_modprof.errors import InputError, describe, warn, warn_on_failure
 from lt_modprof.options import RecordingOptions
-from lt_modprof.recording.agreement import ExtraWindow, Stop
+from lt_modprof.recording.agreement import Action, ExtraWindow, Stop
 from lt_modprof.recording.clock import StepClock
-from lt_modprof.recording.monitor import Monitor
+from lt_modprof.recording.monitor import CONFIRMING_STEPS, Monitor
 from lt_modprof.recording.publisher import Publisher
 from lt_modprof.recording.results import Results, WindowResult
-from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window, step_weights
+from lt_modprof.recording.schedule import Plan, UpcomingBatches, step_weights
 from lt_modprof.recording.size_limit import SizeLimit
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.schema import ProfileData, Run
+from lt_modprof.schema import ProfileData, Repeat, Run
 from lt_modprof.trace.names import FETCH_RANGE
 
 _LONGEST_DELAY = 1000  # batches, before publishing in an epoch that may never end
@@ -64,6 +65,7 @@ class _PlannedWindow:
     result: WindowResult
     plan: Plan
     upcoming: UpcomingBatches
+    repeat: Repeat | None  # the periodic work that it is to cover
     position: int = 0  # batches since the plan was made
     stepped: list[bool] = field(default_factory=list)  # for each recorded batch, whether it ran the optimizer
     batch_shape: str | None = None
@@ -93,13 +95,14 @@ class Recorder:
         self.state = State.IDLE
         self.clock = StepClock()
         self.results = Results(loop, options)
-        self.publisher = Publisher(loop, self.results, self.clock, monitor, options.profile_slowdowns)
+        self.publisher = Publisher(loop, self.results, self.clock, monitor, options)
         self.missed_a_window = False  # batches ran out before its first recorded step
         self._loop = loop
         self._options = options
         self._process = os.getpid()
         self._recording_ranks = options.recording_ranks(loop.rank.world_size)
         self._size = SizeLimit(options, len(self._recording_ranks))
+        self._batch_meter = BatchMeter()
         self._patches = Patches()
         # Now, since the first epoch's workers start before training does.
         self._workers = WorkerTap(self._patches, loop.is_training) if options.dataloader_workers else None
@@ -144,11 +147,13 @@ class Recorder:
         self._fetch_ranges.append(None if self._fetch_ranges else self.begin_range(FETCH_RANGE))
 
     @_never_raises
-    def fetch_ended(self) -> None:
+    def fetch_ended(self, batch: object = None) -> None:
         if self._fetch_ranges:
             self.end_range(self._fetch_ranges.pop())
             if not self._fetch_ranges:
                 self.clock.end_fetch()
+                if batch is not None:  # a loop that does not tell of its batches
+                    self._note_batch(batch)
 
     def begin_range(self, name: str) -> object:
         return self._window.ranges.begin(name) if self._window and self.state is State.RECORDING else None
@@ -161,17 +166,14 @@ class Recorder:
     def batch_started(self, batch: object, is_last: bool = False) -> None:
         if not self.clock.running:
             self.resume()
-        if (planned := self._planned) is None:
-            return
-        if is_last and planned.position < planned.plan.first_active and not self._options.every_n_train_steps:
+        planned, period = self._planned, self._options.every_n_train_steps
+        if is_last and planned and planned.position < planned.plan.first_active and not period:
             # Only now does an epoch of unknown length turn out to be shorter than the schedule.
             upcoming = self._loop.upcoming(within_epoch=True)
             planned.upcoming = replace(upcoming, epoch_length=upcoming.index + 1)
             planned.plan, planned.position = Plan(0, 0, 1), 0
             self._begin_step()
-        if self._window is not None and planned.batch_shape is None:
-            with warn_on_failure("read the batch's shape"):
-                planned.batch_shape = describe_batch(batch)
+        self._note_batch(batch)
 
     @_never_raises
     def batch_ended(self, is_last: bool = False) -> None:
@@ -181,7 +183,7 @@ class Recorder:
         self._batches += 1
         ran_optimizer, planned = self._loop.end_batch(), self._planned
         is_profiled = planned is not None and planned.position >= planned.plan.wait
-        self.clock.lap(planned.result.profiled_ms if planned and is_profiled else None)
+        self.clock.lap(self._loop.step - 1, planned.result.profiled_ms if planned and is_profiled else None)
         if planned is not None:
             self._end_step(planned, ran_optimizer)
         step, period = self._loop.step, self._options.every_n_train_steps
@@ -279,6 +281,16 @@ class Recorder:
             with warn_on_failure("close the profiler"):
                 window.close()
 
+    def _note_batch(self, batch: object) -> None:
+        window, planned = self._window, self._planned
+        if size := self._batch_meter.measure(batch, always=window is not None):
+            self.clock.note_elements(size.elements)
+        if window is not None and planned is not None:
+            window.facts.note_batch(size)
+            if planned.batch_shape is None:
+                with warn_on_failure("read the batch's shape"):
+                    planned.batch_shape = describe_batch(batch)
+
     def _begin_epoch(self) -> None:
         self._in_epoch, self._epoch = True, self._loop.begin_epoch()
         self.clock.ignore_next = True
@@ -295,24 +307,37 @@ class Recorder:
         """A window of the schedule also serves as an extra one that has yet to open."""
         self._next = WindowResult(label, self._next.extra if self._next else None)
 
-    def _carry_out(self, action: Stop | ExtraWindow) -> None:
+    def _carry_out(self, action: Action) -> None:
         if isinstance(action, Stop):
             self._loop.stop()
-        else:
-            self._next = self._next or WindowResult(f"extra {self._loop.step}")
-            self._next.extra = action
+        elif isinstance(action, ExtraWindow) or not (self._planned and self._planned.result.is_confirming):
+            self._next = self._next or WindowResult(f"extra {self._loop.step}", is_scheduled=False)
+            self._next.extra = action if isinstance(action, ExtraWindow) else self._next.extra
 
     def _plan_next_window(self, place: str | None) -> bool:
-        if self._next is None or self._planned is not None:
+        if (result := self._next) is None or self._planned is not None:
             return False
-        if self.publisher.pending:
-            self._settle(place)
-        options, period = self._options, self._options.every_n_train_steps
+        self._next, options, period = None, self._options, self._options.every_n_train_steps
         upcoming = self._loop.upcoming(within_epoch=not period)
         if period:
             upcoming = replace(upcoming, left=period if upcoming.left is None else min(period, upcoming.left))
-        plan = plan_window(Plan(options.wait, options.warmup, options.active), upcoming)
-        self._planned, self._next = _PlannedWindow(self._next, plan, upcoming), None
+        confirming = Plan(options.wait, options.warmup, max(options.active, CONFIRMING_STEPS))
+        if (
+            result.only_confirms
+            and upcoming.left is not None
+            and upcoming.left < options.warmup + confirming.active
+        ):
+            return False  # the schedule's next window will do that
+        if self.publisher.pending:
+            self._settle(place, reset_clock=not result.only_confirms)
+        result.is_confirming = self.publisher.wants_confirmation
+        if result.only_confirms and not result.is_confirming:
+            return False
+        wanted = confirming if result.is_confirming else replace(confirming, active=options.active)
+        plan, repeat = self.publisher.placement.plan(
+            wanted, upcoming, self._loop.step, not result.is_scheduled
+        )
+        self._planned = _PlannedWindow(result, plan, upcoming, repeat)
         with self._own_work(self._planned, restart_clock=False):
             records = self._loop.rank.number in self._recording_ranks and not self.results.has_given_up
             self._enter(State.WAITING if records else State.SKIPPING)
@@ -362,8 +387,8 @@ class Recorder:
         self._planned, self._last_window_end = None, self._loop.step
         self.results.submit(result, raw_trace)
         self.publisher.add(result)
-        if self._options.every_n_train_steps or result.extra:
-            self.publisher.mark_due()
+        if self._options.every_n_train_steps or result.extra or result.only_confirms:
+            self.publisher.mark_due(reset_clock=not result.only_confirms)
 
     def _export(self, planned: _PlannedWindow, window: Window) -> IO[bytes]:
         first, cycle, rank = self._loop.step - len(planned.stepped), self._loop.cycle, self._loop.rank
@@ -381,9 +406,10 @@ class Recorder:
                 expected_ranks=self._options.ranks and tuple(self._recording_ranks),
                 batch_shape=planned.batch_shape,
                 cold=first == self._first_step,
+                repeat=planned.repeat,
             )
         )
-        weights = step_weights(planned.stepped, cycle)
+        weights = step_weights(planned.stepped, cycle, planned.repeat, first)
         lanes = self._workers.lanes(window.began_ns) if self._workers else []
         raw_trace = self.results.files.export(
             lambda path: window.export(path, run, weights, lanes, self._recompiles.so_far())
@@ -391,8 +417,8 @@ class Recorder:
         planned.result.own_ms -= window.backlog_ms
         return raw_trace
 
-    def _settle(self, place: str | None) -> None:
-        self.publisher.settle(place)
+    def _settle(self, place: str | None, reset_clock: bool = True) -> None:
+        self.publisher.settle(place, reset_clock)
         if self.clock.running:  # the wait was no part of a step
             self.clock.start()
 

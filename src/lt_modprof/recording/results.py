@@ -32,7 +32,10 @@ class WindowResult:
     """One window, from its plan until it is published. Ranks that do not record have one too."""
 
     label: str  # the same on all ranks
-    extra: ExtraWindow | None = None  # why it was opened, if not by the schedule
+    extra: ExtraWindow | None = None  # the slowdown that it is to explain
+    is_scheduled: bool = True
+    is_confirming: bool = False  # it is longer, to confirm or clear a suspicion
+    was_looked_at: bool = False  # for suspects, before it was due
     own_ms: float = 0.0  # for which our calls held up training
     profiled_ms: list[float] = field(default_factory=list)  # its steps, warm-up included
     run: Run | None = None  # None if this rank has no trace of it
@@ -43,6 +46,11 @@ class WindowResult:
     clock: Clock | None = None
     recompiles_so_far: Callable[[], Recompiles | None] = lambda: None
     agreed_timing: "Future[Timing | None] | None" = None
+
+    @property
+    def only_confirms(self) -> bool:
+        """It was opened for a suspicion alone, and so leaves the schedule's clock running."""
+        return not self.is_scheduled and self.extra is None
 
     def timing(self, clock: Clock | None) -> Timing:
         """The overhead is our own calls, and how much longer the profiled steps took than the others."""

@@ -7,8 +7,11 @@ from typing import Any, Literal, get_args
 from lt_modprof import options
 from lt_modprof.analysis.folding import matches, select
 from lt_modprof.analysis.step_quantities import step_quantities
-from lt_modprof.regression.changes import STEP_QUANTITIES, Change, Changes, ModulePhase, StepQuantity
+from lt_modprof.regression.changes import STEP_QUANTITIES, Change, ModulePhase, StepQuantity
+from lt_modprof.regression.judge import Judgement
 from lt_modprof.schema import ProfileData, Times
+
+NEAR_LIMIT = 0.75  # of `increase_pct`
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class AlertEvent:
     quantity: str  # the module's phase, or the step quantity
     value_ms: float
     baseline_ms: float | None  # None for an absolute limit
-    increase_pct: float | None
+    increase_pct: float | None  # None for that too, and for new time
     epoch: int | None
     step: int | None
 
@@ -33,7 +36,7 @@ class Alert:
         module: A module's name or a glob. Its time includes its children's.
         step: Instead of `module`, a quantity of the whole step, such as "wall" or "data_wait".
         above_ms: Fire when the time per step is above this.
-        increase_pct: Fire when the time is significantly above the baseline, by more than this.
+        increase_pct: Fire when the time is above the baseline by more than this, in two windows.
         phase: For a module: "forward", "backward" or "all".
         action: "warn", "stop" (training, on all ranks), or a function that rank 0 calls with the event.
     """
@@ -75,28 +78,38 @@ def as_rules(alerts: object) -> tuple[Alert, ...]:
     return tuple(item if isinstance(item, Alert) else Alert(**item) for item in items)
 
 
-def check(rule: Alert, profile: ProfileData, changes: Changes | None) -> list[AlertEvent]:
+def check(rule: Alert, profile: ProfileData, judgement: Judgement | None) -> list[AlertEvent]:
     """What fires the rule, the worst first."""
     if rule.above_ms is not None:
         over = sorted(_above_limit(rule, profile, rule.above_ms), key=lambda change: -change.after_ms)
+        limit = f"above the limit of {rule.above_ms:g} ms"
         return [
-            event(
-                profile, c, f"{c.subject} takes {c.after_ms:.4g} ms, above the limit of {rule.above_ms:g} ms"
-            )
+            replace(event(profile, c, f"{c.subject} takes {c.after_ms:.4g} ms, {limit}"), baseline_ms=None)
             for c in over
         ]
-    if changes is None:
+    if judgement is None:
         return []
-    if rule.module is None:
-        slower = [change for change in changes.step if change.significant and change.quantity == rule.step]
-    else:
-        slower = [
-            change
-            for change in changes.modules
-            if matches(change.module or "", rule.module) and rule.phase in ("all", change.quantity)
-        ]
-    slower = [change for change in slower if change.increase_pct > (rule.increase_pct or 0)]
-    return [event(profile, c, str(c)) for c in (slower if rule.module is None else changes.culprits(slower))]
+    slower = _matching(rule, judgement.confirmed, rule.increase_pct or 0)
+    if rule.module is not None:
+        slower = judgement.comparison.tree.culprits(slower)
+    return [event(profile, change, str(change)) for change in slower]
+
+
+def may_fire(rule: Alert, judgement: Judgement) -> bool:
+    """Whether a suspect is near enough to the rule's limit to be worth a confirming window."""
+    if rule.increase_pct is None:
+        return False
+    near = _matching(rule, judgement.unconfirmed, NEAR_LIMIT * rule.increase_pct)
+    return bool(near) or judgement.comparison.conditions.may_all_be_slower
+
+
+def _matching(rule: Alert, changes: Iterable[Change], above_pct: float) -> list[Change]:
+    def is_covered(change: Change) -> bool:
+        if rule.module is None or change.module is None:
+            return rule.module is change.module and rule.step == change.quantity
+        return matches(change.module, rule.module) and rule.phase in ("all", change.quantity)
+
+    return [change for change in changes if change.increase_pct > above_pct and is_covered(change)]
 
 
 def event(profile: ProfileData, change: Change, message: str) -> AlertEvent:
@@ -105,7 +118,7 @@ def event(profile: ProfileData, change: Change, message: str) -> AlertEvent:
         module=change.module,
         quantity=change.quantity,
         value_ms=change.after_ms,
-        baseline_ms=change.before_ms or None,
+        baseline_ms=change.before_ms,
         increase_pct=change.increase_pct if change.before_ms else None,
         epoch=profile.run.epoch,
         step=profile.run.step,
@@ -135,4 +148,6 @@ def _time(times: Times, phase: ModulePhase) -> float:
 
 def with_notes(found: AlertEvent, notes: Iterable[str]) -> AlertEvent:
     """Add what else differs from the baseline."""
-    return replace(found, message=" ".join([f"{found.message}.", *(notes if found.baseline_ms else ())]))
+    return replace(
+        found, message=" ".join([f"{found.message}.", *(() if found.baseline_ms is None else notes)])
+    )

@@ -2,17 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from lt_modprof.analysis.folding import fold
 from lt_modprof.errors import InputError
-from lt_modprof.regression.changes import Change, Changes
-from lt_modprof.regression.noise import MIN_INCREASE
+from lt_modprof.regression.changes import Change
 from lt_modprof.schema import Device, ModuleRow, Phase, ProfileData, Times
 
+if TYPE_CHECKING:
+    from lt_modprof.regression.comparison import Comparison
+
+COMPARISON_VERSION = 2
 _OPERATORS_SHOWN = 3
+_MODULE_PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute")
+
+# "moved": time went between the module and its children, so only their sum can be compared.
+ModuleVerdict = Literal["slower", "faster", "unclear", "moved", "same"]
 
 
 class OperatorDiff(Struct, frozen=True):
@@ -31,6 +39,7 @@ class ModuleDiff(Struct, frozen=True, kw_only=True):
     before: Times | None
     after: Times | None
     significant: bool  # its own time changed by more than noise, either way
+    verdict: ModuleVerdict  # on its own time
     operators: tuple[OperatorDiff, ...]  # those that changed most in the same direction
 
     @property
@@ -39,9 +48,13 @@ class ModuleDiff(Struct, frozen=True, kw_only=True):
 
 
 class DiffData(Struct, frozen=True, kw_only=True):
-    schema_version: int = 1
+    schema_version: int = COMPARISON_VERSION
     device: Device
+    verdict: Literal["slower", "inconclusive", "not slower"]
     regressions: tuple[Change, ...]  # significant slowdowns: modules, then the step's quantities
+    improvements: tuple[Change, ...]
+    unclear: tuple[Change, ...]  # large increases that may be noise
+    doubts: tuple[str, ...]  # why a slowdown may have gone unseen
     step: tuple[Change, ...]
     modules: tuple[ModuleDiff, ...]  # folded, largest change first
     instances: tuple[ModuleDiff, ...]
@@ -51,24 +64,83 @@ class DiffData(Struct, frozen=True, kw_only=True):
 
 
 def compare(before: ProfileData, after: ProfileData) -> DiffData:
+    return compare_and_adjust(before, after)[0]
+
+
+def compare_and_adjust(before: ProfileData, after: ProfileData) -> tuple[DiffData, ProfileData, ProfileData]:
+    """Also both profiles, with the modules' times that the comparison is made of."""
+    from lt_modprof.regression.comparison import Comparison  # reports do without numpy
+
     if before.device != after.device:
         raise InputError(f"cannot compare {before.device.upper()} time with {after.device.upper()} time")
-    slower, faster = Changes([before], [after]), Changes([after], [before])
-    changed = {change.module for change in (*slower.modules, *faster.modules) if not change.with_children}
-    improved = {change.quantity for change in faster.step if change.significant}
-    instances = _module_diffs(before, after, before.modules, after.modules, changed, by_group=False)
-    return DiffData(
+    comparison = Comparison([before], after)
+    conditions = comparison.conditions
+    before, after = _adjusted(before, comparison, side=0), _adjusted(after, comparison, side=1)
+    verdicts: dict[str | None, ModuleVerdict] = dict.fromkeys(comparison.moved, "moved")
+    for verdict in ("unclear", "faster", "slower"):
+        verdicts |= {each.module: verdict for each in comparison.changes[verdict] if not each.with_children}
+    regressions = comparison.named("slower")
+    unclear = comparison.named("unclear")
+    doubts = [
+        *conditions.doubts,
+        *conditions.unsettled,
+        *(
+            f"The window {side} lost some of the GPU's records."
+            for side, each in (("before", before), ("after", after))
+            if each.lacks_kernels
+        ),
+    ]
+    if unclear and not doubts and not regressions:
+        doubts.append(
+            f"With {before.steps} and {after.steps} steps, the increase is within the noise. "
+            "Record more steps with `active`."
+        )
+    unknown = [f"A side does not record {' or '.join(conditions.unknowns)}."] if conditions.unknowns else []
+    instances = _module_diffs(before, after, before.modules, after.modules, verdicts, by_group=False)
+    diff = DiffData(
         device=after.device,
-        regressions=(*slower.culprits(), *(change for change in slower.step if change.significant)),
-        step=tuple(replace(c, significant=c.significant or c.quantity in improved) for c in slower.step),
+        verdict="slower" if regressions else "inconclusive" if doubts else "not slower",
+        regressions=tuple(regressions),
+        improvements=tuple(comparison.named("faster")),
+        unclear=tuple(unclear),
+        doubts=tuple(doubts),
+        step=tuple(comparison.step),
         modules=_module_diffs(
-            before, after, fold(before.modules), fold(after.modules), changed, by_group=True
+            before, after, fold(before.modules), fold(after.modules), verdicts, by_group=True
         ),
         instances=instances,
         added=tuple(row.name for row in instances if row.before is None),
         removed=tuple(row.name for row in instances if row.after is None),
-        caveats=caveats(before, after) + _drift_caveat(slower.drift),
+        caveats=(*caveats(before, after), *conditions.notes, *unknown),
     )
+    return diff, before, after
+
+
+def _adjusted(profile: ProfileData, comparison: "Comparison", side: int) -> ProfileData:
+    factors: dict[tuple[str | None, Phase], float] = {}
+    below: dict[str | None, list[float]] = defaultdict(lambda: [0.0] * 6)  # old and new sums, by phase
+    rows = []
+    for row in reversed(profile.modules):
+        old = astuple(row.times)[3:]
+        forward, backward = comparison.self_ms[row.name][:, side].tolist()
+        scale = [_ratio(forward, old[0]), *[_ratio(backward, old[1] + old[2])] * 2]
+        factors |= zip(((row.name, phase) for phase in _MODULE_PHASES), scale, strict=True)
+        new = [ms * factor for ms, factor in zip(old, scale, strict=True)]
+        sums = [a + b for a, b in zip(below[row.name], (*old, *new), strict=True)]
+        below[row.parent] = [a + b for a, b in zip(below[row.parent], sums, strict=True)]
+        whole = [ms * _ratio(sums[3 + index], sums[index]) for index, ms in enumerate(astuple(row.times)[:3])]
+        times = Times(*(round(ms, 6) for ms in (*whole, *new)))
+        rows.append(replace(row, cpu=times) if row.cuda is None else replace(row, cuda=times))
+    field = f"{profile.device}_ms"
+    operators = [
+        replace(op, **{field: round(op.ms * factors.get((op.module, op.phase), 1), 6)})
+        for op in profile.operators
+    ]
+    return replace(profile, modules=tuple(reversed(rows)), operators=tuple(operators))
+
+
+def _ratio(new_ms: float, old_ms: float) -> float:
+    return new_ms / old_ms if old_ms and abs(new_ms - old_ms) > 2e-6 else 1.0  # times are rounded to the ns
 
 
 def caveats(before: ProfileData, after: ProfileData) -> tuple[str, ...]:
@@ -76,10 +148,13 @@ def caveats(before: ProfileData, after: ProfileData) -> tuple[str, ...]:
     facts: dict[str, tuple[object, object]] = {
         "GPU": (before.run.gpu, after.run.gpu),
         "torch version": (before.run.torch_version, after.run.torch_version),
-        "batch shape": (before.run.batch_shape, after.run.batch_shape),
         "number of ranks": (before.run.world_size, after.run.world_size),
         "force_eager setting": (before.run.eager, after.run.eager),
+        "use of activation checkpointing": (_recomputes(before), _recomputes(after)),
+        "use of torch.compile": (_is_compiled(before), _is_compiled(after)),
     }
+    if not all(each.step_rows[0].batch for each in (before, after)):  # otherwise sizes are allowed for
+        facts["batch shape"] = (before.run.batch_shape, after.run.batch_shape)
     if after.device == "cpu":
         old, new = (", ".join(each.run.extras) or "none" for each in (before, after))
         facts["set of recording options that slow the host"] = (old, new)
@@ -98,12 +173,12 @@ def caveats(before: ProfileData, after: ProfileData) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _drift_caveat(drift: float) -> tuple[str, ...]:
-    if drift < 1 + MIN_INCREASE:
-        return ()
-    return (
-        f"All modules are {drift - 1:.0%} slower alike. The machine was unsteady, so that is put down to it.",
-    )
+def _recomputes(profile: ProfileData) -> str:
+    return "on" if any(row.times.self_recompute_ms for row in profile.modules) else "off"
+
+
+def _is_compiled(profile: ProfileData) -> str:
+    return "on" if any(row.compiled for row in profile.modules) else "off"
 
 
 def _module_diffs(
@@ -111,7 +186,7 @@ def _module_diffs(
     after: ProfileData,
     old_rows: Sequence[ModuleRow],
     new_rows: Sequence[ModuleRow],
-    changed: set[str | None],
+    verdicts: dict[str | None, ModuleVerdict],
     by_group: bool,
 ) -> tuple[ModuleDiff, ...]:
     operators: dict[str | None, dict[tuple[str, Phase], list[float]]] = defaultdict(dict)
@@ -122,6 +197,7 @@ def _module_diffs(
         for op in profile.operators:
             operators[names.get(op.module)].setdefault((op.name, op.phase), [0.0, 0.0])[side] += op.ms
     old, new = ({row.name: row for row in rows} for rows in (old_rows, new_rows))
+    both = old.keys() & new.keys()
     diffs = []
     for name, row in (old | new).items():
         diff = ModuleDiff(
@@ -130,11 +206,14 @@ def _module_diffs(
             parent=row.parent,
             before=old[name].times if name in old else None,
             after=new[name].times if name in new else None,
-            significant=name in changed,
+            significant=verdicts.get(name) in ("slower", "faster"),
+            verdict=verdicts.get(name, "same"),
             operators=(),
         )
         moved = [OperatorDiff(*key, *times) for key, times in operators[name].items()]
         moved = [op for op in moved if (op.after_ms - op.before_ms) * diff.change_ms > 0]
         moved.sort(key=lambda op: -abs(op.after_ms - op.before_ms))
         diffs.append(replace(diff, operators=tuple(moved[:_OPERATORS_SHOWN])))
-    return tuple(sorted(diffs, key=lambda diff: -abs(diff.change_ms)))
+    return tuple(
+        sorted(diffs, key=lambda diff: (diff.verdict == "moved" and diff.name in both, -abs(diff.change_ms)))
+    )

@@ -7,7 +7,7 @@ from statistics import fmean, median, quantiles
 from msgspec.structs import replace
 
 from lt_modprof.regression.alerts import AlertEvent, event
-from lt_modprof.regression.changes import Change, Changes
+from lt_modprof.regression.changes import Change
 from lt_modprof.schema import ProfileData
 
 SLOWER = 1.2
@@ -51,17 +51,23 @@ class SlowdownWatch:
 
 
 def explain(good: ProfileData, slow: ProfileData, usual_ms: float, slow_ms: float) -> AlertEvent:
-    changes = Changes([replace(good, clock=None)], [replace(slow, clock=None)])
-    suspects = changes.culprits() + [
-        c for c in changes.step if c.significant and c.quantity in _STEP_CULPRITS
+    from lt_modprof.regression.comparison import Comparison  # reports do without numpy
+
+    # The clock has shown the slowdown already, so a suspect need not be significant by itself.
+    comparison = Comparison([replace(good, clock=None)], replace(slow, clock=None))
+    suspects = comparison.tree.culprits(each for each in comparison.suspects if each.module is not None)
+    suspects += [
+        each for each in comparison.suspects if each.module is None and each.quantity in _STEP_CULPRITS
     ]
+    conditions = [*comparison.conditions.doubts, *comparison.conditions.notes]
     step = Change(module=None, quantity="wall", before_ms=usual_ms, after_ms=slow_ms)
     opening = f"steps slowed from {usual_ms:.4g} to {slow_ms:.4g} ms before step {slow.run.step}"
     culprit = max(suspects, key=lambda change: change.increase_ms, default=None)
     if culprit is None:
-        return event(slow, step, f"{opening}, but no module, data loading or communication stands out.")
+        nothing = f"{opening}, but no module, data loading or communication stands out."
+        return event(slow, step, " ".join([nothing, *conditions]))
     stragglers = [finding.message for finding in slow.findings if finding.code == "straggler"]
-    return event(slow, culprit, " ".join([f"{opening}: {culprit}.", *stragglers]))
+    return event(slow, culprit, " ".join([f"{opening}: {culprit}.", *stragglers, *conditions]))
 
 
 def lasting_cost_of_profiling(

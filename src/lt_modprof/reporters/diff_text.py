@@ -1,33 +1,40 @@
 """The text form of a comparison."""
 
-from lt_modprof.regression.changes import Change
+from lt_modprof.regression.changes import FACTOR_FROM_PCT, Change
 from lt_modprof.regression.diff import DiffData, ModuleDiff
 from lt_modprof.reporters.terminal import ms, paragraph, sections, table
 from lt_modprof.schema import Times, label
 
 _NO_TIME = Times(0, 0, 0, 0, 0, 0)
+_MARKS = {"slower": "!", "faster": "!", "unclear": "?"}
+_SIDE_LINES = 3  # of speed-ups, and of what is unclear
 
 
 def diff_report(diff: DiffData, top_k: int = 10) -> str:
-    verdict = [paragraph(with_operator(change, diff), first="* ") for change in diff.regressions[:top_k]]
     step = [
         [
             c.quantity.replace("_", " "),
             ms(c.before_ms),
             ms(c.after_ms),
             _percent(c.before_ms, c.after_ms),
-            _mark(c.significant),
+            "!" if c.significant else "?" if c in diff.unclear else "",
         ]
         for c in diff.step
         if c.before_ms or c.after_ms
     ]
     modules = [_module_line(row) for row in diff.modules[:top_k] if row.change_ms]
     headers = ["module (mean self time)", "before", "after", "change", "forward", "backward", "", "operators"]
+    listed = [("* ", diff.regressions[:top_k]), ("Faster: ", diff.improvements[:_SIDE_LINES])]
+    if not diff.regressions:
+        listed.insert(0, ("Unclear: ", diff.unclear[:_SIDE_LINES]))
+    lines = [
+        paragraph(with_cause(change, diff), first=first) for first, changes in listed for change in changes
+    ]
     return sections(
-        "\n".join(verdict) or "No significant slowdown.",
-        "\n".join(map(paragraph, diff.caveats)),
-        f"{diff.device.upper()} ms per step; ! marks a change beyond noise\n"
-        + table(["step (median)", "before", "after", "change", ""], step, notes=1),
+        "\n".join(lines if diff.regressions else [paragraph(without_regressions(diff)), *lines]),
+        "\n".join(map(paragraph, remarks(diff))),
+        f"{diff.device.upper()} ms per step; ! marks a change beyond noise, ? one that may be noise\n"
+        + table(["step", "before", "after", "change", ""], step, notes=1),
         table(headers, modules, notes=2) if modules else "",
         "\n".join(
             paragraph(f"{title}: {_some(names, top_k)}")
@@ -37,13 +44,28 @@ def diff_report(diff: DiffData, top_k: int = 10) -> str:
     )
 
 
-def with_operator(change: Change, diff: DiffData) -> str:
-    """The change, and the operator that holds most of it."""
-    rows = () if change.with_children else (*diff.modules, *diff.instances)
-    for row in (row for row in rows if row.name == change.module):
-        for op in row.operators[:1]:
-            if op.after_ms - op.before_ms > row.change_ms / 2 > 0:
-                return f"{change}, mostly in {op.name}"
+def without_regressions(diff: DiffData) -> str:
+    """The verdict, where there is no slowdown to list."""
+    return " ".join(["Inconclusive.", *diff.doubts]) if diff.doubts else "No significant slowdown."
+
+
+def remarks(diff: DiffData) -> list[str]:
+    return [*(diff.doubts if diff.regressions else ()), *diff.caveats]
+
+
+def with_cause(change: Change, diff: DiffData) -> str:
+    """The change, and the recomputation or the operator that holds most of it."""
+    if not (change.before_ms and change.after_ms):
+        return str(change)
+    for row in (row for row in (*diff.modules, *diff.instances) if row.name == change.module):
+        before, after = row.before or _NO_TIME, row.after or _NO_TIME
+        field = "recompute_ms" if change.with_children else "self_recompute_ms"
+        causes = [("recomputation", getattr(after, field) - getattr(before, field))]
+        if not change.with_children:
+            causes += [(op.name, op.after_ms - op.before_ms) for op in row.operators[:1]]
+        for name, change_ms in causes:
+            if change.increase_ms and change_ms / change.increase_ms > 0.5:
+                return f"{change}, mostly in {name}"
     return str(change)
 
 
@@ -51,6 +73,8 @@ def _module_line(row: ModuleDiff) -> list[str]:
     before, after = row.before or _NO_TIME, row.after or _NO_TIME
     forward = after.self_forward_ms - before.self_forward_ms
     change = "added" if row.before is None else "removed" if row.after is None else None
+    if row.verdict == "moved":
+        change = change or "moved"
     return [
         label(row.name),
         ms(before.self_ms if row.before else None),
@@ -58,17 +82,16 @@ def _module_line(row: ModuleDiff) -> list[str]:
         change or _percent(before.self_ms, after.self_ms),
         f"{forward:+.3f}",
         f"{row.change_ms - forward:+.3f}",
-        _mark(row.significant),
+        _MARKS.get(row.verdict, ""),
         ", ".join(f"{op.name} {op.after_ms - op.before_ms:+.3f}" for op in row.operators[:2]),
     ]
 
 
 def _percent(before: float, after: float) -> str:
-    return f"{after / before - 1:+.1%}" if before else ""
-
-
-def _mark(significant: bool) -> str:
-    return "!" if significant else ""
+    if not before:
+        return "new" if after else ""
+    is_huge = 100 * (after / before - 1) >= FACTOR_FROM_PCT
+    return f"{after / before:,.0f}x" if is_huge else f"{after / before - 1:+.1%}"
 
 
 def _some(names: tuple[str, ...], limit: int) -> str:

@@ -12,6 +12,7 @@ from lt_modprof.analysis.findings import (
     outlier_instance,
     recompiles,
     straggler,
+    untypical_window,
 )
 from lt_modprof.schema import ProfileData
 
@@ -25,6 +26,7 @@ _RULES = (
     outlier_instance,
     recompiles,
     straggler,
+    untypical_window,
 )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
+from lt_modprof.analysis.coverage import extra_work
 from lt_modprof.schema import Finding, ProfileData, label
 
 MIN_SHARE = 0.1
@@ -27,10 +28,31 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             message=f"The window holds one-off start-up work: {worst.op}{place} took "
             f"{worst.duration_ms:,.1f} ms{kernel}. {_ADVICE}",
         )
-    elif later and first > FIRST_STEP_RATIO * max(later) and first - max(later) > FIRST_STEP_MIN_MS:
+    elif later and _is_far_above(first, max(later) * _growth(profile)) and not _does_more(profile):
         yield Finding(
             code="cold-step",
             cost_ms=(first - median(later)) * profile.step_rows[0].weight,
             message=f"The window's first step took {first:,.1f} ms, and the others {median(later):,.1f} ms. "
             f"{_ADVICE}",
         )
+
+
+def _is_far_above(first_ms: float, later_ms: float) -> bool:
+    return first_ms > FIRST_STEP_RATIO * later_ms and first_ms - later_ms > FIRST_STEP_MIN_MS
+
+
+def _growth(profile: ProfileData) -> float:
+    """How much longer the first step may take for its larger batch."""
+    sizes = [row.batch.elements for row in profile.step_rows if row.batch]
+    return max(sizes[0] / (max(sizes[1:]) or 1), 1) ** 2 if len(sizes) == profile.steps else 1.0
+
+
+def _does_more(profile: ProfileData) -> bool:
+    """The first step has periodic work: by the clock, or since its time is in modules that ran only then."""
+    first, *later = (row.wall_ms for row in profile.step_rows)
+    only_first = sum(
+        row.forward_by_step_ms[0] + row.backward_by_step_ms[0]
+        for row in profile.modules
+        if not any(row.forward_by_step_ms[1:])
+    )
+    return extra_work(profile)[0] or not _is_far_above(first - only_first, max(later))

@@ -6,8 +6,8 @@ from msgspec.structs import astuple, replace
 
 from lt_modprof.analysis.folding import fold
 from lt_modprof.regression.changes import Change
-from lt_modprof.regression.diff import DiffData, ModuleDiff, compare
-from lt_modprof.reporters.diff_text import with_operator
+from lt_modprof.regression.diff import DiffData, ModuleDiff, compare_and_adjust
+from lt_modprof.reporters.diff_text import remarks, with_cause, without_regressions
 from lt_modprof.reporters.html import tree
 from lt_modprof.reporters.html.report import model_name
 from lt_modprof.reporters.html.step import measure
@@ -32,22 +32,24 @@ _PHASE_SHARE = 0.2
 
 
 def diff_view(before: ProfileData, after: ProfileData) -> View:
-    diff = compare(before, after)
+    diff, before, after = compare_and_adjust(before, after)
+    named = (*diff.regressions, *diff.improvements)
     instances = []
     if any(row.name != row.group for row in (*before.modules, *after.modules)):
-        instances = _tree(before.modules, after.modules, diff.instances, diff.regressions)
+        instances = _tree(before.modules, after.modules, diff.instances, named)
     culprits = [change.module for change in diff.regressions if change.module is not None]
     return View(
         kind="diff",
         title=f"{model_name(after)}: what changed",
         subtitles=[f"Before: {setting(before)}", f"After: {setting(after)}"],
-        notes=[*diff.caveats, *([] if before.modules or after.modules else [NO_MODULES])],
+        notes=[*remarks(diff), *([] if before.modules or after.modules else [NO_MODULES])],
         measures=[
             measure(after, diff.device, "after", "After"),
             measure(before, diff.device, "before", "Before"),
         ],
-        advice=[_advice(change, diff) for change in diff.regressions],
-        folded=_tree(fold(before.modules), fold(after.modules), diff.modules, diff.regressions, instances),
+        advice=[_advice(change, diff) for change in named],
+        verdict=None if diff.regressions else without_regressions(diff),
+        folded=_tree(fold(before.modules), fold(after.modules), diff.modules, named, instances),
         instances=instances or None,
         first_choice=next(iter([*culprits, *(row.name for row in diff.modules)]), None),
         step_changes=[
@@ -56,7 +58,11 @@ def diff_view(before: ProfileData, after: ProfileData) -> View:
                 change.before_ms,
                 change.after_ms,
                 _delta(change.before_ms, change.after_ms),
-                _direction(change.increase_ms) if change.significant else "same",
+                _direction(change.increase_ms)
+                if change.significant
+                else "unclear"
+                if change in diff.unclear
+                else "same",
             )
             for change in diff.step
             if change.before_ms or change.after_ms
@@ -65,7 +71,7 @@ def diff_view(before: ProfileData, after: ProfileData) -> View:
 
 
 def _advice(change: Change, diff: DiffData) -> Advice:
-    return Advice(cost_ms=change.increase_ms, message=f"{with_operator(change, diff)}.", module=change.module)
+    return Advice(cost_ms=change.increase_ms, message=f"{with_cause(change, diff)}.", module=change.module)
 
 
 def _delta(before: float, after: float) -> Delta:
@@ -80,7 +86,7 @@ def _tree(
     before: Sequence[ModuleRow],
     after: Sequence[ModuleRow],
     diffs: Sequence[ModuleDiff],
-    regressions: Sequence[Change],
+    named: Sequence[Change],
     instances: Sequence[Node] = (),
 ) -> list[Node]:
     old, new = ({row.name: row.times for row in rows} for rows in (before, after))
@@ -88,7 +94,7 @@ def _tree(
         [*after, *(row for row in before if row.name not in new)], {"after": new, "before": old}
     )
     by_name: dict[str | None, ModuleDiff] = {diff.name: diff for diff in diffs}
-    slower_with_children = {change.module for change in regressions if change.with_children}
+    changed_with_children = {change.module for change in named if change.with_children}
     # For each node and phase, the sum of the significant changes in and below it.
     held = [[0.0] * 4 for _ in nodes]
     # One instance's change can drown in the noise of its group, which must still lead the reader to it.
@@ -100,15 +106,15 @@ def _tree(
         node = nodes[index]
         was, now = (node.times.get(key, _NOTHING) for key in ("before", "after"))
         diff = by_name.get(node.name)
-        together = node.name in slower_with_children
+        together = node.name in changed_with_children
         moved = _significant(was.area, now.area) if together else [0.0] * 4
-        if diff and not together and (diff.significant or not (diff.before and diff.after)):
+        if diff and not together and (diff.significant or _came_or_went(diff)):
             moved = _significant(was.own, now.own)
         change = NodeChange(
             own=_delta(was.own.all, now.own.all),
             total=_delta(was.total.all, now.total.all),
             areas=tuple(map(_delta, astuple(was.area), astuple(now.area))),
-            tones=tuple(_tone(node, ms, below) for ms, below in zip(moved, held[index], strict=True)),
+            tones=tuple(_tone(node, diff, ms, below) for ms, below in zip(moved, held[index], strict=True)),
             operators=tuple(
                 (
                     op.name,
@@ -124,6 +130,10 @@ def _tree(
         if node.parent >= 0:
             held[node.parent] = _plus(held[node.parent], held[index], moved)
     return nodes
+
+
+def _came_or_went(diff: ModuleDiff) -> bool:
+    return not (diff.before and diff.after) and diff.verdict != "moved"
 
 
 def _plus(*rows: list[float]) -> list[float]:
@@ -143,7 +153,7 @@ def _significant(before: Split, after: Split) -> list[float]:
     return [ms if whole and ms / whole >= _PHASE_SHARE else 0.0 for ms in changes]
 
 
-def _tone(node: Node, own_ms: float, below_ms: float) -> Tone:
+def _tone(node: Node, diff: ModuleDiff | None, own_ms: float, below_ms: float) -> Tone:
     if "before" not in node.times:
         return "added"
     if "after" not in node.times:
@@ -152,4 +162,6 @@ def _tone(node: Node, own_ms: float, below_ms: float) -> Tone:
         return _direction(own_ms)
     if below_ms:
         return "holds-slower" if below_ms > 0 else "holds-faster"
+    if diff and diff.verdict in ("unclear", "moved"):
+        return diff.verdict
     return "same"

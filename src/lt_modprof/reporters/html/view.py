@@ -8,7 +8,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-Tone = Literal["same", "slower", "faster", "holds-slower", "holds-faster", "added", "removed"]
+Tone = Literal[
+    "same", "slower", "faster", "holds-slower", "holds-faster", "added", "removed", "unclear", "moved"
+]
 
 
 def short(ms: float) -> float:
@@ -159,6 +161,7 @@ class View(Struct, frozen=True, kw_only=True):
     notes: list[str]
     measures: list[Measure]
     advice: list[Advice]
+    verdict: str | None = None  # of a comparison that found no slowdown
     folded: list[Node]
     instances: list[Node] | None  # None when folding changes nothing
     first_choice: str | None

@@ -53,6 +53,7 @@ function signedTime(value) {
 
 function signedPercent(value) {
   if (value == null) return "";
+  if (value >= 1000) return `${numberFormats[0].format(1 + value / 100)}×`;
   return `${sign(value)}${numberFormats[Math.abs(value) < 10 ? 1 : 0].format(Math.abs(value))}%`;
 }
 
@@ -64,6 +65,8 @@ const TONES = {
   "holds-faster": ["▽", "faster inside"],
   added: ["+", "added"],
   removed: ["−", "removed"],
+  unclear: ["?", "unclear"],
+  moved: ["↔", "moved"],
   same: ["", "within noise"],
 };
 

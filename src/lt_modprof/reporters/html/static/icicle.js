@@ -49,7 +49,7 @@ function frameNote({ node, phase, value, merged }, depth, room) {
   const tone = !merged && node.change?.tones[phase];
   let forms = [ms(value), time(value)];
   if (tone && tone !== "same") {
-    const change = ["added", "removed"].includes(tone) ? tone : signedPercent(node.change.areas[phase][1]);
+    const change = ["added", "removed", "moved"].includes(tone) ? tone : signedPercent(node.change.areas[phase][1]);
     forms = [`${TONES[tone][0]} ${change} · ${ms(value)}`, `${TONES[tone][0]} ${change}`, TONES[tone][0]];
   } else if (!merged && depth !== 1 && !node.leaf.startsWith(node.type)) {
     forms.unshift(`${ms(value)} · ${node.type}`);

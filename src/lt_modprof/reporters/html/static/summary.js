@@ -81,7 +81,7 @@ function stepChangeCard({ view }) {
     verdict(tone),
   ]);
   const columns = [
-    ["Median, ms"],
+    ["Per step, ms"],
     ...["Before", "After", "Change", "%"].map((title) => [title, "number"]),
     ["Verdict"],
   ];
@@ -112,8 +112,7 @@ function adviceItem(store, { code, cost_ms, message, module }) {
 
 /** With nothing to fix, the costliest modules are where to look. */
 function noAdvice(store) {
-  const { kind, costliest, measures } = store.view;
-  if (kind === "diff") return h("p", { class: "calm" }, "No significant slowdown.");
+  const { costliest, measures } = store.view;
   if (!costliest.length) return h("p", { class: "calm" }, "No known problem was found.");
   const rows = costliest.map(([name, cost]) => [
     moduleLink(store, name),
@@ -144,6 +143,7 @@ function adviceCard(store) {
   more.addEventListener("toggle", () => more.append(list(rest)), { once: true });
   const content = advice.length
     ? [list(advice.slice(0, FINDINGS_SHOWN)), rest.length && more]
-    : noAdvice(store);
-  return card("advice", kind === "diff" ? "What got slower" : "What to do", null, content);
+    : kind !== "diff" && noAdvice(store);
+  const opening = store.view.verdict && h("p", { class: "calm" }, store.view.verdict);
+  return card("advice", kind === "diff" ? "What changed" : "What to do", null, opening, content);
 }

@@ -1,0 +1,135 @@
+"""The models and batches of the alert benchmark, and ways to make one module slower."""
+
+import random
+import time
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+FEATURES = 64
+LENGTH_SPREAD = 0.5  # of the log-normal lengths
+
+
+class Encoder(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.embed = nn.Linear(FEATURES, width)
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 5, enable_nested_tensor=False)
+        self.head = nn.Linear(width, 8 * width)
+
+    def forward(self, x):
+        return self.head(self.encoder(self.embed(x))).square().mean()
+
+
+class Residual(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm = nn.GroupNorm(4, width)
+        self.wide = nn.Conv1d(width, 2 * width, 5, padding=2)
+        self.gate = nn.GLU(dim=1)
+        self.mix = nn.Conv1d(width, width, 1)
+
+    def forward(self, x):
+        return x + self.mix(self.gate(self.wide(self.norm(x))))
+
+
+class Convolutional(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.stem = nn.Conv1d(FEATURES, width, 7, padding=3)
+        self.blocks = nn.Sequential(*(Residual(width) for _ in range(5)))
+        self.head = nn.Linear(width, 6 * width)
+
+    def forward(self, x):
+        return self.head(self.blocks(self.stem(x.transpose(1, 2))).transpose(1, 2)).square().mean()
+
+
+MODELS = {"transformer": Encoder, "convolutional": Convolutional}
+SIZES = {"cpu": (96, 3, 40), "cuda": (512, 32, 192)}  # width, batch size, typical length
+
+
+class Batches(IterableDataset):
+    def __init__(self, device, varying, seed):
+        self.device, self.spread, self.random = device, LENGTH_SPREAD * varying, random.Random(seed)
+
+    def __iter__(self):
+        _, size, length = SIZES[self.device]
+        while True:
+            drawn = max(round(length * self.random.lognormvariate(0, self.spread)), 4)
+            yield torch.randn(size, drawn, FEATURES, device=self.device)
+
+
+def loader(device, varying, seed):
+    return DataLoader(Batches(device, varying, seed), batch_size=None)
+
+
+class _Mark(torch.autograd.Function):
+    """Calls one function on the way forward and another on the way back."""
+
+    @staticmethod
+    def forward(ctx, x, on_forward, on_backward):
+        ctx.on_backward = on_backward
+        on_forward()
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.on_backward()
+        return gradient, None, None
+
+
+class Overrun:
+    """Makes modules spin, in each phase, for a share of the CPU time that they have just taken."""
+
+    def __init__(self, modules):
+        self.factor = 1.0
+        for module in modules:
+            module.register_forward_pre_hook(lambda _, x: _Mark.apply(x[0], self._start, self._spin))
+            module.register_forward_hook(lambda _, x, y: _Mark.apply(y, self._spin, self._start))
+
+    def _start(self):
+        self._began = time.thread_time()
+
+    def _spin(self):
+        now = time.thread_time()
+        until = now + (self.factor - 1) * (now - self._began)
+        while time.thread_time() < until:
+            pass
+
+
+class Kernel(nn.Module):
+    """On the simulated GPU: one kernel in each phase, whose time follows the length, with jitter."""
+
+    def __init__(self, ms, power, noise):
+        super().__init__()
+        self.ms, self.power, self.noise, self.factor = ms, power, noise, 1.0
+
+    def forward(self, x):
+        ms = self.ms * self.factor * (0.2 + 0.8 * (x.size(1) / SIZES["cuda"][2]) ** self.power)
+        forward, backward = (round(share * ms * self.noise() * 1e6) for share in (1 / 3, 2 / 3))
+        return _Mark.apply(x, lambda: torch.cuda._sleep(forward), lambda: torch.cuda._sleep(backward))
+
+
+class Kernels(nn.Module):
+    """Flat, linear and quadratic modules. `target` holds 5% of a step of typical length."""
+
+    def __init__(self, jitter, seed):
+        super().__init__()
+        self.random, self.jitter = random.Random(seed), jitter
+        self.scale = nn.Parameter(torch.ones(()))
+        times = [(2, 0), (3, 1), (4, 2), (3, 1), (4, 2), (3, 1)]
+        self.others = nn.ModuleDict({f"m{n}": Kernel(*each, self._noise) for n, each in enumerate(times)})
+        self.target = Kernel(1.0, 1, self._noise)
+
+    def _noise(self):
+        hiccup = 2 if self.random.random() < self.jitter.doubled else 1
+        return self._pace * hiccup * self.random.lognormvariate(0, self.jitter.module_in_step)
+
+    def forward(self, x):
+        self._pace = self.random.lognormvariate(0, self.jitter.step)
+        x = x * self.scale
+        for module in (*self.others.values(), self.target):
+            x = module(x)
+        return x.mean()

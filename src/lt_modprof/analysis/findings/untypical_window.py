@@ -1,0 +1,27 @@
+"""The recorded steps are not like the others, so the window's means are not those of training."""
+
+from collections.abc import Iterator
+
+from lt_modprof.analysis import coverage
+from lt_modprof.schema import Finding, ProfileData
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    repeat = coverage.repeat_of(profile)
+    if repeat and coverage.misses_repeat(profile):
+        evidence = (
+            f"{len(repeat.steps)} in {repeat.period} steps take {repeat.extra_ms:,.1f} ms longer than the "
+            f"others. They are {repeat.share:.0%} of training and "
+            f"{coverage.share_with_extra_work(profile):.0%} of this window"
+        )
+    elif ratio := coverage.untypical_size(profile):
+        evidence = f"This window's batches are {ratio:.2f} times the size of the mean batch"
+    elif coverage.is_too_quick(profile):
+        evidence = (
+            f"This window's steps took {profile.totals.wall_ms:,.1f} ms, and the others "
+            f"{profile.wall_ms:,.1f} ms"
+        )
+    else:
+        return
+    message = f"{evidence}, so its times are not those of a mean step. Later windows are placed to mend that."
+    yield Finding(code="untypical-window", cost_ms=0.0, message=message)

@@ -1,0 +1,37 @@
+"""The windows that later ones are compared with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lt_modprof.analysis.coverage import misses_repeat
+from lt_modprof.analysis.ranks import without_details
+from lt_modprof.schema import ProfileData
+
+# The first windows, and not the latest: a slow creep must not become the norm.
+ENOUGH_WINDOWS, ENOUGH_STEPS = 3, 24
+MAX_WINDOWS = 12  # with those that bring new batch sizes
+
+
+@dataclass(frozen=True)
+class Baseline:
+    windows: Sequence[ProfileData] = ()
+
+    def with_window(self, profile: ProfileData, has_new_sizes: bool = False) -> "Baseline":
+        """The window must be known not to be slower than those before."""
+        kept = [*self.windows, without_details(profile)]
+        # Windows that say less make way for those that say more.
+        for is_better, needed in ((_covers_repeat, 1), (_has_facts, ENOUGH_WINDOWS)):
+            if sum(map(is_better, kept)) >= needed:
+                kept = list(filter(is_better, kept))
+        like = [each for each in kept[:-1] if _has_facts(each) == _has_facts(profile)]
+        is_full = len(like) >= ENOUGH_WINDOWS and sum(each.steps for each in like) >= ENOUGH_STEPS
+        return Baseline(kept) if len(like) < MAX_WINDOWS and (has_new_sizes or not is_full) else self
+
+
+def _covers_repeat(profile: ProfileData) -> bool:
+    return not misses_repeat(profile)
+
+
+def _has_facts(profile: ProfileData) -> bool:
+    """Those of release 0.1.0, from a checkpoint, have none."""
+    return any(row.batch or row.host for row in profile.step_rows)

@@ -1,0 +1,166 @@
+"""Compares one window with earlier ones. docs/alerts.md explains the method and gives its error rates."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from lt_modprof.regression.changes import STEP_QUANTITIES, Change, Key
+from lt_modprof.regression.conditions import NOISE, Conditions
+from lt_modprof.regression.module_tree import ModuleTree
+from lt_modprof.regression.samples import Samples
+from lt_modprof.regression.t_test import Array, Design, Fit
+from lt_modprof.schema import Clock, ProfileData
+
+FALSE_ALARM_RATE = 0.01  # shared among all the series of one comparison (Bonferroni)
+SUSPICIOUS = 0.05  # a p-value that is worth another look
+# Anything smaller does not matter, however certain it is.
+MIN_CHANGE, MIN_SHARE_OF_STEP, MIN_MS = 0.05, 0.0075, 0.01
+MIN_UNCLEAR = 0.1  # an increase that cannot be passed over in silence
+RUNS_REGULARLY = 0.75  # of the steps; rarer work may have been missed on the other side by chance
+MIN_CLOCK_STEPS = 6
+
+Verdict = Literal["slower", "faster", "unclear", "same"]
+
+
+class _Series(NamedTuple):
+    keys: list[Key]
+    times: Array  # a row for each key
+    before_ms: Array
+    after_ms: Array
+    design: Design
+    has_extra_work: Array
+    excused_factor: float
+
+
+class Comparison:
+    """All windows are of one device."""
+
+    def __init__(self, before: Sequence[ProfileData], after: ProfileData) -> None:
+        self._samples = samples = Samples([*before, after])
+        self.tree = ModuleTree(samples.profiles)
+        self_times = samples.self_times(self.tree.names)
+        self.conditions = Conditions(samples, self_times)
+        step_ms = float(samples.means(np.array([row.phases.total_ms for row in samples.rows]))[0])
+        self._least_ms = max(MIN_SHARE_OF_STEP * step_ms, MIN_MS)
+        # Every figure of a module is a sum of these: by module, phase, and side.
+        figures = self._figures(self_times.reshape(-1, len(samples.rows))).reshape(-1, 2, 2)
+        self.self_ms = dict(zip(self.tree.names, figures, strict=True))
+        self.moved = self.tree.moved(*figures.sum(axis=1).T)
+
+        self.step: list[Change] = []  # every quantity that was measured
+        self.changes: dict[Verdict, list[Change]] = {"slower": [], "faster": [], "unclear": []}
+        self.suspects: list[Change] = []  # slower, or likely enough to be
+        clocked = self._clock_series()
+        tables = [self._module_series(self_times, figures), *clocked, self._step_series(clocked)]
+        threshold = FALSE_ALARM_RATE / max(sum(len(table.keys) for table in tables), 1)
+        for table in tables:
+            self._judge(table, threshold)
+        self.step.sort(key=lambda change: STEP_QUANTITIES.index(change.quantity))
+
+    def named(self, verdict: Verdict) -> list[Change]:
+        """The most specific modules, and then the step's quantities."""
+        changes = self.changes[verdict]
+        modules = self.tree.culprits(change for change in changes if change.module is not None)
+        return [*modules, *(change for change in changes if change.module is None)]
+
+    def _figures(self, times: Array) -> Array:
+        before = Fit(times, self.conditions.design).predicted_ms()
+        return np.column_stack([before, self._samples.means(times)[1]]).round(6)
+
+    def _recorded(self, keys: list[Key], times: Array, figures: Array) -> _Series:
+        design, excused = self.conditions.design, self.conditions.excused_factor
+        return _Series(
+            keys, times, figures[:, 0], figures[:, 1], design, self._samples.has_extra_work, excused
+        )
+
+    def _module_series(self, self_times: Array, figures: Array) -> _Series:
+        keys, rows = self.tree.series(np.concatenate([self_times, figures], axis=2))
+        large = np.flatnonzero(rows[:, -2:].max(axis=1) >= self._least_ms)
+        kept = [index for index in large if self.tree.can_name(keys[index], self.moved)]
+        return self._recorded([keys[index] for index in kept], rows[kept, :-2], rows[kept, -2:])
+
+    def _step_series(self, clocked: list[_Series]) -> _Series:
+        """Profiled steps are slower than the clock's, so the two kinds are never mixed."""
+        taken = {table.keys[0].quantity for table in clocked}
+        found = {name: self._samples.step_times(name) for name in STEP_QUANTITIES if name not in taken}
+        times = np.array([each for each in found.values() if each is not None])
+        keys = [Key(None, name) for name, each in found.items() if each is not None]
+        return self._recorded(keys, times, self._figures(times))
+
+    def _clock_series(self) -> list[_Series]:
+        clocks = [
+            each.clock
+            for each in self._samples.profiles
+            if each.clock and each.clock.steps >= MIN_CLOCK_STEPS
+        ]
+        if len(clocks) < 2 or clocks[-1] is not self._samples.profiles[-1].clock:
+            return []
+        tables = [self._of_clocks(clocks, "wall")]
+        if all(clock.data_wait_ms is not None for clock in clocks):
+            tables.append(self._of_clocks(clocks, "data_wait"))
+        return tables
+
+    def _of_clocks(self, clocks: list[Clock], quantity: str) -> _Series:
+        """The figures are the logged ones, unscaled. The samples are the means of blocks of steps."""
+        medians = [getattr(clock, f"{quantity}_ms") for clock in clocks]
+        # Release 0.1.0 kept only the median and the spread.
+        blocks = [
+            getattr(c, f"{quantity}_by_block_ms") or [ms] for c, ms in zip(clocks, medians, strict=True)
+        ]
+        spread = max(getattr(clock, f"{quantity}_spread_ms") for clock in clocks) / (max(medians) or 1)
+        windows = np.repeat(np.arange(len(clocks)), [len(each) for each in blocks])
+        noise = replace(NOISE["cpu"], if_unmeasured=spread)  # the host has a part in it on any device
+        sizes = [clock.batch_elements for clock in clocks if clock.batch_elements]
+        growth = sizes[-1] / float(np.mean(sizes[:-1])) if len(sizes) == len(clocks) else 1.0
+        return _Series(
+            [Key(None, quantity)],
+            np.concatenate(blocks)[None],
+            np.array([np.median(medians[:-1])]),
+            np.array(medians[-1:]),
+            Design(windows, np.ones(len(windows)), noise),
+            np.zeros(len(windows), bool),
+            max(self.conditions.excused_factor, growth**2) * max(self.conditions.machine_factor, 1),
+        )
+
+    def _judge(self, table: _Series, threshold: float) -> None:
+        before, after = table.before_ms, table.after_ms
+        matters = abs(after - before) >= np.maximum(self._least_ms, MIN_CHANGE * before)
+        is_slower = after > before
+        p = _p_values(table, is_slower) if matters.any() else np.ones(len(before))
+        unexcused = after - before * table.excused_factor - self.conditions.excused_ms
+        is_clear = np.where(
+            is_slower,
+            unexcused >= np.maximum(self._least_ms, MIN_CHANGE * before),
+            not self.conditions.doubts,
+        )
+        for index, key in enumerate(table.keys):
+            if not (matters[index] or key.module is None):
+                continue
+            significant = bool(matters[index] and is_clear[index] and p[index] <= threshold)
+            before_ms, after_ms = (round(float(side[index]), 6) for side in (before, after))
+            change = Change(**key._asdict(), before_ms=before_ms, after_ms=after_ms, significant=significant)
+            if key.module is None:
+                self.step.append(change)
+            if significant:
+                self.changes["slower" if is_slower[index] else "faster"].append(change)
+            elif matters[index] and change.increase_pct >= 100 * MIN_UNCLEAR:
+                self.changes["unclear"].append(change)
+            if matters[index] and is_slower[index] and p[index] <= SUSPICIOUS:
+                self.suspects.append(change)
+
+
+def _p_values(table: _Series, is_slower: Array) -> Array:
+    """For the direction in which the figures went. Steps with periodic work are compared among themselves."""
+    after, ran = table.design.is_after, table.times > 0
+    kinds = [steps for steps in (~table.has_extra_work, table.has_extra_work) if steps.any()]
+    # One fit for both kinds, so that the rare one can borrow the other's measure of noise.
+    fit = Fit(np.concatenate([table.times * steps for steps in kinds]), table.design)
+    agrees = (fit.shift > 0) == np.tile(is_slower, len(kinds))
+    p: Array = np.where(agrees, fit.p_values(), 1.0).reshape(len(kinds), -1).min(axis=0)
+    for steps in kinds:
+        for side in (after, ~after):  # time that is all new, or all gone
+            if (steps & side).any():
+                p[(ran[:, steps & side].mean(axis=1) >= RUNS_REGULARLY) & ~ran[:, ~side].any(axis=1)] = 0
+    return p

@@ -1,0 +1,170 @@
+"""What differs between windows apart from the code: the size of the batches, and the state of the machine."""
+
+from dataclasses import replace
+from math import exp, hypot, log
+
+import numpy as np
+
+from lt_modprof.regression.busy import unplaced_wait_ms, was_busy
+from lt_modprof.regression.samples import Samples
+from lt_modprof.regression.t_test import Array, Covariate, Design, Fit, Noise
+from lt_modprof.schema import Device
+
+NOISE: dict[Device, Noise] = {"cuda": Noise(0.01, 0.01, 0.02), "cpu": Noise(0.03, 0.02, 0.1)}
+SIZE_MARGIN = 1.25  # how far a prediction may reach beyond the sizes that were seen
+# A change that all modules share is the code's if the probe leaves it this unlikely, and may be from here on.
+SHARED_IS_REAL, SHARED_MAY_BE_REAL = 0.005, 0.02
+PACE_DRIFT = 0.05  # between windows, unseen by the probe
+UNEVEN_PACE, UNEVEN_WAITS = 0.25, 0.1  # modules differ in what a slower core, or a shared one, costs them
+_LEAST_SHARED, _LEAST_UNSETTLED = log(1.05), log(1.1)
+_PACE_SERIES = 6  # fewer cannot outvote a module that changed
+_WORTH_A_NOTE = 0.02
+
+
+class Conditions:
+    """Makes the design for the test, and knows what the test cannot allow for."""
+
+    def __init__(self, samples: Samples, self_times: Array) -> None:
+        self._samples = samples
+        self.design = Design(samples.windows, samples.weights, NOISE[samples.device])
+        self.notes: list[str] = []  # how the figures were adjusted
+        self.unknowns: list[str] = []
+        self.doubts: list[str] = []  # why a slowdown may go unseen
+        # An increase within this factor, plus this time, may be due to the conditions.
+        self.excused_factor, self.excused_ms = 1.0, 0.0
+        self.machine_factor = 1.0  # how much longer the machine made the later steps, waits included
+        self.unsettled: list[str] = []  # a change in all modules, of unknown cause, that is put down to pace
+        self.may_all_be_slower = False
+        self._wait_change = 0.0
+        self._allow_for_sizes()
+        self.has_new_sizes = bool(self.doubts)
+        if samples.device == "cpu":
+            self._allow_for_waits()
+        if samples.device == "cpu" or self.unknowns:  # the pace also stands in for sizes that are unknown
+            self._allow_for_pace(self_times.reshape(-1, len(samples.rows)))
+        if samples.without_extra_work:
+            self.notes.append(
+                "Steps with periodic work are left out, since a window did not cover it evenly."
+            )
+
+    def _add(self, *covariates: Covariate) -> None:
+        varying = [each for each in covariates if np.ptp(each.values) > 0]
+        self.design = replace(self.design, covariates=(*self.design.covariates, *varying))
+
+    def _allow_for_sizes(self) -> None:
+        samples = self._samples
+        batches = [
+            row.batch for row in samples.rows if row.batch and min(row.batch.elements, row.batch.pairs) > 0
+        ]
+        if len(batches) < len(samples.rows):
+            self.unknowns.append("the batches' sizes")
+            return
+        size = np.log([batch.elements for batch in batches])
+        length = np.log([batch.pairs / batch.elements for batch in batches])
+        before, after = samples.means(np.exp(size))
+        outside = _is_outside(size, samples.is_after) | _is_outside(length, samples.is_after)
+        seen = f"{_span(size[~samples.is_after])} elements before, {_span(size[samples.is_after])} after"
+        if samples.means(outside)[1] > 0.51:
+            self.doubts.append(f"The batches' sizes lie outside those seen before ({seen}).")
+            # No module is expected to grow faster than the square of the size, or than attention does.
+            growths = [
+                each[samples.is_after].max() - each[~samples.is_after].min()
+                for each in (2 * size, size + length)
+            ]
+            self.excused_factor = exp(max(0, *growths))
+            return
+        # Slope 0 is a flat module and 1 a linear one. Attention has the length's slope on top, and a sum of
+        # such terms is curved.
+        self._add(
+            Covariate(size, 1, 1), Covariate(length, 0, 1), Covariate((size - size.mean()) ** 2, 0, 0.3)
+        )
+        if abs(after / before - 1) >= _WORTH_A_NOTE:
+            self.notes.append(f"Earlier times are scaled to batches of {after / before:.2f} times the size.")
+        if outside.any():
+            self.notes.append(f"Some batches' sizes lie outside those seen before ({seen}).")
+
+    def _allow_for_waits(self) -> None:
+        rows, means = self._samples.rows, self._samples.means
+        walls = means(np.array([row.wall_ms for row in rows]))
+        placed = means(np.array([row.queued.total_ms if row.queued else 0.0 for row in rows]))
+        shares = [float(ms / wall) if wall else 0.0 for ms, wall in zip(placed, walls, strict=True)]
+        self._wait_change = abs(shares[1] - shares[0])
+        self.machine_factor = (1 - min(shares[0], 0.99)) / (1 - min(shares[1], 0.99))
+        if max(shares) >= _WORTH_A_NOTE:
+            self.notes.append(
+                f"Waits for a core are left out ({shares[0]:.0%} before, {shares[1]:.0%} after)."
+            )
+        *before, after = self._samples.profiles
+        for side, profile in (("before", before[0]), ("after", after)):  # a busy window joins no others
+            if was_busy(profile):
+                self.doubts.append(
+                    f"The machine was busy {side}: in steps of {profile.totals.wall_ms:.3g} ms, threads were "
+                    f"off their cores for {unplaced_wait_ms(profile):.3g} ms."
+                )
+                self.excused_ms = unplaced_wait_ms(after)
+
+    def _allow_for_pace(self, times: Array) -> None:
+        """A core's speed changes from step to step. The median module shows it, and the probe checks it."""
+        samples = self._samples
+        probes = [row.host.probe_ms for row in samples.rows if row.host and row.host.probe_ms > 0]
+        # Pure Python loses about twice as much to a busy core as the typical operator.
+        probe = [Covariate(np.log(probes), 0.5, 0.1)] if len(probes) == len(samples.rows) else []
+        if samples.device == "cpu" and not probe:
+            self.unknowns.append("the machine's load")
+        steady = times[(times > 0).all(axis=1)]
+        if len(steady) < _PACE_SERIES:
+            self._add(*probe)
+            pace = probe[0].slope * probe[0].values if probe else np.zeros(len(samples.rows))
+        else:
+            # The larger half: tiny modules are mostly the profiler's own cost.
+            largest = np.argsort(-samples.means(steady)[0])[: max(len(steady) // 2, _PACE_SERIES)]
+            pace = np.median(Fit(steady[largest], self.design).unexplained(), axis=0)
+            pace -= self._change_in_all_modules(pace, probe) * samples.is_after
+            self._add(Covariate(pace, 1, 0.15))
+        before, after = map(float, samples.means(pace))
+        self.design = _noisier(
+            self.design, UNEVEN_PACE * abs(after - before), UNEVEN_WAITS * self._wait_change
+        )
+        factor = exp(after - before)
+        self.machine_factor *= factor
+        if abs(factor - 1) >= _WORTH_A_NOTE:
+            self.notes.append(f"Earlier times are scaled by {factor:.2f} for the pace of the machine.")
+
+    def _change_in_all_modules(self, pace: Array, probe: list[Covariate]) -> float:
+        """The part of the later window's log pace that is not the machine's doing."""
+        sizes = [replace(each, slope=0) for each in self.design.covariates]
+        design = replace(self.design, covariates=[*sizes, *probe])
+        if self._samples.device == "cpu":
+            before, after = map(float, self._samples.means(probe[0].values)) if probe else (0, 0)
+            design = _noisier(
+                design, PACE_DRIFT, UNEVEN_PACE * abs(after - before), UNEVEN_PACE * self._wait_change
+            )
+        fit = Fit(np.exp(pace)[None], design)
+        shift = float(fit.shift[0])
+        if abs(shift) < _LEAST_SHARED:
+            return 0.0
+        p = fit.p_values()[0]
+        if p <= SHARED_IS_REAL:
+            return shift
+        if abs(shift) >= _LEAST_UNSETTLED:
+            self.unsettled.append(
+                f"All modules are {abs(exp(shift) - 1):.0%} {'slower' if shift > 0 else 'faster'} alike, but "
+                "the steps were too few or too unsteady to tell whether the code or the machine is the cause."
+            )
+        self.may_all_be_slower = bool(shift > 0 and p <= SHARED_MAY_BE_REAL)
+        return 0.0
+
+
+def _noisier(design: Design, *deviations: float) -> Design:
+    between = hypot(design.noise.least_between_windows, *deviations)
+    return replace(design, noise=replace(design.noise, least_between_windows=between))
+
+
+def _is_outside(logs: Array, is_after: Array) -> Array:
+    seen, margin = logs[~is_after], log(SIZE_MARGIN)
+    return np.asarray((logs < seen.min() - margin) | (logs > seen.max() + margin))
+
+
+def _span(logs: Array) -> str:
+    least, most = (f"{exp(each):,.0f}" for each in (logs.min(), logs.max()))
+    return least if least == most else f"{least} to {most}"

@@ -1,0 +1,109 @@
+"""Follows a run window by window: a slowdown counts once a second window has confirmed it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lt_modprof.regression.baseline import Baseline
+from lt_modprof.regression.busy import was_busy
+from lt_modprof.regression.changes import FACTOR_FROM_PCT, Change, Key
+from lt_modprof.schema import ProfileData
+
+if TYPE_CHECKING:
+    from lt_modprof.regression.comparison import Comparison
+
+AGREES = 0.5  # the first of the two windows must have shown this much of the second one's increase
+
+
+@dataclass(frozen=True)
+class Judgement:
+    comparison: "Comparison"
+    confirmed: list[Change]
+    unconfirmed: list[Change]  # suspects, for the next window to confirm or clear
+
+    @property
+    def culprits(self) -> list[Change]:
+        return self.comparison.tree.culprits(each for each in self.confirmed if each.module is not None)
+
+    @property
+    def is_open(self) -> bool:
+        """It would be wrong to say that no module is slower."""
+        conditions = self.comparison.conditions
+        awaited = any(each.significant and each.module is not None for each in self.unconfirmed)
+        return awaited or conditions.may_all_be_slower or bool(conditions.doubts)
+
+
+class Judge:
+    """It replaces its collections instead of changing them, so that a shallow copy can try a window out."""
+
+    def __init__(self) -> None:
+        self.baseline = Baseline()
+        self.last_good: ProfileData | None = None
+        self.suspected: dict[Key, float] = {}  # in the last window that was judged, with the increase in %
+        self.confirmed: set[Key] = set()
+        self._all_suspected = False
+        self._held_back: ProfileData | None = None  # joins the baseline if the next window clears it
+
+    def look_at(self, profile: ProfileData, baseline: Sequence[ProfileData]) -> Judgement | None:
+        """Remembers nothing. None if the window cannot be judged."""
+        from lt_modprof.regression.comparison import Comparison  # reports do without numpy
+
+        if not baseline or not _is_steady(profile):
+            return None
+        comparison = Comparison(baseline, profile)
+        confirmed = [change for change in comparison.suspects if self._is_confirmed(change)]
+        return Judgement(
+            comparison, confirmed, [each for each in comparison.suspects if not self._is_confirmed(each)]
+        )
+
+    def remember(self, profile: ProfileData, judgement: Judgement | None, may_join: bool) -> None:
+        may_join = may_join and not why_no_baseline(profile)
+        if judgement is None:
+            if may_join:
+                self._admit(profile)
+            return
+        conditions = judgement.comparison.conditions
+        suspected = _percents(judgement.comparison.suspects)
+        confirmed = {change.key for change in judgement.confirmed}
+        if conditions.doubts:  # nothing is cleared by a window that may hide it
+            self.suspected, self.confirmed = self.suspected | suspected, self.confirmed | confirmed
+            if may_join and conditions.has_new_sizes and not self.confirmed:
+                self._admit(profile, has_new_sizes=True)
+            return
+        # A quantity of the step, such as the wait for data, can be slow while the modules are not.
+        is_repeated = any(key.module is not None for key in suspected.keys() & self.suspected.keys())
+        is_repeated |= bool(confirmed) or (conditions.may_all_be_slower and self._all_suspected)
+        if self._held_back is not None and not is_repeated:
+            self._admit(self._held_back)
+        self.suspected, self.confirmed, self._held_back = suspected, confirmed, None
+        self._all_suspected = conditions.may_all_be_slower
+        was_slower = any(each.module is not None for each in judgement.comparison.changes["slower"])
+        if may_join and not (is_repeated or was_slower):
+            if suspected or self._all_suspected:
+                self._held_back = profile
+            else:
+                self._admit(profile)
+
+    def _is_confirmed(self, change: Change) -> bool:
+        agrees = self.suspected.get(change.key, 0) >= AGREES * min(change.increase_pct, FACTOR_FROM_PCT)
+        return (agrees or self._all_suspected) and (change.significant or change.key in self.confirmed)
+
+    def _admit(self, profile: ProfileData, has_new_sizes: bool = False) -> None:
+        self.last_good = profile
+        self.baseline = self.baseline.with_window(profile, has_new_sizes)
+
+
+def _percents(changes: Iterable[Change]) -> dict[Key, float]:
+    return {change.key: min(change.increase_pct, FACTOR_FROM_PCT) for change in changes}
+
+
+def _is_steady(profile: ProfileData) -> bool:
+    is_cold = profile.run.cold or any(finding.code == "cold-step" for finding in profile.findings)
+    return not (is_cold or profile.lacks_kernels)
+
+
+def why_no_baseline(profile: ProfileData) -> list[str]:
+    """Why other windows cannot be compared with this one, if that is so."""
+    if not _is_steady(profile):
+        return ["They lost GPU records." if profile.lacks_kernels else "They hold start-up work: raise wait."]
+    return ["The machine is too busy."] if was_busy(profile) else []

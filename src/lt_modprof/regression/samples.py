@@ -1,0 +1,66 @@
+"""The recorded steps of several windows, as arrays with a column for each step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lt_modprof.analysis.coverage import extra_work, misses_repeat
+from lt_modprof.regression.changes import StepQuantity
+from lt_modprof.regression.t_test import Array
+from lt_modprof.schema import Breakdown, ProfileData, StepRow
+
+
+class Samples:
+    """The last of `profiles` is the later window."""
+
+    def __init__(self, profiles: Sequence[ProfileData]) -> None:
+        self.profiles = profiles
+        self.device = profiles[-1].device
+        extra = [np.array(extra_work(profile)) for profile in profiles]
+        # Work that one window holds too much or too little of can be compared in none of them.
+        self.without_extra_work = any(map(misses_repeat, profiles)) and not any(each.all() for each in extra)
+        self._kept = [np.flatnonzero(~(each & self.without_extra_work)) for each in extra]
+        pairs = list(zip(profiles, self._kept, strict=True))
+        self.rows = [profile.step_rows[step] for profile, kept in pairs for step in kept]
+        self.windows = np.repeat(np.arange(len(profiles)), [len(kept) for kept in self._kept])
+        self.is_after: Array = self.windows == len(profiles) - 1
+        self.has_extra_work = np.concatenate(
+            [each[kept] for each, kept in zip(extra, self._kept, strict=True)]
+        )
+        weights = np.maximum([row.weight for row in self.rows], 1e-9)
+        self.weights: Array = weights / np.bincount(self.windows, weights)[self.windows]
+
+    def means(self, values: Array) -> tuple[Array, Array]:
+        """Over the earlier windows, and over the later one."""
+        before = values @ (self.weights * ~self.is_after) / (len(self.profiles) - 1)
+        return before, values @ (self.weights * self.is_after)
+
+    def self_times(self, names: Sequence[str]) -> Array:
+        """By module, phase (forward, backward) and step. A module that did not run took no time."""
+        places = {name: place for place, name in enumerate(names)}
+        windows = []
+        for profile, kept in zip(self.profiles, self._kept, strict=True):
+            times = np.zeros((len(names), 2, profile.steps))
+            for row in profile.modules:
+                times[places[row.name]] = row.forward_by_step_ms, row.backward_by_step_ms
+            windows.append(times[:, :, kept])
+        return np.concatenate(windows, axis=2)
+
+    def step_times(self, quantity: StepQuantity) -> Array | None:
+        values = [self._step_time(row, quantity) for row in self.rows]
+        return None if None in values else np.maximum(np.array(values), 0)
+
+    def _step_time(self, row: StepRow, quantity: StepQuantity) -> float | None:
+        def phase_ms(phases: Breakdown | None, name: str) -> float:
+            return float(getattr(phases, f"{name}_ms")) if phases else 0.0
+
+        if quantity == "wall":
+            return row.wall_ms - phase_ms(row.queued, "total")
+        if quantity == "data_wait":
+            return None if row.data_wait_ms is None else row.data_wait_ms - phase_ms(row.queued, "data")
+        if quantity == "cuda":
+            return row.phases.total_ms if self.device == "cuda" else None
+        copies = (
+            row.phases.data_ms if quantity == "other" and self.device == "cuda" else 0.0
+        )  # as it is logged
+        return phase_ms(row.phases, quantity) + copies - phase_ms(row.queued, quantity)

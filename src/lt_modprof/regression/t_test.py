@@ -1,0 +1,165 @@
+"""Student's t-test for a shift in log time, with covariates (an analysis of covariance).
+
+For each series of step times, all at once:
+
+    log(time) = level + shift * (the step is in the later window) + slopes . covariates + noise
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# The typical series' noise is known from many, and counts as this many further degrees of freedom.
+SHARED_FREEDOM = 6
+# A step is a hiccup if it is slower than its side's median by this many deviations, and by this factor.
+HICCUP_DEVIATIONS, HICCUP_FACTOR = 4.0, 1.3
+STEPS_PER_HICCUP = 8  # so that a series with two speeds keeps both
+# An earlier window counts for at most this many times the median one.
+SLOWEST_WINDOW = 1.1
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Standard deviations of log time. A few samples can agree by luck, so less is never believed."""
+
+    least_between_steps: float
+    least_between_windows: float  # what holds for a whole window: clock rates, the layout of memory
+    if_unmeasured: float  # with one step on each side
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """Its slope is drawn towards `slope`, so that a handful of steps cannot give a wild one."""
+
+    values: Array
+    slope: float
+    leeway: float  # the standard deviation of that guess
+
+
+@dataclass(frozen=True)
+class Design:
+    """What is known of each step, apart from its times."""
+
+    windows: Array  # numbered from 0. The last is the later one, which is compared with all the others
+    weights: Array  # in the mean of its window
+    noise: Noise
+    covariates: Sequence[Covariate] = ()
+
+    @property
+    def is_after(self) -> Array:
+        return np.asarray(self.windows == self.windows[-1])
+
+    @property
+    def centred(self) -> Array:
+        columns = [each.values - each.values.mean() for each in self.covariates]
+        return np.array(columns).reshape(len(columns), len(self.windows)).T
+
+
+class Fit:
+    """Least squares for each row of `times`, over the steps in which it ran, less hiccups."""
+
+    def __init__(self, times: Array, design: Design, steps: Array | None = None) -> None:
+        self._design, self._times = design, times
+        self._used = (times > 0) & (True if steps is None else steps)
+        self._solve()
+        hiccups = self._hiccups()
+        if hiccups.any():
+            self._used &= ~hiccups
+            self._solve()
+
+    @property
+    def shift(self) -> Array:
+        return self._coefficients[:, 1]
+
+    def p_values(self) -> Array:
+        """One-sided, in the direction of the shift. 1 where a side has no steps."""
+        from scipy import stats  # takes a second, unless Lightning has loaded it
+
+        noise, after = self._design.noise, self._design.is_after
+        measured = self._freedom >= 0.9
+        own = np.where(measured, (self._squares / np.maximum(self._freedom, 0.9)), 0)
+        typical = np.median(own[measured]) if measured.any() else noise.if_unmeasured**2
+        variance = np.maximum(own, max(typical, noise.least_between_steps**2))
+        between = np.maximum(self._between_windows(variance), noise.least_between_windows**2)
+        error = np.sqrt(variance * self._shift_factor + between * (1 + 1 / self._design.windows[-1]))
+        p = stats.t.sf(abs(self.shift) / error, self._freedom + SHARED_FREEDOM)
+        return np.where(self._used[:, after].any(axis=1) & self._used[:, ~after].any(axis=1), p, 1.0)
+
+    def predicted_ms(self) -> Array:
+        """What the earlier windows' means would be under the later window's covariates."""
+        design = self._design
+        effect = np.exp(self._coefficients[:, 2:] @ design.centred.T)
+        # Of a series that ran in some steps only, those steps' covariates count.
+        ran = np.where(self._times > 0, 1.0, 1e-12)
+        means, effects = [], []
+        for window in range(design.windows[-1] + 1):
+            weights = design.weights * (design.windows == window)
+            means.append(self._times @ weights)
+            effects.append((effect * ran) @ weights / (ran @ weights))
+        predictions = np.array(means[:-1]) * effects[-1] / np.array(effects[:-1])
+        limit = SLOWEST_WINDOW * np.median(predictions, axis=0)
+        return np.asarray(np.minimum(predictions, np.where(limit > 0, limit, np.inf)).mean(axis=0))
+
+    def unexplained(self) -> Array:
+        """Each step's log time, less the level and the covariates' effects."""
+        return np.asarray(self._residuals + np.outer(self.shift, self._design.is_after))
+
+    def _solve(self) -> None:
+        design, used = self._design, self._used.astype(float)
+        x = np.column_stack([np.ones(len(design.windows)), design.is_after, design.centred])
+        size = x.shape[1]
+        guess = np.array([0, 0, *(each.slope for each in design.covariates)])
+        # Each guess is one more observation (ridge regression). The tiny terms keep empty sides solvable.
+        pull = np.array([(design.noise.least_between_steps / each.leeway) ** 2 for each in design.covariates])
+        pull = np.concatenate([[1e-9, 1e-9], pull])
+        y = np.log(np.where(self._times > 0, self._times, 1.0)) - x @ guess
+        products = (used @ np.einsum("nk,nl->nkl", x, x).reshape(len(x), -1)).reshape(-1, size, size)
+        inverse = np.linalg.inv(products + np.diag(pull))
+        correction = np.einsum("skl,sl->sk", inverse, (used * y) @ x)
+        self._coefficients: Array = guess + correction
+        self._residuals: Array = y - correction @ x.T
+        self._squares: Array = (used * self._residuals**2).sum(axis=1)
+        self._freedom: Array = np.maximum(used.sum(axis=1) - np.einsum("skl,slk->s", inverse, products), 0)
+        self._shift_factor: Array = inverse[:, 1, 1]
+
+    def _hiccups(self) -> Array:
+        hiccups = np.zeros_like(self._used)
+        rows = self._used.any(axis=1)
+        sides = [side for side in (self._design.is_after, ~self._design.is_after) if side.sum() >= 3]
+        if not rows.any() or not sides:
+            return hiccups
+        excess = np.zeros(self._used.shape)
+        for side in sides:
+            excess[:, side] = self._residuals[:, side] - _median(
+                self._residuals[:, side], self._used[:, side]
+            )
+        deviation = 1.4826 * _median(abs(excess), self._used)  # of a normal distribution
+        limit = np.maximum(HICCUP_DEVIATIONS * deviation, np.log(HICCUP_FACTOR))
+        for side in sides:
+            candidates = np.where(self._used & side, excess, 0)
+            rank = (-candidates).argsort(axis=1).argsort(axis=1)
+            count = (self._used & side).sum(axis=1, keepdims=True)
+            hiccups |= (candidates > limit) & (count >= 3) & (rank < np.maximum(count // STEPS_PER_HICCUP, 1))
+        return hiccups
+
+    def _between_windows(self, variance: Array) -> Array:
+        """How much more the earlier windows' means vary than the noise of their steps explains."""
+        members = self._design.windows[:, None] == np.arange(self._design.windows[-1])
+        counts = self._used.astype(float) @ members
+        seen = (counts > 0).sum(axis=1)
+        means = (self._used * self._residuals) @ members / np.maximum(counts, 1)
+        sampling = variance * ((counts > 0) / np.maximum(counts, 1)).sum(axis=1) / np.maximum(seen, 1)
+        return np.where(seen >= 3, (means**2).sum(axis=1) / np.maximum(seen - 1, 1) - sampling, 0)
+
+
+def _median(values: Array, used: Array) -> Array:
+    """Of each row's used values, as a column."""
+    ordered = np.sort(np.where(used, values, np.inf), axis=1)
+    count = used.sum(axis=1, keepdims=True)
+    low, high = (np.take_along_axis(ordered, place, axis=1) for place in ((count - 1) // 2, count // 2))
+    return np.where(count > 0, (low + high) / 2, 0)

@@ -1,0 +1,249 @@
+"""Rules, confirmation and the baseline, window by window."""
+
+import json
+from pathlib import Path
+
+import pytest
+from built_windows import BASE, at_length, load_of, made, steady, with_lengths
+from msgspec.structs import replace
+
+from lt_modprof import Alert
+from lt_modprof.recording.monitor import Monitor
+from lt_modprof.reporters.metrics import REGRESSION_KEY
+from lt_modprof.schema import Clock, Repeat
+
+GOOD, SLOW = steady(), steady(head=1.5)
+MESSAGE = "head is up 50% (12 to 18 ms)."
+
+
+def monitor(*rules, baseline=None):
+    return Monitor(10, (), rules or [Alert("*", increase_pct=20)], baseline)
+
+
+def messages(watching, windows):
+    """For each window, its alerts."""
+    return [[event.message for _, event in watching.review(each).events] for each in windows]
+
+
+def logged(watching, windows):
+    return [watching.review(each).metrics.get(REGRESSION_KEY) for each in windows]
+
+
+def baseline_of(watching):
+    return [json.loads(text) for text in watching.state_dict()["baseline"]]
+
+
+@pytest.mark.parametrize(
+    ("rule", "fired"),
+    [
+        ({"module": "*.attn", "increase_pct": 60}, []),
+        ({"module": "*.attn", "increase_pct": 20, "phase": "forward"}, []),
+        ({"module": "head", "increase_pct": 1}, []),
+        ({"module": "layers", "increase_pct": 10}, [("layers", "backward", 42)]),
+        ({"step": "backward", "increase_pct": 10}, [(None, "backward", pytest.approx(51.05))]),
+        ({"step": "forward", "increase_pct": 1}, []),
+        ({"module": "head", "above_ms": 11.9}, [("head", "all", 12)]),
+        ({"module": "head", "above_ms": 5, "phase": "forward"}, []),
+        ({"module": "layers.N.attn", "above_ms": 21}, [("layers.N.attn", "all", 26)]),
+        ({"module": "*", "above_ms": 60}, [("", "all", pytest.approx(70.1)), ("layers", "all", 62)]),
+        ({"step": "cuda", "above_ms": 75}, [(None, "cuda", pytest.approx(76.1))]),
+    ],
+    ids=str,
+)
+def test_rules(rule, fired):
+    slow = made([BASE | {f"layers.{index}.attn": (2, 4.5) for index in range(4)}] * 3)
+    watching = monitor(Alert(**rule))
+    events = [event for each in (GOOD, slow, slow) for _, event in watching.review(each).events]
+    assert [(event.module, event.quantity, round(event.value_ms, 6)) for event in events] == fired
+
+
+def test_an_alert_needs_two_windows_in_a_row():
+    assert messages(monitor(), [GOOD, SLOW, GOOD, SLOW, SLOW, SLOW]) == [[], [], [], [], [MESSAGE], []]
+
+
+@pytest.mark.parametrize(("first", "fires"), [(1.24, False), (1.26, True)])
+def test_the_two_windows_must_agree(first, fires):
+    assert bool(messages(monitor(), [GOOD, steady(head=first), SLOW])[2]) == fires
+
+
+def test_an_episode_lasts_while_the_module_is_suspected():
+    windows = [GOOD, SLOW, SLOW, steady(head=1.19), steady(head=1.3), GOOD, SLOW, SLOW]
+    assert [bool(each) for each in messages(monitor(), windows)] == [0, 0, 1, 0, 0, 0, 0, 1]
+
+
+def test_what_was_not_judged_is_not_logged_but_stays_visible_to_callbacks():
+    cold, huge = made([BASE] * 3, cold=True), with_lengths(300, 300, 300)
+    lost = replace(GOOD, totals=replace(GOOD.totals, partial_steps=3.0))
+    watching = monitor()
+    reviews = [watching.review(each) for each in (cold, GOOD, GOOD, SLOW, SLOW, cold, lost, huge)]
+    assert [each.metrics.get(REGRESSION_KEY) for each in reviews] == [
+        None,
+        None,
+        0,
+        None,
+        50,
+        None,
+        None,
+        None,
+    ]
+    assert [each.shown[REGRESSION_KEY] for each in reviews] == [0, 0, 0, 0, 50, 50, 50, 50]
+
+
+def test_time_that_is_all_new():
+    more, watching = made([BASE | {"adapter": (1, 2)}] * 3), monitor()
+    review = [watching.review(each) for each in (GOOD, more, more)][-1]
+    ((_, event),) = review.events
+    assert (event.message, event.baseline_ms, event.increase_pct) == ("adapter is new (0 to 3 ms).", 0, None)
+    assert review.metrics[REGRESSION_KEY] == 1000
+
+
+def test_the_message_has_the_logged_figure_and_says_how_the_baseline_was_scaled():
+    slow, watching = with_lengths(110, 130, 150, head=1.5), monitor()
+    review = [watching.review(each) for each in (with_lengths(60, 100, 150), slow, slow)][-1]
+    ((_, event),) = review.events
+    assert event.value_ms == pytest.approx(review.metrics["modprof/cuda_ms/head"])
+    assert event.increase_pct == pytest.approx(50, abs=2) == review.metrics[REGRESSION_KEY]
+    assert event.message.endswith("Earlier times are scaled to batches of 1.26 times the size.")
+
+
+@pytest.mark.parametrize(
+    ("rule", "factor", "wanted"),
+    [
+        (Alert("*", increase_pct=20), 1.16, True),
+        (Alert("*", increase_pct=20), 1.14, False),
+        (Alert("layers*", increase_pct=20), 2, False),
+        (Alert("*", above_ms=1), 2, False),
+    ],
+)
+def test_only_a_suspect_that_may_fire_a_rule_gets_a_window_of_its_own(rule, factor, wanted):
+    watching = monitor(rule)
+    watching.review(GOOD)
+    assert watching.would_want_confirmation(steady(head=factor)) == wanted
+    assert not watching.wants_confirmation
+    watching.review(steady(head=factor))
+    assert watching.wants_confirmation == wanted
+
+
+def test_confirming_windows_are_bounded():
+    watching, opened = monitor(), []
+    watching.review(GOOD)
+    for epoch in range(1, 15):
+        watching.review(steady(head=1.5) if epoch % 2 else steady(embed=1.5))
+        if watching.wants_confirmation:
+            opened.append(epoch)
+            watching.review(steady(9), is_confirming=True)
+    assert opened == [1, 2, 4, 7, 10, 13]
+
+
+def test_a_lasting_slowdown_costs_one_confirming_window():
+    watching, wanted = monitor(), []
+    for each in (GOOD, SLOW, SLOW, SLOW, SLOW):
+        watching.review(each, is_confirming=watching.wants_confirmation)
+        wanted.append(watching.wants_confirmation)
+    assert wanted == [False, True, False, False, False]
+
+
+@pytest.mark.parametrize(("steps", "kept"), [(3, 8), (20, 3)])
+def test_the_baseline_is_the_first_windows(steps, kept):
+    watching = monitor()
+    logged(watching, [made([BASE] * steps, epoch=epoch) for epoch in range(12)])
+    assert [each["run"]["epoch"] for each in baseline_of(watching)] == list(range(kept))
+
+
+def test_a_suspect_joins_the_baseline_only_once_it_is_cleared():
+    watching = monitor()
+    logged(watching, [GOOD, *[steady(head=1.06)] * 3])
+    assert len(baseline_of(watching)) == 1
+    logged(watching := monitor(), [GOOD, steady(head=1.06), GOOD])
+    assert len(baseline_of(watching)) == 3
+    logged(watching := monitor(), [GOOD, SLOW, GOOD])  # it was slower for certain, if not for long
+    assert len(baseline_of(watching)) == 2
+
+
+def on_a_cpu(pace=1.0, **load):
+    steps = [{name: (f * pace, b * pace) for name, (f, b) in BASE.items()}] * 3
+    return made(steps, "cpu", loads=[load_of(**load)] * 3)
+
+
+def test_every_module_slower_on_a_cpu_is_an_alert_and_no_baseline():
+    watching = monitor()
+    assert logged(watching, [on_a_cpu(), on_a_cpu(1.5), on_a_cpu(1.5)]) == [None, None, pytest.approx(50)]
+    assert len(baseline_of(watching)) == 1
+
+
+def test_a_shared_change_that_may_be_real_gets_a_second_look():
+    watching = monitor()
+    assert logged(watching, [on_a_cpu(), on_a_cpu(1.23)]) == [None, None]
+    assert watching.wants_confirmation
+    assert logged(watching, [on_a_cpu(1.3)]) == [pytest.approx(30)]
+
+
+def test_a_busy_machine_gives_no_baseline_and_one_warning():
+    watching = monitor()
+    reviews = [watching.review(on_a_cpu(3, others_queued_ms=150)) for _ in range(6)]
+    assert [bool(each.warning) for each in reviews] == [0, 0, 0, 1, 0, 0]
+    assert "4 windows in a row could not be judged. The machine is too busy." in reviews[3].warning
+    assert logged(watching, [on_a_cpu(), on_a_cpu()]) == [None, 0]
+
+
+def test_new_batch_sizes_extend_the_baseline_up_to_a_limit():
+    watching = monitor()
+    logged(watching, [GOOD] * 9)
+    slower = with_lengths(200, 200, 200, head=1.5)
+    assert logged(watching, [with_lengths(200, 200, 200)] * 2 + [slower] * 2) == [
+        None,
+        0,
+        None,
+        pytest.approx(50, abs=1),
+    ]
+    logged(watching, [GOOD, *(with_lengths(*[300 * 2**power] * 3) for power in range(6))])
+    assert len(baseline_of(watching)) == 12
+
+
+def test_a_window_that_missed_periodic_work_makes_way():
+    repeat = Repeat(period=5, steps=(4,), extra_ms=100)
+    missed = made([BASE] * 3, step=5, clock=Clock(steps=50, wall_ms=90, repeat=repeat))
+    covering = made([BASE] * 4 + [BASE | {"generator": (100, 0)}], step=55, repeat=repeat)
+    watching = monitor()
+    assert logged(watching, [missed, covering, covering, missed]) == [None, 0, 0, 0]
+    assert [each["steps"] for each in baseline_of(watching)] == [5, 5]
+
+
+def test_the_clock_is_evidence_for_the_step():
+    def clocked(ms):
+        blocks = (ms - 1, ms, ms + 1)
+        return replace(GOOD, clock=Clock(steps=30, wall_ms=ms, wall_by_block_ms=blocks))
+
+    watching = monitor(Alert(step="wall", increase_pct=20))
+    assert messages(watching, map(clocked, (80, 80, 120, 120)))[2:] == [
+        [],
+        ["step wall time is up 50% (80 to 120 ms)."],
+    ]
+    assert len(baseline_of(watching)) == 2
+
+
+def test_a_version_1_baseline_judges_and_then_makes_way():
+    stored = json.loads((Path(__file__).parents[1] / "formats/callback-state-v1.json").read_text())
+    old = json.loads(stored["baseline"][0])
+    times = {
+        row["name"]: (row["cpu"]["self_forward_ms"], row["cpu"]["self_backward_ms"]) for row in old["modules"]
+    }
+    same, slow = (made([each] * 3, "cpu") for each in (times, times | {"net.0.fc": (3, 3)}))
+    watching = monitor()
+    watching.load_state_dict(stored)
+    ((message,),) = filter(None, messages(watching, [slow, slow]))
+    assert message.startswith("net.0.fc is up 2")
+    logged(watching, [same] * 4)
+    assert all(each["step_rows"][0]["batch"] for each in baseline_of(watching))
+
+
+def test_a_given_baseline_of_other_lengths():
+    watching = monitor(baseline=with_lengths(50, 100, 200))
+    windows = [
+        made([at_length(n) for n in lengths], lengths=lengths) for lengths in ((150, 170, 200), (50, 55, 60))
+    ]
+    assert logged(watching, windows) == [0, 0]
+
+
+def test_a_slow_creep_is_caught():
+    assert logged(monitor(), [steady(head=1.04**epoch) for epoch in range(9)])[-1] > 25
