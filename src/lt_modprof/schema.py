@@ -18,6 +18,8 @@ Stage = Literal["train", "validate", "test", "predict"]
 BudgetKind = Literal[
     "train", "data", "validation", "checkpoint", "callback", "logger", "start_up", "profiler", "other"
 ]
+CallbackKind = Literal["callback", "logger"]
+RangeKey = tuple[str | None, str]  # a `record_function` range: the module that opened it, and its name
 
 
 def label(module: str | None) -> str:
@@ -110,8 +112,42 @@ class OperatorRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
     flops: float | None = None
     rank: int | None = None  # in a merged profile: the module's slowest rank, whose operators these are
     fuses: tuple[str | None, ...] = ()  # the modules that share this kernel. The time is this one's share
+    ranges: tuple[RangeKey, ...] = ()  # the user's ranges that it counts towards, outermost first
+    callback: str | None = None  # the callback or logger that ran it
     inner: tuple[Part, ...] = ()
     kernels: tuple[Part, ...] = ()
+
+    @property
+    def ms(self) -> float:
+        return self.cpu_ms if self.cuda_ms is None else self.cuda_ms
+
+
+class RangeRow(Struct, frozen=True, kw_only=True):
+    """One of the user's `record_function` ranges, with all that it ran and the backward of that."""
+
+    name: str
+    module: str | None
+    calls: float
+    cpu_ms: float
+    cuda_ms: float | None = None
+    # The parts of those that are backward or recompute.
+    backward_cpu_ms: float = 0.0
+    backward_cuda_ms: float | None = None
+
+    @property
+    def ms(self) -> float:
+        return self.cpu_ms if self.cuda_ms is None else self.cuda_ms
+
+
+class CallbackRow(Struct, frozen=True, kw_only=True):
+    """A callback's or logger's part of `other_ms`. The modules that it calls are not in it."""
+
+    kind: CallbackKind
+    name: str  # its class
+    calls: float  # of all its hooks
+    cpu_ms: float  # without waits for the GPU, which are mostly for others' kernels
+    cuda_ms: float | None = None
+    gpu_idle_ms: float | None = None
 
     @property
     def ms(self) -> float:
@@ -360,11 +396,14 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     start_ups: tuple[StartUp, ...] = ()
     opaque_regions: tuple[OpaqueRegion, ...] = ()
     recompiles: Recompiles | None = None
+    callbacks: tuple[CallbackRow, ...] = ()
+    ranges: tuple[RangeRow, ...] = ()
     loader_ranges: tuple[LoaderRange, ...] = ()
     memory_peak: MemoryPeak | None = None
     ranks: tuple[RankRow, ...] = ()  # empty unless several were merged
     missing_ranks: tuple[int, ...] = ()
     operators: tuple[OperatorRow, ...] = ()
+    range_gaps: tuple[OperatorRow, ...] = ()  # the host's time between operators in those ranges; nameless
     stacks: tuple[StackFrame, ...] = ()
 
     @property
@@ -379,7 +418,8 @@ class ProfileData(Struct, frozen=True, kw_only=True):
 
     @property
     def lacks_optimizer(self) -> bool:
-        return self.totals.cpu.backward_ms > 0 and self.totals.cpu.optimizer_ms == 0
+        cpu = self.totals.cpu
+        return self.run.stage == "train" and cpu.backward_ms > 0 and cpu.optimizer_ms == 0
 
     @property
     def wall_ms(self) -> float:

@@ -167,7 +167,9 @@ def test_the_clock_reports_unprofiled_steps(tmp_path):
     assert result.totals.wall_ms > 300 > result.clock.wall_ms == result.metrics()["modprof/step/wall_ms"]
     assert 0 < result.clock.data_wait_ms == result.metrics()["modprof/step/data_wait_ms"]
     assert result.overhead_ms > sum(slow.took["forward"][5:8]) - 5 * result.clock.wall_ms
-    assert f"Stretch: {result.totals.wall_ms / result.clock.wall_ms:.2f}x" in " ".join(str(result).split())
+    assert f"{result.totals.wall_ms / result.clock.wall_ms:.2f} times as long" in " ".join(
+        str(result).split()
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from lt_modprof.analysis.other_threads import OtherThreads
 from lt_modprof.analysis.owners import Owner, Owners
 from lt_modprof.analysis.steps import Steps, find_steps
 from lt_modprof.schema import ROOT, Phase
-from lt_modprof.trace.names import Kind, is_collective_kernel, is_compiled_shell, is_graph_launch
+from lt_modprof.trace.names import Kind, callback_of, is_collective_kernel, is_compiled_shell, is_graph_launch
 from lt_modprof.trace.reader import Span, Trace
 
 _PHASE_OF_RANGE: dict[Kind, Phase] = {
@@ -22,7 +22,6 @@ _PHASE_OF_RANGE: dict[Kind, Phase] = {
     Kind.BACKWARD: "backward",
     Kind.FETCH: "data",
     Kind.TRANSFER: "data",
-    Kind.TRAINER: "other",
     Kind.VALIDATION: "other",
     Kind.COMMUNICATION: "communication",
 }
@@ -112,11 +111,12 @@ class _Assigner:
         self._steps = steps
         self._graphs = graphs
         self._owners = owners
+        self._is_training = trace.run.stage == "train"
         self._ours = trace.metadata is not None
         self._forwards = ForwardIndex(trace, steps.main_thread)
         self._outside = owners.get(None, "other")
         self._previous_nodes: dict[Span | None, Span] = {}
-        self._recomputed = _recomputed_modules(trace)
+        self._recomputed = recomputed_modules(trace)
         # With `training_step` marked, an operator outside it is the trainer's. Otherwise it may be a loss.
         marks_forward = bool(trace.by_kind[Kind.BACKWARD])
         self._loose_operator = self._outside if marks_forward else owners.get(None, "forward")
@@ -165,7 +165,7 @@ class _Assigner:
     def _owner_of_graph(self, inherited: Owner, step: int) -> Owner:
         """Where the step shows no backward pass, a graph that `training_step` replays may hold all of it."""
         is_whole_step = inherited.module == ROOT and step not in self._steps_with_backward
-        return self._outside if is_whole_step else inherited
+        return self._outside if is_whole_step and self._is_training else inherited
 
     def _owner_of_range(self, span: Span, inherited: Owner) -> Owner:
         if span.kind is Kind.NODE:
@@ -177,6 +177,8 @@ class _Assigner:
             return self._owners.get(self._owners.enter(inherited.call, span.name), phase)
         if span.kind is Kind.GRAPH or span.kind is Kind.SITE:
             return self._graphs.owner_of(span, inherited)
+        if span.kind is Kind.CALLBACK:
+            return self._owners.get(None, "other", callback_of(span.name))
         if span.kind in _PHASE_OF_RANGE:
             return self._owners.get(None, _PHASE_OF_RANGE[span.kind])
         return inherited
@@ -194,10 +196,11 @@ class _Assigner:
             elsewhere = self._other_threads.owner_of_node(node.step, self._forwards.number_of(node))
             return elsewhere or self._owners.get(None, "backward")
         owner: Owner = source.owner
-        return owner if owner.phase == "communication" else self._owners.get(owner.call, "backward")
+        keeps_its_backward = owner.phase == "communication" or owner.callback is not None
+        return owner if keeps_its_backward else self._owners.get(owner.call, "backward")
 
 
-def _recomputed_modules(trace: Trace) -> dict[Span | None, str]:
+def recomputed_modules(trace: Trace) -> dict[Span | None, str]:
     """For each backward node that runs modules again (checkpointing), the first of them."""
     recomputed: dict[Span | None, str] = {}
     for span in trace.by_kind[Kind.MODULE]:

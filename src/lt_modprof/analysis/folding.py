@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, replace
 
-from lt_modprof.schema import ModuleRow, Times, label
+from lt_modprof.schema import CallbackRow, ModuleRow, RangeRow, Times, label
 from lt_modprof.trace.metadata import ModuleInfo
 
+_Named = TypeVar("_Named", RangeRow, CallbackRow)
 _SUMMED = (
     "calls",
     "parameters",
@@ -105,6 +107,27 @@ def top(modules: Sequence[ModuleRow], count: int) -> list[ModuleRow]:
     """Folded rows by self time: by inclusive time the list would hold only ancestors."""
     rows = [row for row in fold(modules) if row.times.self_ms > 0]
     return sorted(rows, key=lambda row: (-row.times.self_ms, row.name))[:count]
+
+
+def costliest_first(rows: Iterable[_Named]) -> tuple[_Named, ...]:
+    return tuple(sorted(rows, key=lambda row: (-row.ms, -row.cpu_ms, row.name)))
+
+
+def fold_ranges(ranges: Iterable[RangeRow], modules: Iterable[ModuleRow]) -> tuple[RangeRow, ...]:
+    """One summed row for the ranges of one name in each group."""
+    groups: dict[str | None, str] = {row.name: row.group for row in modules}
+    folded: dict[tuple[str | None, str], RangeRow] = {}
+    for row in ranges:
+        group = groups.get(row.module, row.module)
+        sums = {}
+        if earlier := folded.get((group, row.name)):
+            sums = {
+                name: value + getattr(earlier, name)
+                for name, value in asdict(row).items()
+                if isinstance(value, float) and getattr(earlier, name) is not None
+            }
+        folded[group, row.name] = replace(row, module=group, **sums)
+    return costliest_first(folded.values())
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -6,14 +6,18 @@ from dataclasses import dataclass, field
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.autograd import node_name
 from lt_modprof.analysis.flops import COUNTED, count_flops
+from lt_modprof.analysis.owners import Callback
 from lt_modprof.analysis.stacks import Stacks
 from lt_modprof.analysis.steps import to_ms
+from lt_modprof.analysis.user_ranges import Chain, UserRanges
 from lt_modprof.schema import OperatorRow, Part, Phase
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 
-# module, phase, name, shapes, source, forward operator, the modules that a kernel fuses
-_Key = tuple[str | None, Phase, str, bytes, str | None, str | None, tuple[str | None, ...]]
+# module, phase, name, shapes, source, forward operator, the modules that a kernel fuses, ranges, callback
+_Key = tuple[
+    str | None, Phase, str, bytes, str | None, str | None, tuple[str | None, ...], Chain, Callback | None
+]
 _Parts = dict[str, list[float]]  # name: [calls, ns]
 
 
@@ -31,7 +35,8 @@ class _Tally:
 
 
 class OperatorTable:
-    def __init__(self, attribution: Attribution, stacks: Stacks) -> None:
+    def __init__(self, attribution: Attribution, stacks: Stacks, ranges: UserRanges) -> None:
+        self._ranges = ranges
         self._attribution = attribution
         self._stacks = stacks
         self._tallies: dict[_Key, _Tally] = defaultdict(_Tally)
@@ -56,10 +61,22 @@ class OperatorTable:
                 forward_op=forward_op,
                 flops=tally.flops or None,
                 fuses=fuses,
+                ranges=ranges,
+                callback=callback[1] if callback else None,
                 inner=_part_rows(tally.inner, leave_out=name),
                 kernels=_part_rows(tally.kernels),
             )
-            for (module, phase, name, shapes, source, forward_op, fuses), tally in self._tallies.items()
+            for (
+                module,
+                phase,
+                name,
+                shapes,
+                source,
+                forward_op,
+                fuses,
+                ranges,
+                callback,
+            ), tally in self._tallies.items()
         ]
         return tuple(sorted(rows, key=lambda row: (-row.ms, -row.cpu_ms, row.name, row.module or "")))
 
@@ -77,6 +94,8 @@ class OperatorTable:
             self._stacks.source(operator) if self._stacks.recorded else None,
             forward.name if forward else None,
             operator.share.modules if operator.share else (),
+            self._ranges.around(operator),
+            owner.callback,
         )
         tally = self._tally_of[operator] = self._tallies[key]
         tally.calls += self._attribution.steps.weights[operator.step]
@@ -105,7 +124,8 @@ class OperatorTable:
                 name = share.operator if share else node_name(launch.operator or event)
                 source = self._stacks.source(launch)
                 fuses = share.modules if share else ()
-                tally = self._tallies[owner.module, owner.phase, name, b"", source, None, fuses]
+                around = self._ranges.around(launch), owner.callback
+                tally = self._tallies[(owner.module, owner.phase, name, b"", source, None, fuses, *around)]
                 tally.calls += weights[event.step] * (share.calls if share else 1)
             part = tally.kernels[event.name]
             part[0] += weights[event.step] * (share.part if share else 1)

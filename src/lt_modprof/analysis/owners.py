@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from lt_modprof.schema import ROOT, Phase
+from lt_modprof.schema import ROOT, CallbackKind, Phase
 from lt_modprof.trace.metadata import ModuleInfo
 from lt_modprof.trace.reader import Trace
+
+Callback = tuple[CallbackKind, str]
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +26,7 @@ class Owner:
     cpu_ns: list[int]  # by step
     cuda_ns: list[int]
     idle_ns: list[int]
+    callback: Callback | None = None  # only with no call, and in the phase "other"
     kernels: float = 0.0
     # Means per step of its estimated shares of fused kernels.
     fused_cpu_ns: float = 0.0
@@ -41,7 +44,7 @@ class Owners:
     step_count: int
     modules: dict[str, ModuleInfo]  # parents before children
     calls: dict[tuple[Call | None, str], Call] = field(default_factory=dict)  # callers first
-    all: dict[tuple[Call | None, Phase], Owner] = field(default_factory=dict)
+    all: dict[tuple[Call | None, Phase, Callback | None], Owner] = field(default_factory=dict)
     _first_calls: dict[str, Call] = field(default_factory=dict)
     _types: dict[str, str] = field(default_factory=dict)
 
@@ -61,11 +64,12 @@ class Owners:
                 parent = path
         return cls(step_count, modules, _types=trace.module_types)
 
-    def get(self, call: Call | None, phase: Phase) -> Owner:
-        owner = self.all.get((call, phase))
+    def get(self, call: Call | None, phase: Phase, callback: Callback | None = None) -> Owner:
+        owner = self.all.get((call, phase, callback))
         if owner is None:
             zeros = [0] * self.step_count
-            owner = self.all[call, phase] = Owner(call, phase, zeros, zeros.copy(), zeros.copy())
+            owner = Owner(call, phase, zeros, zeros.copy(), zeros.copy(), callback)
+            self.all[call, phase, callback] = owner
         return owner
 
     def enter(self, caller: Call | None, module: str) -> Call:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lt_modprof.analysis.folding import sum_rows
+from lt_modprof.analysis.folding import costliest_first, sum_rows
 from lt_modprof.schema import Clock, ModuleRow, ProfileData, RankRow, Recompiles
 
 _Row = TypeVar("_Row", bound=Struct)
@@ -19,7 +19,7 @@ _BATCH = 8
 
 def without_details(profile: ProfileData) -> ProfileData:
     """Operators and stacks are nearly all of a profile's size."""
-    return replace(profile, operators=(), stacks=())
+    return replace(profile, operators=(), range_gaps=(), stacks=())
 
 
 def merge(profiles: Iterable[ProfileData]) -> ProfileData:
@@ -88,6 +88,9 @@ class RankSum(Struct, frozen=True):
             step_rows=tuple(replace(row, weight=row.weight / total_weight) for row in step_rows),
             clock=mean_clock(self.clocks),
             syncs=tuple(_sum([row], share) for row in total.syncs),
+            callbacks=costliest_first(_sum([row], share) for row in total.callbacks),
+            ranges=costliest_first(_sum([row], share) for row in total.ranges),
+            range_gaps=(),
             loader_ranges=tuple(_sum([row], share) for row in total.loader_ranges),
             operators=tuple(
                 replace(row, rank=_operators_rank(row.module, self.slowest, total.run.rank))
@@ -142,6 +145,8 @@ def _add(parts: list[RankSum]) -> RankSum:
         step_rows=tuple(_sum([each.step_rows[step] for each in profiles]) for step in range(steps)),
         overhead_ms=max((e.overhead_ms for e in profiles if e.overhead_ms is not None), default=None),
         syncs=_sum_by_key([e.syncs for e in profiles], lambda s: (s.module, s.phase, s.op, s.source)),
+        callbacks=_sum_by_key([each.callbacks for each in profiles], lambda c: (c.kind, c.name)),
+        ranges=_sum_by_key([each.ranges for each in profiles], lambda r: (r.module, r.name)),
         loader_ranges=_sum_by_key([each.loader_ranges for each in profiles], lambda r: (r.loader, r.name)),
         start_ups=max((e.start_ups for e in profiles), key=lambda ups: sum(u.duration_ms for u in ups)),
         opaque_regions=tuple(dict.fromkeys(region for each in profiles for region in each.opaque_regions)),

@@ -1,4 +1,4 @@
-"""Call stacks of a `with_stack` trace: the user's functions, then modules, then the operator."""
+"""Call stacks of a `with_stack` trace: the user's functions and ranges, modules, then the operator."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from lt_modprof.analysis.autograd import node_name
 from lt_modprof.analysis.intervals import enclosing, innermost, nest, split, subtract, union
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.schema import StackFrame, label
-from lt_modprof.trace.names import Kind
+from lt_modprof.trace.names import Kind, callback_of
 from lt_modprof.trace.reader import Span
 
 _FRAMEWORK = re.compile(
@@ -26,7 +26,7 @@ def _is_users(frame: str) -> bool:
 
 
 class Stacks:
-    def __init__(self, attribution: Attribution) -> None:
+    def __init__(self, attribution: Attribution, users_ranges: list[Span]) -> None:
         self._attribution = attribution
         self._nodes: dict[tuple[int, str], int] = {}
         self._threads: list[list[Span]] = [[] for _ in attribution.trace.threads]
@@ -38,6 +38,12 @@ class Stacks:
                 self._threads[frame.thread].append(frame)
         for call in trace.by_kind[Kind.MODULE] if self.recorded else ():
             self._threads[call.thread].append(Span(call.start, call.end, call.kind, label(call.name)))
+        for span in users_ranges if self.recorded else ():
+            self._threads[span.thread].append(Span(span.start, span.end, span.kind, span.name))
+        for span in trace.by_kind[Kind.CALLBACK] if self.recorded else ():
+            self._threads[span.thread].append(
+                Span(span.start, span.end, span.kind, callback_of(span.name)[1])
+            )
         for levels in self._threads:
             nest(levels)
             for level in levels:

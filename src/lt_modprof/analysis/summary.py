@@ -8,6 +8,7 @@ from math import fsum
 from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.analysis.callbacks import callback_rows
 from lt_modprof.analysis.data_loading import loader_ranges
 from lt_modprof.analysis.gpu import gpu_timeline
 from lt_modprof.analysis.intervals import union
@@ -20,6 +21,7 @@ from lt_modprof.analysis.start_ups import find_start_ups
 from lt_modprof.analysis.step_facts import with_step_facts
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.analysis.syncs import find_syncs
+from lt_modprof.analysis.user_ranges import UserRanges
 from lt_modprof.schema import Breakdown, ProfileData, StepRow, Totals
 from lt_modprof.trace.names import Kind, is_graph_launch
 from lt_modprof.trace.reader import Span
@@ -44,8 +46,9 @@ def summarise(attribution: Attribution) -> ProfileData:
     steps, on_gpu = attribution.steps, attribution.on_gpu
     _charge_owners(attribution)
     timeline = gpu_timeline(attribution) if on_gpu else None
-    stacks = Stacks(attribution)
-    operators = OperatorTable(attribution, stacks)
+    ranges = UserRanges(attribution)
+    stacks = Stacks(attribution, ranges.spans)
+    operators = OperatorTable(attribution, stacks, ranges)
     memory, memory_peak = measure_memory(attribution)
     runtime = attribution.of_kind(Kind.RUNTIME)
     syncs = find_syncs(attribution, stacks, runtime, timeline)
@@ -114,6 +117,9 @@ def summarise(attribution: Attribution) -> ProfileData:
             start_ups=find_start_ups(attribution, runtime, timeline.idle if timeline else []),
             opaque_regions=attribution.graphs.opaque_regions(attribution.spans),
             recompiles=attribution.trace.metadata.recompiles if attribution.trace.metadata else None,
+            callbacks=callback_rows(attribution, runtime),
+            ranges=ranges.rows(),
+            range_gaps=ranges.gaps(),
             loader_ranges=loader_ranges(attribution),
             memory_peak=memory_peak,
             operators=operators.rows(),
@@ -170,5 +176,6 @@ def _graph_ms(attribution: Attribution) -> float:
     replays = {
         call for call in attribution.launches.made if call.operator is None and is_graph_launch(call.name)
     }
-    events = (e for e in attribution.launched if e.parent in replays and e.owner.phase == "other")
+    outside = attribution.owners.get(None, "other")
+    events = (e for e in attribution.launched if e.parent in replays and e.owner is outside)
     return to_ms(fsum((e.end - e.start) * attribution.steps.weights[e.step] for e in events))

@@ -36,7 +36,7 @@ class _Wait:
 def find_syncs(
     attribution: Attribution, stacks: Stacks, runtime: list[Span], timeline: GpuTimeline | None
 ) -> tuple[Sync, ...]:
-    waits = _find_waits(attribution, runtime)
+    waits = find_waits(attribution, runtime)
     libraries = _Libraries(attribution)
     for wait in waits:
         wait.library = libraries.owner_of(wait.span)
@@ -69,7 +69,7 @@ def find_syncs(
     return tuple(sorted(syncs, key=lambda sync: -sync.blocked_ms))
 
 
-def _find_waits(attribution: Attribution, runtime: list[Span]) -> list[_Wait]:
+def find_waits(attribution: Attribution, runtime: list[Span]) -> list[_Wait]:
     """Only blocking runtime calls count: `aten::item` on a CPU tensor makes none."""
     blocking_names = set(filter(_BLOCKING.fullmatch, {call.name for call in runtime}))
     # Despite its name, an asynchronous copy into pageable memory returns only when it is done.

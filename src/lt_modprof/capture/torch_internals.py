@@ -81,6 +81,11 @@ def hide_from_dynamo(code: CodeType) -> None:
         skip(code)
 
 
+def dynamo_entry_file() -> str | None:
+    """It has a frame on the stack whenever compiled code or its guards run."""
+    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "__file__", None)
+
+
 def _step_counters() -> dict[str, int] | None:
     return getattr(getattr(torch.autograd.profiler, "KinetoStepTracker", None), "_step_dict", None)
 

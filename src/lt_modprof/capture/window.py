@@ -16,6 +16,7 @@ from lt_modprof.capture.forks import protect_forked_children
 from lt_modprof.capture.gpu_lag import GpuLag
 from lt_modprof.capture.graph_ranges import GraphRanges
 from lt_modprof.capture.library_code import mark_library_code
+from lt_modprof.capture.metric_ranges import MetricRanges
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.ranges import Ranges
 from lt_modprof.capture.step_facts import StepFactsLog
@@ -93,6 +94,9 @@ class Window:
             cleanup.callback(self.end_step)
             cleanup.callback(self.ranges.remove)
             self.ranges.install()
+            metrics = MetricRanges(self._tree.timed, self.ranges)
+            cleanup.callback(metrics.remove)
+            metrics.install()
             cleanup.callback(self._graphs.remove)
             self._graphs.install()
             self._cleanup = cleanup.pop_all()

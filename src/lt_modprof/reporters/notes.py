@@ -98,6 +98,7 @@ def heading(profile: ProfileData) -> str:
 def setting(profile: ProfileData) -> str:
     run = profile.run
     facts = [
+        run.stage != "train" and f"{run.stage} loop",
         f"mean of {profile.steps} steps" if profile.steps > 1 else "1 step",
         run.epoch is not None and f"epoch {run.epoch}",
         run.step is not None and f"from step {run.step}",
@@ -117,7 +118,7 @@ def clock_summary(profile: ProfileData) -> str:
     if clock and clock.wall_ms:
         text += (
             f" Median of {clock.steps} unprofiled: {step(clock.wall_ms, clock.data_wait_ms)}."
-            f" Stretch: {totals.wall_ms / clock.wall_ms:.2f}x."
+            f" So a step took {totals.wall_ms / clock.wall_ms:.2f} times as long under the profiler."
         )
     return text
 

@@ -8,6 +8,7 @@ from lt_modprof.analysis.folding import select
 from lt_modprof.errors import InputError
 from lt_modprof.reporters.glossary import explain
 from lt_modprof.reporters.notes import NO_MODULES, fused_modules, heading, notes
+from lt_modprof.reporters.range_text import range_table
 from lt_modprof.reporters.terminal import count, ms, paragraph, printable, sections, table
 from lt_modprof.schema import OperatorRow, Part, ProfileData, label
 
@@ -44,6 +45,7 @@ def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
         more += f"\nThe operators are those of rank {ranks.pop()}."
     return sections(
         f"{printable(heading(profile))}\n{table(headers, lines, text_columns=2)}{more}",
+        range_table(profile, [row for row in profile.ranges if row.module in names], top_k),
         operator_table(profile, operators, top_k),
         _parts_table("kernel", (part for row in operators for part in row.kernels), top_k),
         "" if profile.device == "cuda" else _parts_table("inner operator", _inner(operators), top_k),
@@ -52,34 +54,41 @@ def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
 
 
 def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
-    """Where an operator or kernel runs, also where it is only part of another operator."""
+    """Where an operator or kernel runs, even as part of another operator. Or what a range runs."""
 
     def is_match(name: str) -> bool:
         return any(fnmatchcase(each, pattern) for each in (name, name.rpartition("::")[2])) or name == pattern
 
     groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
-    sums: dict[tuple[str, str, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    sums: dict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0, 0.0])
     estimated = set()
     for row in profile.operators:
         found = [(part.name, part.calls) for part in (*row.inner, *row.kernels) if is_match(part.name)]
         for name, calls in [(row.name, row.calls)] if is_match(row.name) else found:
-            key = name, label(groups.get(row.module)), row.phase, _shorten(_title(row)), row.source or ""
+            key = name, _owner(row, groups), row.phase, _shorten(_title(row)), row.source or "", _range(row)
             if row.fuses:
                 estimated.add(key)
             place = sums[key]
             place[0] += calls
             place[1] += row.ms
-    if not sums:
-        raise InputError(f"no operator or kernel matches {pattern!r}")
+    ranges = [row for row in profile.ranges if is_match(row.name)]
+    callbacks = {row.name for row in profile.callbacks if row.name == pattern}
+    if not sums and not ranges and not callbacks:
+        raise InputError(f"no operator or kernel matches {pattern!r}, nor does a range or callback")
+    keys = {(row.module, row.name) for row in ranges}
+    inside = [
+        row for row in profile.operators if row.callback in callbacks or not keys.isdisjoint(row.ranges)
+    ]
     ordered = sorted(sums.items(), key=lambda item: -item[1][1])[:top_k]
     lines = [
-        [_shorten(key[0]), *key[1:4], count(calls), "~" * (key in estimated) + ms(time), key[4]]
+        [_shorten(key[0]), *key[1:4], count(calls), "~" * (key in estimated) + ms(time), key[5], key[4]]
         for key, (calls, time) in ordered
     ]
-    headers = ["name", "module", "phase", "outermost operator", "calls", "its time", "source"]
-    places = _without_empty_columns(headers, lines, text_columns=4, trailing=1)
+    headers = ["name", "module", "phase", "outermost operator", "calls", "its time", "range", "source"]
+    places = _without_empty_columns(headers, lines, text_columns=4, trailing=2) if lines else ""
+    tables = sections(range_table(profile, ranges, top_k), operator_table(profile, inside, top_k), places)
     return sections(
-        f"{printable(heading(profile))}\n{places}",
+        f"{printable(heading(profile))}\n{tables or 'No operator ran there.'}",
         _glossary(key[0] for key, _ in ordered),
         "\n".join(map(paragraph, notes(profile))),
     )
@@ -89,9 +98,8 @@ def operator_table(profile: ProfileData, operators: Sequence[OperatorRow], top_k
     groups: dict[str | None, str] = {row.name: label(row.group) for row in profile.modules}
     alike: dict[tuple[str, ...], list[OperatorRow]] = defaultdict(list)
     for row in operators:
-        alike[_title(row), groups.get(row.module, ""), row.phase, row.shapes or "", row.source or ""].append(
-            row
-        )
+        owner = row.callback or groups.get(row.module, "")
+        alike[_title(row), owner, row.phase, row.shapes or "", row.source or ""].append(row)
     ordered = sorted(alike.items(), key=lambda item: -sum(row.ms for row in item[1]))[:top_k]
     lines = [
         [
@@ -128,6 +136,14 @@ def _fusions(operators: Iterable[OperatorRow], groups: dict[str | None, str]) ->
 
 def _inner(operators: Iterable[OperatorRow]) -> Iterable[Part]:
     return (part for row in operators for part in row.inner)
+
+
+def _owner(row: OperatorRow, groups: dict[str | None, str]) -> str:
+    return row.callback or label(groups.get(row.module))
+
+
+def _range(row: OperatorRow) -> str:
+    return _shorten(row.ranges[-1][1]) if row.ranges else ""
 
 
 def _title(row: OperatorRow) -> str:

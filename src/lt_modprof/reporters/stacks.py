@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 from lt_modprof.analysis.folding import fold
 from lt_modprof.errors import InputError
 from lt_modprof.reporters.terminal import printable
-from lt_modprof.schema import Device, ProfileData, label
+from lt_modprof.schema import Device, ProfileData, RangeKey, label
 
 
 def folded_stacks(profile: ProfileData, weight: Device | None = None) -> str:
@@ -38,21 +39,34 @@ def _recorded(profile: ProfileData, weight: Device) -> Iterator[tuple[str, float
 
 
 def _from_module_tree(profile: ProfileData, weight: Device) -> Iterator[tuple[str, float]]:
-    paths: dict[str | None, str] = {None: ""}  # each ends with the separator
-    own: dict[tuple[str | None, str], float] = defaultdict(float)
-    for row in fold(profile.modules):
-        paths[row.name] = f"{paths[row.parent]}{_frame(label(row.name))};"
+    lineages: dict[str | None, tuple[str, ...]] = {None: ()}  # folded modules, from the root down
+    own: dict[tuple[str | None, str, str | None], float] = defaultdict(float)  # by module, phase and callback
+    for folded in fold(profile.modules):
+        lineages[folded.name] = (*lineages[folded.parent], folded.name)
         for phase in ("forward", "backward", "recompute"):
-            own[row.name, phase] = getattr(getattr(row, weight), f"self_{phase}_ms")
+            own[folded.name, phase, None] = getattr(getattr(folded, weight), f"self_{phase}_ms")
+    for each in profile.callbacks:
+        own[None, "other", each.name] += getattr(each, f"{weight}_ms") or 0.0
     groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
 
-    def place(module: str | None, phase: str) -> str:
-        return paths[module] + ("" if module is not None and phase == "forward" else f"[{phase}];")
+    @cache
+    def place(module: str | None, phase: str, callback: str | None, ranges: tuple[RangeKey, ...] = ()) -> str:
+        lineage = lineages[module]
+        frames = list(map(label, lineage))
+        frames += [] if module is not None and phase == "forward" else [f"[{phase}]"]
+        frames += [callback] if callback else []
+        depth = len(frames) if callback else 0
+        for inserted, (opener, name) in enumerate(ranges):  # each goes below the module that opened it
+            if (group := groups.get(opener)) in lineage:
+                depth = max(depth, lineage.index(group) + 1)
+            frames.insert(depth + inserted, name)
+        return ";".join(map(_frame, frames))
 
-    for operator in profile.operators:
-        module, ms = groups.get(operator.module), getattr(operator, f"{weight}_ms") or 0.0
-        own[module, operator.phase] -= ms
-        yield place(module, operator.phase) + _frame(operator.name), ms
-    for (module, phase), ms in own.items():
+    for row in (*profile.operators, *profile.range_gaps):
+        module, ms = groups.get(row.module), getattr(row, f"{weight}_ms") or 0.0
+        own[module, row.phase, row.callback] -= ms
+        stack = place(module, row.phase, row.callback, row.ranges)
+        yield f"{stack};{_frame(row.name)}" if row.name else stack, ms
+    for key, ms in own.items():
         if ms > 0 and not profile.ranks:  # Python between the operators
-            yield place(module, phase).removesuffix(";"), ms
+            yield place(*key), ms

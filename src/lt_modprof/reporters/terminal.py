@@ -6,11 +6,18 @@ from collections.abc import Iterable, Sequence
 from tabulate import SEPARATING_LINE, tabulate
 
 RULE = [SEPARATING_LINE]
+WIDTH = 100
 
 
 def printable(text: str) -> str:
     """A name must not move the cursor or start a line of its own."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def clipped(text: str, length: int) -> str:
+    """Cut in the middle, since the end of a name says the most."""
+    start = (length - 3) // 3
+    return text if len(text) <= length else f"{text[:start]}...{text[start + 3 - length :]}"
 
 
 def table(
@@ -26,7 +33,7 @@ def table(
 def paragraph(text: str, first: str = "") -> str:
     return textwrap.fill(
         printable(text),
-        100,
+        WIDTH,
         initial_indent=first,
         subsequent_indent=" " * len(first),
         break_long_words=False,

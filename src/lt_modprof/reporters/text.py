@@ -1,29 +1,61 @@
-"""The text report."""
+"""The text report, and the summary that is its first screen."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from lt_modprof.analysis.folding import fold, top
+from lt_modprof.reporters.budget import budget_lines
 from lt_modprof.reporters.notes import clock_summary, heading, notes
 from lt_modprof.reporters.operator_text import operator_table
-from lt_modprof.reporters.terminal import RULE, count, ms, paragraph, printable, sections, share, size, table
-from lt_modprof.schema import Finding, ModuleRow, ProfileData, label
+from lt_modprof.reporters.range_text import host_time_of, range_line, range_table
+from lt_modprof.reporters.step_table import PREFIX_MARK, module_table, phase_table, shared_prefix
+from lt_modprof.reporters.terminal import WIDTH, count, ms, paragraph, printable, sections, size, table
+from lt_modprof.schema import CallbackRow, Finding, ProfileData, label
 
-_FINDINGS_IN_SUMMARY = 3
+SCREEN_LINES = 40
+_USUAL_TOP_K = 10
 _MIN_SHARE_IN_SUMMARY = 0.01
+_MIN_CALLBACK_SHARE = 0.001
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """How many of each the summary shows."""
+
+    modules: int
+    callbacks: int = 4
+    ranges: int = 3
+    findings: int = 3
+    notes: int = 10
+
+
+# What a summary that is too long gives up, in order, and how many of each it keeps.
+_CUTS = (("modules", 6), ("callbacks", 2), ("ranges", 2), ("findings", 2), ("notes", 2), ("modules", 4))
+_LAST_CUTS = (("findings", 1), ("notes", 0), ("modules", 3), ("findings", 0))
 
 
 def summary(profile: ProfileData, top_k: int) -> str:
-    """What is printed when training ends."""
-    costly = [f for f in profile.findings if f.cost_ms >= _MIN_SHARE_IN_SUMMARY * profile.wall_ms]
-    return sections(_step_table(profile, top_k), _remarks(profile), _findings(costly[:_FINDINGS_IN_SUMMARY]))
+    """What is printed when training ends. It fits one screen, unless `top_k` asks for more rows."""
+    extra = max(top_k - _USUAL_TOP_K, 0)
+    text = ""
+    for limits in _ever_shorter(_Limits(modules=top_k), extra):
+        text = _summary(profile, limits)
+        if text.count("\n") < SCREEN_LINES + extra:
+            break
+    return text
 
 
 def report(profile: ProfileData, top_k: int = 10) -> str:
+    callbacks = _callbacks(profile, _MIN_CALLBACK_SHARE)
     return sections(
-        _step_table(profile, top_k),
-        _remarks(profile),
+        budget_lines(profile.budget),
+        _step(profile, top_k, callbacks, _prefix(profile, top_k)),
+        _remarks(profile, callbacks, notes(profile)),
         _findings(profile.findings),
-        "" if profile.modules else operator_table(profile, profile.operators, top_k),
+        range_table(profile, profile.ranges, top_k)
+        if profile.modules
+        else operator_table(profile, profile.operators, top_k),
         _ranks(profile),
         _loader_ranges(profile, top_k),
         _memory(profile, top_k),
@@ -31,62 +63,69 @@ def report(profile: ProfileData, top_k: int = 10) -> str:
     )
 
 
-def _step_table(profile: ProfileData, top_k: int) -> str:
-    phases, total = profile.phases, profile.phases.total_ms
-    shown = top(profile.modules, top_k)
-    names = {row.name for row in shown}
-    rest = [row for row in fold(profile.modules) if row.name not in names and row.times.self_ms]
-    has_fused = any(row.fused_ms for row in profile.modules)
+def _ever_shorter(limits: _Limits, extra_modules: int) -> Iterator[_Limits]:
+    yield limits
+    for name, least in (*_CUTS, *_LAST_CUTS):
+        while getattr(limits, name) > least + (extra_modules if name == "modules" else 0):
+            limits = replace(limits, **{name: getattr(limits, name) - 1})
+            yield limits
 
-    def modules_line(name: str, module_type: str, calls: str, rows: Sequence[ModuleRow]) -> list[str]:
-        forward, both = sum(r.times.self_forward_ms for r in rows), sum(r.times.self_ms for r in rows)
-        cells = [name, module_type, calls, ms(forward), ms(both - forward), ms(both), share(both, total)]
-        return [*cells, ms(sum(r.fused_ms or 0.0 for r in rows) or None)] if has_fused else cells
 
-    def line(
-        name: str, value: float, forward: float | None = None, backward: float | None = None
-    ) -> list[str]:
-        return [name, "", "", ms(forward), ms(backward), ms(value), share(value, total)]
+def _summary(profile: ProfileData, limits: _Limits) -> str:
+    callbacks = _callbacks(profile, _MIN_SHARE_IN_SUMMARY)[: limits.callbacks]
+    prefix = _prefix(profile, limits.modules)
 
-    graph = profile.totals.graph_cuda_ms or 0.0
-    headers = ["module", "type", "calls", "forward", "backward", "self", "share", *["fused"] * has_fused]
-    lines = []
-    for row in shown:
-        kind = row.type + (" [compiled]" if row.compiled else "")
-        lines.append(modules_line(label(row.name), kind, count(row.calls), [row]))
-        if profile.ranks:
-            known = row.slowest_rank is not None
-            lines[-1].append(f"{ms(row.slowest_rank_ms)} on {row.slowest_rank}" if known else "varies")
-    if rest:
-        lines.append(modules_line(f"({len(rest)} more)", "", "", rest))
+    def shortened(sentence: str) -> str:
+        return sentence.replace(prefix, PREFIX_MARK) if prefix else sentence
+
+    all_notes = list(map(shortened, notes(profile)))
+    costly = [f for f in profile.findings if f.cost_ms >= _MIN_SHARE_IN_SUMMARY * profile.wall_ms]
+    findings = [paragraph(shortened(_finding(finding)), first="* ") for finding in costly[: limits.findings]]
+    left_out = {"finding": len(costly) - limits.findings, "note": len(all_notes) - limits.notes}
+    if more := [f"{n} more {what}{'s' * (n > 1)}" for what, n in left_out.items() if n > 0]:
+        findings.append(f"The report has {' and '.join(more)}.")
+    ranges = range_line(profile, limits.ranges) if profile.modules else ""
+    text = sections(
+        budget_lines(profile.budget),
+        _step(profile, limits.modules, callbacks, prefix, WIDTH),
+        "\n".join(filter(None, [ranges, _remarks(profile, callbacks, all_notes[: limits.notes])])),
+        "\n".join(findings),
+    )
+    # A name can be longer than a line.
+    return "\n".join(textwrap.fill(line, WIDTH) if len(line) > WIDTH else line for line in text.split("\n"))
+
+
+def _callbacks(profile: ProfileData, min_share: float) -> list[CallbackRow]:
+    """Those that take this share of the step on either device, costliest first."""
+
+    def step_share(row: CallbackRow) -> float:
+        return max(row.cpu_ms, row.ms) / (profile.totals.wall_ms or 1.0)
+
+    return sorted(
+        (row for row in profile.callbacks if step_share(row) >= min_share), key=step_share, reverse=True
+    )
+
+
+def _prefix(profile: ProfileData, top_k: int) -> str:
+    return shared_prefix(row.name for row in top(profile.modules, top_k))
+
+
+def _step(
+    profile: ProfileData, top_k: int, callbacks: Sequence[CallbackRow], prefix: str, width: int | None = None
+) -> str:
     if profile.modules:
-        lines.append(RULE)
-        unattributed = (phases.unattributed_forward_ms, phases.unattributed_backward_ms)
-        remainder = line("remainder", max(phases.remainder_ms - graph, 0.0), *unattributed)
+        tables = module_table(profile, top_k, callbacks, prefix, width)
     else:
-        lines += [line("forward", phases.forward_ms), line("backward", phases.backward_ms)]
-        remainder = line("remainder", max(phases.other_ms - graph, 0.0))
-    if graph:
-        lines.append(line("graph (phase unknown)", graph))
-    lines.append(line("optimizer", phases.optimizer_ms))
-    if phases.communication_ms:
-        lines.append(line("communication", phases.communication_ms))
-    lines += [
-        line("data", phases.data_ms),
-        remainder,
-        line("total", total, phases.forward_ms, phases.backward_ms),
-    ]
-    if profile.ranks and shown:
-        headers.append("slowest rank")
-    if not profile.modules:
-        phase_table = table(["phase", "time", "share"], [[cells[0], *cells[-2:]] for cells in lines])
-        return f"{printable(heading(profile))}\n{phase_table}"
-    return f"{printable(heading(profile))}\n{table(headers, lines, text_columns=2)}"
+        tables = sections(range_table(profile, profile.ranges, top_k, width), phase_table(profile, callbacks))
+    legend = f"\nIn names, {PREFIX_MARK} stands for {printable(prefix)}" if prefix else ""
+    return f"{printable(heading(profile))}{legend}\n{tables}"
 
 
-def _remarks(profile: ProfileData) -> str:
+def _remarks(profile: ProfileData, callbacks: Sequence[CallbackRow], shown_notes: Sequence[str]) -> str:
     totals = profile.totals
     remarks = [clock_summary(profile)]
+    if profile.device == "cuda":
+        remarks.insert(0, host_time_of(callbacks))
     if totals.gpu_idle:
         remarks.append(f"GPU idle: {totals.gpu_idle.total_ms:,.2f} ms a step.")
     if totals.no_launch_cuda_ms:
@@ -96,11 +135,15 @@ def _remarks(profile: ProfileData) -> str:
             f"Communication: {totals.communication_ms:,.2f} ms a step, of which "
             f"{totals.exposed_communication_ms:,.2f} ms is not hidden behind compute."
         )
-    return "\n".join(map(paragraph, remarks + notes(profile)))
+    return "\n".join(map(paragraph, filter(None, [*remarks, *shown_notes])))
 
 
 def _findings(findings: Sequence[Finding]) -> str:
-    return "\n".join(paragraph(f"{f.code} ({f.cost_ms:,.2f} ms): {f.message}", first="* ") for f in findings)
+    return "\n".join(paragraph(_finding(finding), first="* ") for finding in findings)
+
+
+def _finding(finding: Finding) -> str:
+    return f"{finding.code} ({finding.cost_ms:,.2f} ms): {finding.message}"
 
 
 def _ranks(profile: ProfileData) -> str:

@@ -18,6 +18,12 @@ _KEPT_WHILE_UNSURE = 512 << 20
 _CONTROL_TO_SPACE = bytes.maketrans(bytes(range(32)), b" " * 32)
 _BARE_WORD = re.compile(rb"(?<=[:\[,]) *(?:N/A|-?nan|-?inf|NaN|-?Infinity)(?= *[,}\]])")
 _ESCAPE = re.compile(rb'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
+# Users' text that Kineto writes unescaped, found by what always precedes and follows it.
+_USERS_TEXT = (
+    re.compile(rb'("ph": *"X", *"cat": *"\w*", *"name": *")([^"]*"(?! *, *"\w+":).{0,10000}?)(", *"pid":)'),
+    re.compile(rb'("traceName": *")([^"]*"(?! *, *"\w+":).{0,4096})(" *} *$)'),
+)
+_BARE_QUOTE = re.compile(rb'(\\.)|"')
 
 
 def read(source: str | bytes, max_bytes: int = DEFAULT_MAX_BYTES) -> Content:
@@ -43,9 +49,16 @@ def read(source: str | bytes, max_bytes: int = DEFAULT_MAX_BYTES) -> Content:
 
 
 def repair(content: Content) -> bytes:
-    """Mend what Kineto is known to write: bad UTF-8, raw control characters, bare words and backslashes."""
+    """Mend what Kineto writes: bad UTF-8, raw control characters, bare words, backslashes, quotes."""
     mended = content.decode("utf-8", "replace").encode().translate(_CONTROL_TO_SPACE)
-    return _ESCAPE.sub(lambda match: match[1] or b"/", _BARE_WORD.sub(b"null", mended))
+    mended = _ESCAPE.sub(lambda match: match[1] or b"/", _BARE_WORD.sub(b"null", mended))
+    for pattern in _USERS_TEXT:
+        mended = pattern.sub(lambda match: match[1] + _escape_quotes(match[2]) + match[3], mended)
+    return mended
+
+
+def _escape_quotes(text: bytes) -> bytes:
+    return _BARE_QUOTE.sub(lambda match: match[1] or b'\\"', text)
 
 
 def _unpack(file: IO[bytes], max_bytes: int) -> Content:

@@ -4,7 +4,7 @@ import re
 from enum import IntEnum
 from urllib.parse import quote, unquote
 
-from lt_modprof.schema import ROOT
+from lt_modprof.schema import ROOT, CallbackKind
 
 OUR_PREFIX = "modprof::"
 MODULE_PREFIX = "modprof::module "
@@ -37,7 +37,7 @@ class Kind(IntEnum):
     BACKWARD = 2
     FETCH = 3
     TRANSFER = 4
-    TRAINER = 5  # a callback or another hook of Lightning's
+    CALLBACK = 5  # or a logger
     VALIDATION = 6
     MODULE = 7
     LIGHTNING_MODULE = 8
@@ -71,6 +71,7 @@ _KIND_BY_PREFIX: tuple[tuple[str | tuple[str, ...], Kind], ...] = (
     ((FETCH_RANGE, "enumerate(DataLoader)#"), Kind.FETCH),
     (TRANSFER_RANGE, Kind.TRANSFER),
     (BACKWARD_RANGE, Kind.BACKWARD),
+    ((CALLBACK_PREFIX, LOGGER_PREFIX), Kind.CALLBACK),
     ((OPTIMIZER_RANGE, "Optimizer.step#", "Optimizer.zero_grad#"), Kind.OPTIMIZER),
     (("c10d::", "_c10d_functional::", "nccl:", "gloo:", "record_param_comms"), Kind.COMMUNICATION),
     (_FSDP_HOOKS + _DDP_HOOKS, Kind.COMMUNICATION),
@@ -82,7 +83,7 @@ _LIGHTNING_ACTIONS = (
     (re.compile(r"\.train_dataloader_next$"), Kind.FETCH),
     (re.compile(r"\.batch_to_device$"), Kind.TRANSFER),
     (re.compile(r"\.(val_next|on_validation_model_zero_grad|validation_step)$"), Kind.VALIDATION),
-    (re.compile(r"\[Callback\]"), Kind.TRAINER),
+    (re.compile(r"\[Callback\]"), Kind.CALLBACK),
 )
 _BARE_NODE = re.compile(r"(?!aten::).*(Backward\d*|AccumulateGrad|CopySlices|CopyBackwards)$")
 _BOOKKEEPING = re.compile(
@@ -91,6 +92,12 @@ _BOOKKEEPING = re.compile(
 _COMPILED_SHELL = re.compile(
     rf"Torch-Compiled Region|({NODE_PREFIX})?CompiledFunction(Backward)?$|## Call CompiledFxGraph"
     rf"|Pregraph bytecode|AOTDispatcher |{GRAPH_PREFIX}"
+)
+# The ranges that torch and we open, and that have no kind of their own.
+_NOT_THE_USERS = re.compile(
+    rf"{OUR_PREFIX}|(Distributed|FullySharded)?DataParallel\.|Optimizer\.\w+#|enumerate\(DataPipe\)#"
+    r"|(aten|autograd|torch)::|TorchDynamo |## process_group:|graph_\d+_inductor_wrapper_call$"
+    r"|fused_(all_gather_(scaled_)?matmul|(scaled_)?matmul_reduce_scatter)$"
 )
 _COLLECTIVE_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl)", re.IGNORECASE)
 
@@ -151,6 +158,22 @@ def module_of(kind: Kind, name: str) -> tuple[str, str]:
         return ROOT, "LightningModule"
     class_path, _, path = name.removeprefix(LIGHTNING_MODULE_PREFIX).partition(": ")
     return without_wrappers(path), class_path.rpartition(".")[2]
+
+
+def callback_of(name: str) -> tuple[CallbackKind, str]:
+    """Whose range this is, by class."""
+    if name.startswith(LOGGER_PREFIX):
+        return "logger", unquote(name.removeprefix(LOGGER_PREFIX))
+    if name.startswith(CALLBACK_PREFIX):
+        return "callback", unquote(name.removeprefix(CALLBACK_PREFIX))
+    # Lightning's are like "[Callback]main.<locals>.EMA{'decay': 0.9}.on_train_batch_end".
+    state_key = name.partition("[Callback]")[2].rpartition(".")[0]
+    return "callback", state_key.partition("{")[0].rpartition(".")[2] or state_key
+
+
+def is_users_range(name: str) -> bool:
+    """Of a range of `Kind.RANGE`."""
+    return not _NOT_THE_USERS.match(name) and not is_compiled_shell(name)
 
 
 COMPILED_SEGMENT = "_orig_mod"

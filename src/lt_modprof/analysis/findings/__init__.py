@@ -10,6 +10,7 @@ from lt_modprof.analysis.findings import (
     input_bound,
     launch_bound,
     outlier_instance,
+    outside_model,
     recompiles,
     straggler,
     untypical_window,
@@ -24,6 +25,7 @@ _RULES = (
     input_bound,
     launch_bound,
     outlier_instance,
+    outside_model,
     recompiles,
     straggler,
     untypical_window,
@@ -31,6 +33,7 @@ _RULES = (
 
 
 def with_findings(profile: ProfileData) -> ProfileData:
-    rules = (incomplete_trace,) if profile.lacks_kernels else _RULES  # lost kernels look like idle time
+    # Lost kernels look like idle time.
+    rules = (incomplete_trace, outside_model) if profile.lacks_kernels else _RULES
     findings = [finding for rule in rules for finding in rule.find(profile)]
     return replace(profile, findings=tuple(sorted(findings, key=lambda finding: -finding.cost_ms)))

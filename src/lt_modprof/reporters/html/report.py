@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lt_modprof.analysis.folding import fold, top
-from lt_modprof.reporters.html import tree
+from lt_modprof.reporters.html import named_parts, tree
 from lt_modprof.reporters.html.step import DEVICE_NAMES, measure, step_bar
 from lt_modprof.reporters.html.view import Advice, Node, RankLine, Trend, View, short
 from lt_modprof.reporters.html.work import WorkIndex
@@ -46,6 +46,9 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
             ("training process" if r.loader is None else f"loader {r.loader} workers", r.name, r.calls, r.ms)
             for r in profile.loader_ranges[:_LOADER_RANGES_SHOWN]
         ],
+        budget=named_parts.budget(profile),
+        ranges=named_parts.ranges(profile),
+        callbacks=named_parts.callbacks(profile),
         ranks=[_rank_line(row, devices) for row in profile.ranks],
         memory_peak=f"Peak memory: {size(peak.bytes)}, in {label(peak.module)} ({peak.phase})."
         if peak

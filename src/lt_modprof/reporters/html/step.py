@@ -7,6 +7,7 @@ from lt_modprof.schema import Device, ProfileData, Totals
 DEVICE_NAMES = {"cuda": "GPU", "cpu": "CPU"}
 # How far the bar may be from the step's length before the page says why.
 _NOTABLE_GAP = 0.03
+_TRAINING_ONLY = ("backward", "optimizer")
 
 _Part = tuple[str, float | None, str]
 
@@ -14,6 +15,8 @@ _Part = tuple[str, float | None, str]
 def measure(profile: ProfileData, device: Device, key: str, label: str) -> Measure:
     totals = profile.totals
     bar = step_bar(totals, device)
+    if profile.run.stage != "train":
+        bar = Bar(bar.total_ms, [part for part in bar.segments if part.ms or part.key not in _TRAINING_ONLY])
     remarks = [clock_summary(profile)] if profile.clock else []
     busy = totals.cuda if device == "cuda" and totals.cuda else totals.cpu
     if device == "cuda":

@@ -154,6 +154,34 @@ class StepChange(Struct, frozen=True):
     tone: Tone
 
 
+class BudgetLine(Struct, frozen=True):
+    kind: str
+    label: str
+    duration: str
+    share: float
+
+
+class Budget(Struct, frozen=True):
+    duration: str
+    parts: list[BudgetLine]
+
+
+class RangeLine(Struct, frozen=True, kw_only=True):
+    name: str
+    module: str | None  # folded
+    calls: float
+    ms: dict[str, float]  # by measure
+    backward_ms: dict[str, float]
+
+
+class CallbackLine(Struct, frozen=True, kw_only=True):
+    name: str
+    kind: str
+    calls: float
+    ms: dict[str, float]  # by measure
+    gpu_idle_ms: float | None
+
+
 class View(Struct, frozen=True, kw_only=True):
     kind: Literal["report", "diff"]
     title: str
@@ -170,6 +198,9 @@ class View(Struct, frozen=True, kw_only=True):
     work: list[Work] = []
     phase_work: dict[str, int] = {}
     loaders: list[tuple[str, str, float, float]] = []  # where, name, calls, ms per batch
+    budget: Budget | None = None
+    ranges: list[RangeLine] = []
+    callbacks: list[CallbackLine] = []
     ranks: list[RankLine] = []
     memory_peak: str | None = None
     trend: Trend | None = None

@@ -31,11 +31,13 @@ function mount(element, view, earlier) {
   const hasModules = view.folded.length > 0;
   const icicle = hasModules ? icicleCard(store) : null;
   const tree = hasModules ? treeCard(store) : null;
+  const ranges = view.ranges.length && rangeCard(store);
   const focused = element.contains(document.activeElement) ? document.activeElement : null;
   const { scrollX, scrollY } = window;
   put(
     element,
     pageHeader(store),
+    view.budget && budgetCard(store),
     view.notes.length &&
       h(
         "ul",
@@ -49,8 +51,11 @@ function mount(element, view, earlier) {
       adviceCard(store),
     ),
     icicle?.element,
+    !hasModules && ranges,
     (hasModules || view.kind === "report") &&
       h("div", { class: tree ? "pair second" : null }, tree?.element, detailsCard(store)),
+    hasModules && ranges,
+    view.callbacks.length && callbackCard(store),
     view.loaders.length && loaderCard(store),
     view.ranks.length && rankCard(store),
     view.trend && trendCard(store),

@@ -1,7 +1,65 @@
-// The sections that appear only when their data was recorded: loader ranges, ranks and the trend.
+// The sections that appear only when their data was recorded: ranges, callbacks, loaders, ranks and the trend.
 
 function scroller(label, content) {
   return h("div", { class: "scroller", tabindex: 0, role: "group", "aria-label": label }, content);
+}
+
+/** A card whose table has a time for each device, and is sorted by the chosen one. */
+function timesCard(store, { name, title, lines, columns, cells, remark }) {
+  const { measures } = store.view;
+  const body = h("div");
+  store.watch(["measure"], () => {
+    const { key, busy_ms } = store.measure;
+    const rows = [...lines]
+      .sort((a, b) => b.ms[key] - a.ms[key])
+      .map((line) => [
+        h("code", {}, line.name),
+        cells(line)[0],
+        count(line.calls),
+        ...measures.map((each) => time(line.ms[each.key])),
+        ...cells(line).slice(1),
+        percent(line.ms[key] / busy_ms),
+        h("span", { class: "meter" }, h("i", { class: "other", style: { width: percentOf(line.ms[key], busy_ms) } })),
+      ]);
+    const heads = [
+      ...columns.slice(0, 2),
+      ["Calls", "number"],
+      ...measures.map((each) => [`${each.device} ms`, each.key === key ? "number strong" : "number"]),
+      ...columns.slice(2),
+      ["Share", "number"],
+      ["", "wide"],
+    ];
+    put(body, scroller(`${title} by time`, table(heads, rows)));
+  });
+  return card(name, title, null, body, h("p", { class: "remark" }, remark));
+}
+
+function rangeCard(store) {
+  return timesCard(store, {
+    name: "ranges",
+    title: "Your ranges",
+    lines: store.view.ranges,
+    columns: [["record_function"], [store.view.folded.length ? "Module" : ""], ["In backward", "number"]],
+    cells: (line) => [
+      line.module !== null && moduleLink(store, line.module),
+      time(line.backward_ms[store.state.measure]),
+    ],
+    remark: "A range holds all that ran in it, and the backward of that. Ranges can nest, so they do not add up.",
+  });
+}
+
+function callbackCard(store) {
+  const onGpu = store.view.measures.length > 1;
+  return timesCard(store, {
+    name: "callbacks",
+    title: "Callbacks and loggers",
+    lines: store.view.callbacks,
+    columns: [["Class"], ["Kind"], ...(onGpu ? [["GPU idle", "number"]] : [])],
+    cells: (line) => [line.kind, ...(onGpu ? [time(line.gpu_idle_ms)] : [])],
+    remark:
+      "Parts of the step's Other. Modules that they call keep their own rows." +
+      (onGpu ? " CPU time leaves out waits for the GPU." : ""),
+  });
 }
 
 function loaderCard({ view: { loaders } }) {

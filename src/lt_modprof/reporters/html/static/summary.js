@@ -1,4 +1,4 @@
-// The top of the page: where the step goes, and what to do about it.
+// The top of the page: where the run and the step go, and what to do about it.
 
 const FINDINGS_SHOWN = 3;
 
@@ -38,6 +38,32 @@ function legendEntry(store, part) {
     store.showDetails();
   };
   return h("button", { ...attributes, title: `${part.hint}. Show its operators.`, onclick }, content);
+}
+
+function budgetCard({ view: { budget } }) {
+  const describe = (part) => `${part.label} ${part.duration}`;
+  const segments = budget.parts.map((part) =>
+    h(
+      "div",
+      { class: `segment run-${part.kind}`, title: describe(part), style: { flexGrow: 100 * part.share } },
+      h("span", {}, part.label),
+    ),
+  );
+  const entries = budget.parts.map((part) =>
+    h(
+      "div",
+      { class: "entry" },
+      h("span", { class: "name", title: part.label }, swatch(`run-${part.kind}`), part.label),
+      h("span", {}, h("strong", {}, part.duration), " ", h("span", { class: "muted" }, percent(part.share))),
+    ),
+  );
+  return card(
+    "budget",
+    "Where the run goes",
+    h("span", { class: "muted" }, h("strong", {}, budget.duration), " of wall time"),
+    h("div", { class: "bar", role: "img", "aria-label": budget.parts.map(describe).join(", ") }, segments),
+    h("div", { class: "legend" }, entries),
+  );
 }
 
 function stepCard(store) {

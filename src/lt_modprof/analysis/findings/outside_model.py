@@ -1,0 +1,65 @@
+"""Something other than the training steps takes a large part of the run."""
+
+from collections.abc import Iterator
+
+from lt_modprof.analysis.findings import input_bound
+from lt_modprof.schema import BudgetRow, Finding, ProfileData
+
+CODE = "outside-model"
+MIN_SHARE = 0.1
+MIN_SECONDS = 0.2
+# Every run has these, and in a short one they are bound to be a large share.
+MIN_FIXED_COST_SECONDS = 5.0
+_FIXED_COSTS = ("start_up", "profiler", "other")
+
+# By kind, or by the part of start-up: what to call it, and what would cut it.
+_ADVICE = {
+    "data": ("Waiting for data", "Raise num_workers or prefetch_factor."),
+    "validation": (
+        "Validation",
+        "Raise check_val_every_n_epoch or val_check_interval, or lower limit_val_batches.",
+    ),
+    "checkpoint": (
+        "Writing checkpoints",
+        "Raise ModelCheckpoint's every_n_epochs or every_n_train_steps, or use AsyncCheckpointIO.",
+    ),
+    "callback": ("The callback {name}", "Have it do its work in fewer steps, or remove it from callbacks."),
+    "logger": ("The logger {name}", "Raise log_every_n_steps, or log fewer values."),
+    "profiler": ("Profiling", "Raise ModuleProfiler's every_n_epochs, or lower active."),
+    "other": ("Code outside the steps", "Look at the model's epoch hooks, such as on_train_epoch_end."),
+    "setup": ("Setup", "Cache what prepare_data() and setup() compute."),
+    "worker start": ("Starting DataLoader workers", "Set persistent_workers=True."),
+    "first step": ("The first step", "If it tunes kernels, try Trainer(benchmark=False)."),
+    "compilation": (
+        "Compilation",
+        "Keep TORCHINDUCTOR_CACHE_DIR between runs, or compile the repeated block instead of the model.",
+    ),
+}
+_PROGRESS_BAR_ADVICE = "Raise its refresh_rate, or set enable_progress_bar=False."
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    total = sum(row.seconds for row in profile.budget)
+    for row in profile.budget if profile.budget_steps else ():
+        least = MIN_FIXED_COST_SECONDS if row.kind in _FIXED_COSTS else MIN_SECONDS
+        found = _ADVICE.get(row.name if row.kind == "start_up" else row.kind)
+        if found is None or row.seconds < max(MIN_SHARE * total, least) or _is_told_already(row, profile):
+            continue
+        subject, advice = found
+        if row.kind == "callback" and row.name.endswith("ProgressBar"):
+            advice = _PROGRESS_BAR_ADVICE
+        yield Finding(
+            code=CODE,
+            op=row.name or row.kind,
+            cost_ms=row.seconds * 1e3 / profile.budget_steps,
+            message=f"{subject.format(name=row.name)} took {row.seconds:,.1f} s, "
+            f"{row.seconds / total:.0%} of the run. {advice}",
+        )
+
+
+def _is_told_already(row: BudgetRow, profile: ProfileData) -> bool:
+    if row.kind == "data":
+        return not profile.lacks_kernels and any(input_bound.find(profile))
+    if (row.kind, row.name) == ("start_up", "compilation") and profile.recompiles:
+        return sum(cause.seconds for cause in profile.recompiles.causes) > row.seconds / 2
+    return False

@@ -1,0 +1,86 @@
+"""Module ranges around torchmetrics' `update()` and `compute()`, which do not go through `__call__`.
+
+torchmetrics keeps these two in each instance's dictionary, where nothing of ours may go. So for the length
+of a window, the classes of the model's metrics get a `__getattribute__` that wraps them on the way out.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+from torch import nn
+
+from lt_modprof.capture import torch_internals
+from lt_modprof.capture.patches import Patches
+from lt_modprof.capture.ranges import Ranges, is_compiling
+from lt_modprof.trace.names import module_range
+
+_METHODS = frozenset(("update", "compute"))
+
+
+class MetricRanges:
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]], ranges: Ranges) -> None:
+        package = sys.modules.get("torchmetrics")
+        kinds = tuple(
+            getattr(package, name) for name in ("Metric", "MetricCollection") if hasattr(package, name)
+        )
+        self._metrics = [(path, module) for path, module in modules if isinstance(module, kinds)]
+        self._names = {id(metric): module_range(path) for path, metric in self._metrics}
+        self._ranges = ranges
+        self._lookups = {type(metric): self._lookup(type(metric)) for _, metric in self._metrics}
+        self._patches = Patches()
+        self._cleanup = ExitStack()
+
+    def install(self) -> None:
+        if not self._lookups:
+            return
+        self._cleanup.callback(self._patches.undo)
+        # Dynamo refuses to trace a module that has a `__getattribute__`.
+        self._cleanup.callback(torch_internals.around_compilation(self._patches.undo, self._patch))
+        self._patch()
+
+    def remove(self) -> None:
+        self._cleanup.close()
+        self._metrics.clear()
+        self._names.clear()
+
+    def _patch(self) -> None:
+        self._patches.undo()
+        for kind, lookup in self._lookups.items():
+            self._patches.set(kind, "__getattribute__", lookup)
+
+    def _lookup(self, kind: type) -> Callable[[Any, str], Any]:
+        original: Callable[..., Any] = kind.__getattribute__
+        names, in_range, dynamo_file = self._names, self._in_range, torch_internals.dynamo_entry_file()
+
+        # Dynamo may be watching, and only this frame is hidden from it: hence the loop in place.
+        def __getattribute__(metric: Any, name: str) -> Any:
+            value = original(metric, name)
+            if name not in _METHODS or id(metric) not in names or is_compiling():
+                return value
+            frame: Any = sys._getframe()
+            while frame is not None:
+                if frame.f_code.co_filename == dynamo_file:
+                    return value  # compiled code and its guards must see what they always see
+                frame = frame.f_back
+            return in_range(value, names[id(metric)])
+
+        torch_internals.hide_from_dynamo(__getattribute__.__code__)
+        return __getattribute__
+
+    def _in_range(self, method: Callable[..., Any], name: str) -> Callable[..., Any]:
+        ranges = self._ranges
+
+        @wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not ranges.recording:  # the caller may keep us beyond the window
+                return method(*args, **kwargs)
+            opened = ranges.begin(name)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                ranges.end(opened)
+
+        return call
