@@ -412,6 +412,12 @@ class ProfileData(Struct, frozen=True, kw_only=True):
         return self.totals.cuda or self.totals.cpu
 
     @property
+    def budget_stage(self) -> Stage:
+        """Whose steps the budget's kind `train` holds. A validation window inside `fit` has the fit's."""
+        is_in_fit = self.run.stage == "validate" and any(row.kind == "validation" for row in self.budget)
+        return "train" if is_in_fit else self.run.stage
+
+    @property
     def lacks_kernels(self) -> bool:
         """Steps that lost GPU records had to count, so the GPU's times are lower bounds."""
         return bool(self.totals.partial_steps)

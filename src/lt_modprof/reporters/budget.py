@@ -1,17 +1,21 @@
 """The run's budget in words."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
 from typing import NamedTuple
 
 from lt_modprof.reporters.terminal import WIDTH, clipped, printable
-from lt_modprof.schema import BudgetKind, BudgetRow
+from lt_modprof.schema import BudgetKind, ProfileData, Stage
 
 _LINES = 3
 _NAME_LENGTH = 32
 _MIN_SHARE = 0.01
-_LABELS: dict[BudgetKind, str] = {
+_STEPS: dict[Stage, str] = {
     "train": "training steps",
+    "validate": "validation steps",
+    "test": "test steps",
+    "predict": "prediction steps",
+}
+_LABELS: dict[BudgetKind, str] = {
     "data": "data wait",
     "checkpoint": "checkpoints",
     "start_up": "start-up",
@@ -25,11 +29,12 @@ class BudgetPart(NamedTuple):
     seconds: float
 
 
-def budget_parts(budget: Sequence[BudgetRow]) -> list[BudgetPart]:
-    """Training first, and then the others by size."""
-    seconds: Counter[tuple[BudgetKind, str]] = Counter()
-    for row in budget:
-        seconds[row.kind, printable(row.name) or _LABELS.get(row.kind, row.kind)] += row.seconds  # type: ignore[assignment]
+def budget_parts(profile: ProfileData) -> list[BudgetPart]:
+    """The steps first, and then the others by size."""
+    labels = _LABELS | {"train": _STEPS[profile.budget_stage]}
+    seconds: dict[tuple[BudgetKind, str], float] = defaultdict(float)
+    for row in profile.budget:
+        seconds[row.kind, printable(row.name) or labels.get(row.kind, row.kind)] += row.seconds
     parts = [BudgetPart(kind, label, value) for (kind, label), value in seconds.items() if value > 0]
     return sorted(parts, key=lambda part: (part.kind != "train", -part.seconds, part.label))
 
@@ -42,9 +47,9 @@ def duration(seconds: float) -> str:
     return f"{seconds:.{2 if seconds < 1 else 1}f} s"
 
 
-def budget_lines(budget: Sequence[BudgetRow]) -> str:
+def budget_lines(profile: ProfileData) -> str:
     """As many of the largest parts as three lines hold, and the sum of the others."""
-    parts = budget_parts(budget)
+    parts = budget_parts(profile)
     total = sum(part.seconds for part in parts)
     if not parts:
         return ""

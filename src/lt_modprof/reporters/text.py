@@ -49,7 +49,7 @@ def summary(profile: ProfileData, top_k: int) -> str:
 def report(profile: ProfileData, top_k: int = 10) -> str:
     callbacks = _callbacks(profile, _MIN_CALLBACK_SHARE)
     return sections(
-        budget_lines(profile.budget),
+        budget_lines(profile),
         _step(profile, top_k, callbacks, _prefix(profile, top_k)),
         _remarks(profile, callbacks, notes(profile)),
         _findings(profile.findings),
@@ -86,7 +86,7 @@ def _summary(profile: ProfileData, limits: _Limits) -> str:
         findings.append(f"The report has {' and '.join(more)}.")
     ranges = range_line(profile, limits.ranges) if profile.modules else ""
     text = sections(
-        budget_lines(profile.budget),
+        budget_lines(profile),
         _step(profile, limits.modules, callbacks, prefix, WIDTH),
         "\n".join(filter(None, [ranges, _remarks(profile, callbacks, all_notes[: limits.notes])])),
         "\n".join(findings),

@@ -26,7 +26,7 @@ _ADVICE = {
     "callback": ("The callback {name}", "Have it do its work in fewer steps, or remove it from callbacks."),
     "logger": ("The logger {name}", "Raise log_every_n_steps, or log fewer values."),
     "profiler": ("Profiling", "Raise ModuleProfiler's every_n_epochs, or lower active."),
-    "other": ("Code outside the steps", "Look at the model's epoch hooks, such as on_train_epoch_end."),
+    "other": ("Code outside the steps", "Look at what runs between epochs, and after the last."),
     "setup": ("Setup", "Cache what prepare_data() and setup() compute."),
     "worker start": ("Starting DataLoader workers", "Set persistent_workers=True."),
     "first step": ("The first step", "If it tunes kernels, try Trainer(benchmark=False)."),
@@ -35,19 +35,27 @@ _ADVICE = {
         "Keep TORCHINDUCTOR_CACHE_DIR between runs, or compile the repeated block instead of the model.",
     ),
 }
+# For a validation, test or predict loop on its own, which is a single pass.
+_ONE_PASS_ADVICE = {
+    "logger": "Log fewer values, or log them with on_step=False.",
+    "profiler": "Lower ModuleProfiler's active.",
+    "other": "Look at what runs after the last batch.",
+    "worker start": "Lower num_workers.",
+}
+_MODEL_HOOKS = ("The hooks of {name}", "Have them do their work in fewer steps.")
 _PROGRESS_BAR_ADVICE = "Raise its refresh_rate, or set enable_progress_bar=False."
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
+    if not profile.budget_steps or profile.budget_stage != profile.run.stage:
+        return  # a cost must be per step of this profile's loop
     total = sum(row.seconds for row in profile.budget)
-    for row in profile.budget if profile.budget_steps else ():
+    for row in profile.budget:
         least = MIN_FIXED_COST_SECONDS if row.kind in _FIXED_COSTS else MIN_SECONDS
-        found = _ADVICE.get(row.name if row.kind == "start_up" else row.kind)
+        found = _advice(row, profile)
         if found is None or row.seconds < max(MIN_SHARE * total, least) or _is_told_already(row, profile):
             continue
         subject, advice = found
-        if row.kind == "callback" and row.name.endswith("ProgressBar"):
-            advice = _PROGRESS_BAR_ADVICE
         yield Finding(
             code=CODE,
             op=row.name or row.kind,
@@ -55,6 +63,18 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             message=f"{subject.format(name=row.name)} took {row.seconds:,.1f} s, "
             f"{row.seconds / total:.0%} of the run. {advice}",
         )
+
+
+def _advice(row: BudgetRow, profile: ProfileData) -> tuple[str, str] | None:
+    key = row.name if row.kind == "start_up" else row.kind
+    if key not in _ADVICE:
+        return None
+    subject, advice = _ADVICE[key]
+    if key == "callback" and row.name.endswith("ProgressBar"):
+        return subject, _PROGRESS_BAR_ADVICE
+    if key == "callback" and any(root.type == row.name for root in profile.modules[:1]):
+        return _MODEL_HOOKS
+    return subject, advice if profile.run.stage == "train" else _ONE_PASS_ADVICE.get(key, advice)
 
 
 def _is_told_already(row: BudgetRow, profile: ProfileData) -> bool:

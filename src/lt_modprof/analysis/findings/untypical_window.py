@@ -9,9 +9,10 @@ from lt_modprof.schema import Finding, ProfileData
 def find(profile: ProfileData) -> Iterator[Finding]:
     repeat = coverage.repeat_of(profile)
     if repeat and coverage.misses_repeat(profile):
+        loop = "training" if profile.run.stage == "train" else "the loop"
         evidence = (
             f"{len(repeat.steps)} in {repeat.period} steps take {repeat.extra_ms:,.1f} ms longer than the "
-            f"others. They are {repeat.share:.0%} of training and "
+            f"others. They are {repeat.share:.0%} of {loop} and "
             f"{coverage.share_with_extra_work(profile):.0%} of this window"
         )
     elif ratio := coverage.untypical_size(profile):

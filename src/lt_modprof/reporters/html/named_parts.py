@@ -11,7 +11,7 @@ _MIN_BUDGET_SHARE = 0.002
 
 
 def budget(profile: ProfileData) -> Budget | None:
-    parts = budget_parts(profile.budget)
+    parts = budget_parts(profile)
     total = sum(part.seconds for part in parts)
     shown: list[tuple[str, str, float]] = [p for p in parts if p.seconds >= _MIN_BUDGET_SHARE * total]
     if len(shown) < len(parts):
