@@ -20,17 +20,11 @@ class Judgement:
     comparison: "Comparison"
     confirmed: list[Change]
     unconfirmed: list[Change]  # suspects, for the next window to confirm or clear
+    is_open: bool  # it would be wrong to say that no module is slower
 
     @property
     def culprits(self) -> list[Change]:
         return self.comparison.tree.culprits(each for each in self.confirmed if each.module is not None)
-
-    @property
-    def is_open(self) -> bool:
-        """It would be wrong to say that no module is slower."""
-        conditions = self.comparison.conditions
-        awaited = any(each.significant and each.module is not None for each in self.unconfirmed)
-        return awaited or conditions.may_all_be_slower or bool(conditions.doubts)
 
 
 class Judge:
@@ -51,10 +45,13 @@ class Judge:
         if not baseline or not _is_steady(profile):
             return None
         comparison = Comparison(baseline, profile)
-        confirmed = [change for change in comparison.suspects if self._is_confirmed(change)]
-        return Judgement(
-            comparison, confirmed, [each for each in comparison.suspects if not self._is_confirmed(each)]
-        )
+        conditions = comparison.conditions
+        confirmed = [each for each in comparison.suspects if self._is_confirmed(each)]
+        unconfirmed = [each for each in comparison.suspects if not self._is_confirmed(each)]
+        modules = (each for each in unconfirmed if each.module is not None)
+        awaited = any(each.significant or self._agrees(each) for each in modules)
+        is_open = awaited or conditions.may_all_be_slower or bool(conditions.doubts)
+        return Judgement(comparison, confirmed, unconfirmed, is_open)
 
     def remember(self, profile: ProfileData, judgement: Judgement | None, may_join: bool) -> None:
         may_join = may_join and not why_no_baseline(profile)
@@ -84,9 +81,12 @@ class Judge:
             else:
                 self._admit(profile)
 
+    def _agrees(self, change: Change) -> bool:
+        earlier_pct = self.suspected.get(change.key, 0)
+        return self._all_suspected or earlier_pct >= AGREES * min(change.increase_pct, FACTOR_FROM_PCT)
+
     def _is_confirmed(self, change: Change) -> bool:
-        agrees = self.suspected.get(change.key, 0) >= AGREES * min(change.increase_pct, FACTOR_FROM_PCT)
-        return (agrees or self._all_suspected) and (change.significant or change.key in self.confirmed)
+        return self._agrees(change) and (change.significant or change.key in self.confirmed)
 
     def _admit(self, profile: ProfileData, has_new_sizes: bool = False) -> None:
         self.last_good = profile
