@@ -59,6 +59,10 @@ bench-compile: setup $(GPUSIM_VENV)/.installed
 	$(BIN)/python benchmarks/compiled.py
 	$(ON_GPUSIM) benchmarks/compiled.py --device cuda
 
-bench-alerts: setup
-	$(BIN)/python benchmarks/alert_noise.py --active 20
-	$(BIN)/python benchmarks/alert_noise.py --active 3
+bench-alerts: setup $(GPUSIM_VENV)/.installed
+	for machine in idle beside same-core; do \
+		$(BIN)/python benchmarks/alert_noise.py record --machine $$machine && \
+		$(BIN)/python benchmarks/alert_noise.py live --machine $$machine --runs 4 || exit; done
+	$(ON_GPUSIM) benchmarks/alert_noise.py record --device cuda --windows 20
+	$(ON_GPUSIM) benchmarks/alert_noise.py live --device cuda --runs 4
+	$(BIN)/python benchmarks/alert_noise.py replay

@@ -20,7 +20,7 @@ import lightning
 import msgspec
 import torch
 from alert_models import MODELS, SIZES, Kernels, Overrun, loader
-from alert_replay import EPOCHS, RECORDED_STEPS, RULE_PCT, SLOWDOWN, Jitter, replay, targets
+from alert_replay import EPOCHS, LARGE_SLOWDOWN, RECORDED_STEPS, RULE_PCT, SLOWDOWN, Jitter, replay, targets
 from common import QUIET_TRAINER, show, silence_lightning
 
 from lt_modprof import Alert, ModuleProfiler, profile
@@ -75,34 +75,33 @@ def record(options):
         (options.folder / f"{label}.{lengths}.{name}.json").write_bytes(msgspec.json.encode(windows))
 
 
+def waiting_share(pool):
+    """Of the recorded steps' time, what the training thread spent waiting for a core."""
+    rows = [row for profile in pool for row in profile.step_rows if row.host]
+    return f"{sum(r.host.queued_ms or 0 for r in rows) / sum(r.wall_ms for r in rows):.0%}" if rows else ""
+
+
 def replay_all(options):
     rows = []
     for path in sorted(options.folder.glob(f"{options.only}*.json")):
         pool = msgspec.json.decode(path.read_bytes(), type=list[ProfileData])
-        counts = replay(
-            pool, options.runs, f"{options.seed} {path.stem}", Jitter() if pool[0].device == "cuda" else None
-        )
+        jitter = Jitter() if pool[0].device == "cuda" else None
+        counts = replay(pool, options.runs, f"{options.seed} {path.stem}", jitter)
         rows.append(
-            [
-                *path.stem.split("."),
-                str(len(pool)),
-                ", ".join(f"{share:.0%}" for _, share in targets(pool)[:2]),
-                *(f"{counts[key] / options.runs:.1%}" for key in ("false alarm", "above 0", "named")),
-                f"{counts['not judged'] / counts['windows']:.1%}",
-                f"{counts['confirming'] / options.runs:.1f}",
-            ]
+            {
+                **dict(zip(("Machine", "Lengths", "Model"), path.stem.split("."), strict=True)),
+                "Windows": str(len(pool)),
+                "Waiting": waiting_share(pool),
+                "Slowed share": ", ".join(f"{share:.0%}" for _, share in targets(pool)[:2]),
+                "False alarm": str(counts["false alarm"]),
+                "Metric above 0": str(counts["above 0"]),
+                **{f"+{each - 1:.0%} named": str(counts[each]) for each in (SLOWDOWN, LARGE_SLOWDOWN)},
+                "Not judged": f"{counts['not judged'] / counts['windows']:.0%}",
+                "Confirming windows": f"{counts['confirming'] / options.runs:.1f}",
+            }
         )
-    headers = [
-        "Machine",
-        "Lengths",
-        "Model",
-        "Windows",
-        "Slowed share",
-        "False alarm",
-        "Metric above 0",
-        "Named",
-    ]
-    show(f"{options.runs} replayed runs of each kind", [*headers, "Not judged", "Confirming windows"], rows)
+        print(*rows[-1].values(), sep=" | ", file=sys.stderr, flush=True)
+    show(f"Of {options.runs} replayed runs of each kind", "keys", rows)
 
 
 class Trained(lightning.LightningModule):
@@ -173,9 +172,9 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--machine", choices=["idle", "beside", "same-core"], default="idle")
     parser.add_argument(
-        "--windows", type=int, default=80, help="to record, for each model and kind of lengths"
+        "--windows", type=int, default=60, help="to record, for each model and kind of lengths"
     )
-    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--only", default="", help="replay the recordings whose names begin with this")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()

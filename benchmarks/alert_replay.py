@@ -16,6 +16,7 @@ from lt_modprof.schema import Breakdown, Times
 EPOCHS, ACTIVE = 20, 3
 RECORDED_STEPS = CONFIRMING_STEPS
 SLOWDOWN, MIN_SHARE, RULE_PCT = 1.25, 0.05, 20
+LARGE_SLOWDOWN = 1.5
 FIRST_SLOW_EPOCHS = range(3, EPOCHS - 1)
 
 
@@ -78,8 +79,8 @@ class Run:
         self._pool, self._jitter = pool, jitter
         self._place = self.random.randrange(len(pool))
 
-    def epoch(self, slow=None):
-        """The reviews of its window, and of the confirming one if there is one."""
+    def epoch(self, slow):
+        """The reviews of its window, and of any confirming one. `slow` has factors by module."""
         first = self.random.randrange(RECORDED_STEPS - ACTIVE + 1)
         reviews = [self.monitor.review(self._window(range(first, first + ACTIVE), slow))]
         if self.monitor.wants_confirmation:
@@ -105,7 +106,7 @@ class Run:
             lasting = {row.group: noise(jitter.module_in_window) for row in profile.modules}
 
         def factor(row, phase, step):
-            planted = SLOWDOWN if row.group == slow else 1
+            planted = slow.get(row.group, 1)
             if not jitter:
                 return planted
             hiccup = 2 if self.random.random() < jitter.doubled else 1
@@ -115,7 +116,7 @@ class Run:
 
 
 def replay(pool, runs, seed, jitter=None):
-    """Each run goes on unchanged, and forks into one in which one of the two smallest targets is slower."""
+    """Each run goes on unchanged, and forks into two in which one of the two smallest targets is slower."""
     counts, smallest = Counter(), targets(pool)[:2]
     groups = {row.name: row.group for profile in pool for row in profile.modules}
     for number in range(runs):
@@ -126,13 +127,12 @@ def replay(pool, runs, seed, jitter=None):
         )
         first_slow = run.random.choice(FIRST_SLOW_EPOCHS)
         for epoch in range(EPOCHS):
-            if epoch == first_slow:
+            for factor in (SLOWDOWN, LARGE_SLOWDOWN) if epoch == first_slow else ():
                 fork = run.fork()
-                events = [
-                    event for _ in range(2) for review in fork.epoch(target) for _, event in review.events
-                ]
-                counts["named"] += any(groups.get(each.module, each.module) == target for each in events)
-            reviews += run.epoch()
+                slowed = [review for _ in range(2) for review in fork.epoch({target: factor})]
+                named = {event.module for review in slowed for _, event in review.events}
+                counts[factor] += any(groups.get(name, name) == target for name in named)
+            reviews += run.epoch({})
         counts["false alarm"] += any(review.events for review in reviews)
         counts["above 0"] += any(review.metrics.get(REGRESSION_KEY) for review in reviews)
         counts["windows"] += len(reviews) - 1  # the first has no baseline

@@ -9,6 +9,7 @@ from lt_modprof.analysis.findings import with_findings
 from lt_modprof.recording.placement import Placement
 from lt_modprof.recording.rhythm import find_repeat, find_typical_step
 from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window, step_weights
+from lt_modprof.reporters.text import summary
 from lt_modprof.schema import Clock, Repeat
 
 DEFAULT = Plan(3, 2, 3)
@@ -141,6 +142,7 @@ def test_a_window_that_misses_periodic_work_says_so():
     )
     (told,) = findings(made([heavy, BASE, BASE], step=4, clock=clock)).values()  # and is not cold
     assert told.startswith("1 in 5 steps take 100.0 ms longer") and "33% of this window" in told
+    assert "* untypical-window: 1 in 5" in summary(with_findings(made([BASE] * 3, step=5, clock=clock)), 10)
     assert not findings(made([heavy, BASE, BASE], step=4, clock=clock, weights=[0.2, 0.4, 0.4]))
 
 

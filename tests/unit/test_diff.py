@@ -390,3 +390,13 @@ def test_scipy_is_loaded_only_when_there_is_something_to_test(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "same.json"], text=True)
     assert output.split() == ["False", "False"]
+
+
+def test_lost_kernels_are_neither_a_slowdown_nor_a_speed_up():
+    lost = steady(head=0.5)
+    lost = replace(lost, totals=replace(lost.totals, partial_steps=3.0))
+    for side, result in (("before", diff(lost, steady())), ("after", diff(steady(), lost))):
+        assert (result.verdict, result.regressions, result.improvements) == ("inconclusive", (), ())
+        assert result.doubts == (f"The window {side} lost some of the GPU's records.",)
+    assert diff(lost, steady(head=2)).verdict == "inconclusive"
+    assert diff(steady(head=0.25), lost).verdict == "slower"  # by that much at least

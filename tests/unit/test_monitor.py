@@ -247,3 +247,39 @@ def test_a_given_baseline_of_other_lengths():
 
 def test_a_slow_creep_is_caught():
     assert logged(monitor(), [steady(head=1.04**epoch) for epoch in range(9)])[-1] > 25
+
+
+def with_lost_kernels(profile):
+    return replace(profile, totals=replace(profile.totals, partial_steps=float(profile.steps)))
+
+
+def test_a_window_that_lost_kernels_is_not_judged_and_joins_no_baseline():
+    too_low, watching = with_lost_kernels(steady(head=0.5)), monitor()
+    windows = [too_low, GOOD, too_low, GOOD, *[with_lost_kernels(SLOW)] * 2, GOOD]
+    assert logged(watching, windows) == [None, None, None, 0, None, None, 0]
+    assert [each["totals"].get("partial_steps") for each in baseline_of(watching)] == [None] * 3
+    assert messages(monitor(), [GOOD, SLOW, too_low, SLOW]) == [[], [], [], [MESSAGE]]  # nor clears a suspect
+
+
+def test_a_given_baseline_that_lost_kernels_is_set_aside():
+    watching = monitor(baseline=with_lost_kernels(steady(head=0.5)))
+    with pytest.warns(UserWarning, match="baseline lost some of the GPU's records"):
+        assert logged(watching, [GOOD, GOOD, GOOD, SLOW, SLOW]) == [None, 0, 0, None, 50]
+
+
+@pytest.mark.parametrize("blind", [with_lost_kernels(GOOD), made([BASE] * 3, "cpu", gpu_in_use=True)])
+def test_windows_that_keep_losing_kernels_give_a_warning(blind):
+    watching = monitor()
+    warnings = [watching.review(each).warning for each in (GOOD, *[blind] * 4)]
+    assert warnings[:4] == [None] * 4
+    assert warnings[4].endswith("GPU records.")
+
+
+def test_one_block_is_no_news_after_all_of_them():
+    def blocks(*factors):
+        return made([BASE | {f"layers.{i}.mlp": (3 * each, 6 * each) for i, each in enumerate(factors)}] * 3)
+
+    alike, uneven = blocks(1.25, 1.25, 1.25, 1.25), blocks(1.15, 1.25, 1.15, 1.15)
+    told = "layers.N.mlp is up 25% (36 to 45 ms)."
+    assert messages(monitor(), [GOOD, alike, alike, uneven, uneven]) == [[], [], [told], [], []]
+    assert messages(monitor(), [GOOD, uneven, uneven])[2] == ["layers.1.mlp is up 25% (9 to 11.2 ms)."]

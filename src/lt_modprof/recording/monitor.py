@@ -137,6 +137,8 @@ class Monitor:
     def _warning_of_blindness(self, profile: ProfileData, judgement: Judgement | None) -> str | None:
         """Whoever relies on alerts must hear when they cannot come."""
         reasons = judgement.comparison.conditions.doubts if judgement else why_no_baseline(profile)
+        if not self._may_join(profile):  # the baseline is of the GPU
+            reasons = ["They hold no GPU records."]
         self._unjudged = self._unjudged + 1 if reasons else 0
         if self._unjudged != _UNJUDGED_BEFORE_WARNING or not self.can_confirm:
             return None
@@ -149,9 +151,14 @@ class Monitor:
 
     def _baseline_for(self, profile: ProfileData) -> Sequence[ProfileData]:
         given, own = self._given_baseline, self._judge.baseline.windows
-        if given is not None and given.device == profile.device:
+        if given is not None and given.lacks_kernels:
+            warn(
+                "baseline lost some of the GPU's records, so its times are too low. "
+                "The run's own first windows are used instead."
+            )
+        elif given is not None and given.device == profile.device:
             return [given]
-        if given is not None:
+        elif given is not None:
             warn(
                 f"baseline holds {given.device.upper()} time and this run {profile.device.upper()} time, "
                 "which cannot be compared. The run's own first windows are used instead."
@@ -190,7 +197,10 @@ class Monitor:
             events = alerts.check(rule, profile, judgement)
             episodes |= {(identity, event.module) for event in events}
             review.stop |= bool(events) and rule.action == "stop"
-            new = [event for event in events if (identity, event.module) not in self._episodes]
+            told = {module for name, module in self._episodes if name == identity}
+            if rule.increase_pct is not None:  # one of several equal blocks is no news after all of them
+                told |= {row.name for row in profile.modules if row.group in told}
+            new = [event for event in events if event.module not in told]
             # A rule that stops the run always says why, also after a resume.
             for event in (new or events * (rule.action == "stop"))[:_EVENTS_PER_RULE]:
                 review.events.append((rule, alerts.with_notes(event, notes)))

@@ -1,7 +1,7 @@
 """What differs between windows apart from the code: the size of the batches, and the state of the machine."""
 
 from dataclasses import replace
-from math import exp, hypot, log
+from math import exp, hypot, inf, log
 
 import numpy as np
 
@@ -35,11 +35,12 @@ class Conditions:
         self.machine_factor = 1.0  # how much longer the machine made the later steps, waits included
         self.unsettled: list[str] = []  # a change in all modules, of unknown cause, that is put down to pace
         self.may_all_be_slower = False
+        self.has_new_sizes = False
         self._wait_change = 0.0
         self._allow_for_sizes()
-        self.has_new_sizes = bool(self.doubts)
         if samples.device == "cpu":
             self._allow_for_waits()
+        self._allow_for_lost_kernels()
         if samples.device == "cpu" or self.unknowns:  # the pace also stands in for sizes that are unknown
             self._allow_for_pace(self_times.reshape(-1, len(samples.rows)))
         if samples.without_extra_work:
@@ -64,7 +65,8 @@ class Conditions:
         before, after = samples.means(np.exp(size))
         outside = _is_outside(size, samples.is_after) | _is_outside(length, samples.is_after)
         seen = f"{_span(size[~samples.is_after])} elements before, {_span(size[samples.is_after])} after"
-        if samples.means(outside)[1] > 0.51:
+        if samples.means(outside)[1] > 0.51:  # most of the later window
+            self.has_new_sizes = True
             self.doubts.append(f"The batches' sizes lie outside those seen before ({seen}).")
             # No module is expected to grow faster than the square of the size, or than attention does.
             growths = [
@@ -103,6 +105,15 @@ class Conditions:
                 )
                 self.excused_ms = unplaced_wait_ms(after)
 
+    def _allow_for_lost_kernels(self) -> None:
+        """Such a window's times are lower bounds, from which no increase can be measured."""
+        *before, after = (each.lacks_kernels for each in self._samples.profiles)
+        for side, lacks_kernels in (("before", any(before)), ("after", after)):
+            if lacks_kernels:
+                self.doubts.append(f"The window {side} lost some of the GPU's records.")
+        if any(before):
+            self.excused_ms = inf
+
     def _allow_for_pace(self, times: Array) -> None:
         """A core's speed changes from step to step. The median module shows it, and the probe checks it."""
         samples = self._samples
@@ -114,6 +125,7 @@ class Conditions:
         steady = times[(times > 0).all(axis=1)]
         if len(steady) < _PACE_SERIES:
             self._add(*probe)
+            self.design = _noisier(self.design, PACE_DRIFT if samples.device == "cpu" else 0)
             pace = probe[0].slope * probe[0].values if probe else np.zeros(len(samples.rows))
         else:
             # The larger half: tiny modules are mostly the profiler's own cost.
@@ -128,7 +140,8 @@ class Conditions:
         factor = exp(after - before)
         self.machine_factor *= factor
         if abs(factor - 1) >= _WORTH_A_NOTE:
-            self.notes.append(f"Earlier times are scaled by {factor:.2f} for the pace of the machine.")
+            cause = "the machine" if probe else "the median module"
+            self.notes.append(f"Earlier times are scaled by {factor:.2f} for the pace of {cause}.")
 
     def _change_in_all_modules(self, pace: Array, probe: list[Covariate]) -> float:
         """The part of the later window's log pace that is not the machine's doing."""

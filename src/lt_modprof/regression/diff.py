@@ -81,15 +81,7 @@ def compare_and_adjust(before: ProfileData, after: ProfileData) -> tuple[DiffDat
         verdicts |= {each.module: verdict for each in comparison.changes[verdict] if not each.with_children}
     regressions = comparison.named("slower")
     unclear = comparison.named("unclear")
-    doubts = [
-        *conditions.doubts,
-        *conditions.unsettled,
-        *(
-            f"The window {side} lost some of the GPU's records."
-            for side, each in (("before", before), ("after", after))
-            if each.lacks_kernels
-        ),
-    ]
+    doubts = [*conditions.doubts, *conditions.unsettled]
     if unclear and not doubts and not regressions:
         doubts.append(
             f"With {before.steps} and {after.steps} steps, the increase is within the noise. "

@@ -79,7 +79,8 @@ def _summary(profile: ProfileData, limits: _Limits) -> str:
         return sentence.replace(prefix, PREFIX_MARK) if prefix else sentence
 
     all_notes = list(map(shortened, notes(profile)))
-    costly = [f for f in profile.findings if f.cost_ms >= _MIN_SHARE_IN_SUMMARY * profile.wall_ms]
+    costly = [f for f in profile.findings if f.code == "untypical-window"]  # it qualifies every figure
+    costly += [f for f in profile.findings if f.cost_ms >= _MIN_SHARE_IN_SUMMARY * profile.wall_ms]
     findings = [paragraph(shortened(_finding(finding)), first="* ") for finding in costly[: limits.findings]]
     left_out = {"finding": len(costly) - limits.findings, "note": len(all_notes) - limits.notes}
     if more := [f"{n} more {what}{'s' * (n > 1)}" for what, n in left_out.items() if n > 0]:
@@ -143,7 +144,8 @@ def _findings(findings: Sequence[Finding]) -> str:
 
 
 def _finding(finding: Finding) -> str:
-    return f"{finding.code} ({finding.cost_ms:,.2f} ms): {finding.message}"
+    cost = f" ({finding.cost_ms:,.2f} ms)" if finding.cost_ms else ""
+    return f"{finding.code}{cost}: {finding.message}"
 
 
 def _ranks(profile: ProfileData) -> str:

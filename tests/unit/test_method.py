@@ -1,0 +1,147 @@
+"""Pins the statistics. The figures here follow from its constants: after changing one, measure the error
+rates again (`make bench-alerts`) before changing these."""
+
+import random
+
+import numpy as np
+import pytest
+from built_windows import BASE, at_length, jittered, load_of, made
+from msgspec.structs import replace
+from scipy import stats
+
+from lt_modprof import Alert
+from lt_modprof.recording.monitor import Monitor
+from lt_modprof.regression import t_test
+from lt_modprof.regression.comparison import Comparison
+from lt_modprof.regression.t_test import Design, Fit, Noise
+from lt_modprof.schema import Breakdown
+
+
+def test_without_floors_it_is_students_t_test(monkeypatch):
+    monkeypatch.setattr(t_test, "SHARED_FREEDOM", 0)
+    logs = np.random.default_rng(0).normal([0] * 5 + [0.05] * 7, 0.04)
+    fit = Fit(np.exp(logs)[None], Design(np.repeat([0, 1], [5, 7]), np.ones(12), Noise(0, 0, 0)))
+    assert fit.p_values()[0] == pytest.approx(
+        stats.ttest_ind(logs[5:], logs[:5], alternative="greater").pvalue
+    )
+
+
+def windows(
+    factor,
+    seed=0,
+    device="cuda",
+    earlier=1,
+    steps=3,
+    noise=0.0,
+    between=0.0,
+    spread=0.0,
+    core=1.0,
+    queued=0.0,
+    hiccups=(),
+    slowed=("head",),
+    base=BASE,
+):
+    """Some windows, and one in which the `slowed` modules take `factor` times as long.
+
+    In that one a slow core makes the probe `core` squared as long, and `queued` of the step is waiting.
+    """
+    generator, found = random.Random(seed), []
+    for is_after in [False] * earlier + [True]:
+        factors = {
+            name: generator.lognormvariate(0, between) * (factor if is_after else 1) for name in slowed
+        }
+        lengths = [100 * generator.lognormvariate(0, spread) for _ in range(steps)]
+        pace = core if is_after else 1
+        times = [jittered(at_length(n, base, **factors), generator, noise, pace) for n in lengths]
+        for each, hiccup in zip(times, hiccups if len(found) == 0 else (), strict=False):
+            each["head"] = tuple(ms * hiccup for ms in each["head"])
+        profile = made(times, device, lengths, [load_of(pace**2)] * steps)
+        if is_after and queued:
+            nothing = Breakdown(**dict.fromkeys(Breakdown.__struct_fields__, 0.0))
+            rows = [
+                replace(r, queued=replace(nothing, total_ms=queued * r.wall_ms)) for r in profile.step_rows
+            ]
+            profile = replace(profile, step_rows=tuple(rows))
+        found.append(profile)
+    return found[:-1], found[-1]
+
+
+def least_pct(is_found, **options):
+    """The smallest slowdown that is found."""
+    low, high = 1.0, 5.096
+    while high - low > 0.0015:
+        middle = (low + high) / 2
+        low, high = (low, middle) if is_found(Comparison(*windows(middle, **options))) else (middle, high)
+    return round(100 * (high - 1), 1)
+
+
+def is_significant(comparison):
+    return any(change.module is not None for change in comparison.changes["slower"])
+
+
+CPU = {"device": "cpu"}
+ALL = ("attn", "mlp", "head", "embed", "tiny")
+MOST = {"slowed": ALL, **CPU}
+PINNED = {
+    "a steady GPU": ({}, 9.2),
+    "a noisy GPU": ({"noise": 0.05}, 5.3),
+    "a long baseline": ({"earlier": 8, "steps": 9}, 5.0),
+    "a small share of the step": ({"slowed": ("embed",)}, 26.3),
+    "a tiny model": ({"base": {"head": (0.01, 0.02)}}, 33.4),
+    "one step": ({"steps": 1}, 26.4),
+    "one step on a CPU": ({"steps": 1, **CPU}, 189.9),
+    "windows that differ": ({"earlier": 5, "between": 0.05}, 33.1),
+    "lengths that vary": ({"spread": 0.3, "slowed": ("attn",), "seed": 2}, 10.9),
+    "hiccups": ({"steps": 16, "hiccups": (3, 1.35, 1.33), "earlier": 3}, 8.6),
+    "a hiccup among noise": ({"steps": 8, "hiccups": (1.75,), "noise": 0.12}, 22.2),
+    "a small hiccup": ({"hiccups": (1.28,)}, 70.1),
+    "a steady CPU": (CPU, 22.3),
+    "a slower core": ({"core": 1.3, **CPU}, 78.0),
+    "a shared core": ({"queued": 0.5, **CPU}, 53.6),
+    "two modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8)}, **CPU}, 42.3),
+    "three modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8), "attn": (4, 8)}, **CPU}, 18.5),
+    "all modules": (MOST, 28.9),
+    "all modules on a slower core": ({"core": 1.3, **MOST}, 93.8),
+}
+
+
+@pytest.mark.parametrize("case", PINNED)
+def test_the_least_significant_slowdown(case):
+    options, pct = PINNED[case]
+    assert least_pct(is_significant, **options) == pytest.approx(pct, abs=0.11)
+
+
+def test_the_least_slowdown_that_is_remarked_on():
+    def is_head(changes):
+        return any(change.module == "head" for change in changes)
+
+    found = [
+        least_pct(lambda each: is_head(each.suspects), **CPU),
+        least_pct(lambda each: is_head(each.changes["unclear"] + each.changes["slower"]), **CPU),
+        least_pct(lambda each: each.conditions.unsettled or is_significant(each), **MOST),
+        least_pct(lambda each: each.conditions.may_all_be_slower or is_significant(each), **MOST),
+    ]
+    assert found == pytest.approx([7.1, 10.0, 10.1, 20.8], abs=0.11)
+
+
+@pytest.mark.parametrize(
+    ("device", "noise", "between", "missed"), [("cuda", 0.03, 0.01, []), ("cpu", 0.05, 0.02, [4])]
+)
+def test_seeded_runs_with_lengths_that_vary(device, noise, between, missed):
+    """No alert in 12 unchanged windows, and then one for a quarter more in a module, within two."""
+    options = {"device": device, "noise": noise, "between": between, "spread": 0.5, "slowed": ("attn",)}
+    named = set()
+    for seed in range(8):
+        monitor = Monitor(10, (), [Alert("*", increase_pct=20)], None)
+        for epoch in range(14):
+            factor = 1.25 if epoch >= 12 else 1
+            reviews = [monitor.review(windows(factor, f"{seed} {epoch}", **options)[1])]
+            if monitor.wants_confirmation:
+                longer = windows(factor, f"{seed} {epoch} again", steps=9, **options)[1]
+                reviews.append(monitor.review(longer, is_confirming=True))
+            for _, event in (pair for review in reviews for pair in review.events):
+                assert epoch >= 12
+                assert event.module.endswith(".attn")
+                if event.module == "layers.N.attn":
+                    named.add(seed)
+    assert sorted(set(range(8)) - named) == missed
