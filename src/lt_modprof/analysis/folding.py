@@ -124,7 +124,7 @@ def fold_ranges(ranges: Iterable[RangeRow], modules: Iterable[ModuleRow]) -> tup
             sums = {
                 name: value + getattr(earlier, name)
                 for name, value in asdict(row).items()
-                if isinstance(value, float) and getattr(earlier, name) is not None
+                if isinstance(value, int | float) and getattr(earlier, name) is not None
             }
         folded[group, row.name] = replace(row, module=group, **sums)
     return costliest_first(folded.values())

@@ -18,10 +18,18 @@ _KEPT_WHILE_UNSURE = 512 << 20
 _CONTROL_TO_SPACE = bytes.maketrans(bytes(range(32)), b" " * 32)
 _BARE_WORD = re.compile(rb"(?<=[:\[,]) *(?:N/A|-?nan|-?inf|NaN|-?Infinity)(?= *[,}\]])")
 _ESCAPE = re.compile(rb'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
-# Users' text that Kineto writes unescaped, found by what always precedes and follows it.
-_USERS_TEXT = (
-    re.compile(rb'("ph": *"X", *"cat": *"\w*", *"name": *")([^"]*"(?! *, *"\w+":).{0,10000}?)(", *"pid":)'),
-    re.compile(rb'("traceName": *")([^"]*"(?! *, *"\w+":).{0,4096})(" *} *$)'),
+_TO_A_BARE_QUOTE = rb'[^"\\]*(?:\\.[^"\\]*)*"'
+_NEXT_KEY = rb' *, *"[^"]*":'
+_NEXT_KEY_OR_END = rb"(?:%b| *})" % _NEXT_KEY
+# Kineto writes users' text unescaped. Each row has what precedes such a text, what shows that its first
+# quote is its true end, and what follows it. The last row is for any other value, and the least sure.
+_USERS_TEXT = tuple(
+    re.compile(rb'(%b: *")(%b(?!%b).{0,10000}?)("(?=%b))' % (before, _TO_A_BARE_QUOTE, is_sound, after))
+    for before, is_sound, after in (
+        (rb'"ph": *"X", *"cat": *"\w*", *"name"', rb' *, *"\w+":', rb', *"pid":'),
+        (rb'"traceName"', rb' *, *"\w+":', rb" *} *$"),
+        (rb'"[\w ]+"', _NEXT_KEY_OR_END, _NEXT_KEY_OR_END),
+    )
 )
 _BARE_QUOTE = re.compile(rb'(\\.)|"')
 
