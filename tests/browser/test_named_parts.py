@@ -37,8 +37,12 @@ def test_the_budget_leads_the_page_to_scale(show, profile):
     page = show(report_html(profile, "a file"))
     budget, step = (page.locator(card).bounding_box() for card in (".budget", ".step"))
     assert budget["y"] + budget["height"] <= step["y"]
-    expect(page.locator(".budget .entry .name")).to_have_text(["training steps", "validation", MARKUP, "setup"])
-    bar, part = (page.locator(f".budget {each}").bounding_box() for each in (".bar", ".segment.run-validation"))
+    expect(page.locator(".budget .entry .name")).to_have_text(
+        ["training steps", "validation", MARKUP, "setup"]
+    )
+    bar, part = (
+        page.locator(f".budget {each}").bounding_box() for each in (".bar", ".segment.run-validation")
+    )
     assert part["width"] / bar["width"] == pytest.approx(0.3, abs=0.01)
     expect(page.locator(".advice")).to_contain_text("check_val_every_n_epoch")
     expect(page.locator("img")).to_have_count(0)

@@ -67,8 +67,12 @@ def test_quotes_in_a_range_a_class_a_file_and_a_folder_lose_nothing(tmp_path):
     assert not warned
     assert [quoted(row.name) for row in result.ranges] == ['load "a"']
     assert rows(result)["1"].type == 'Odd"One'
-    assert 'my "best" model.py' in next(quoted(op.source) for op in result.operators if op.name == "aten::cos")
-    assert any('load "a"' in line and "SinBackward0" in line for line in quoted(folded_stacks(result)).splitlines())
+    assert 'my "best" model.py' in next(
+        quoted(op.source) for op in result.operators if op.name == "aten::cos"
+    )
+    assert any(
+        'load "a"' in line and "SinBackward0" in line for line in quoted(folded_stacks(result)).splitlines()
+    )
     (stored,) = folder.rglob("*.pt.trace.json.gz")
     events = json.loads(gzip.decompress(stored.read_bytes()))["traceEvents"]
     assert any(quoted(event.get("name", "")) == 'load "a"' for event in events)
