@@ -61,6 +61,21 @@ def test_the_first_screen_has_the_step_the_findings_and_the_model(report, profil
     expect(button(page, "Each instance")).to_have_attribute("aria-pressed", "true")
 
 
+def test_fused_time_is_marked_as_an_estimate(report, profile):
+    modules = tuple(replace(each, fused_ms=1.5) if each.name == "head" else each for each in profile.modules)
+    operators = tuple(
+        replace(each, fuses=("head", "layers.1.fc")) if each.module == "head" else each
+        for each in profile.operators
+    )
+    page = report(replace(profile, modules=modules, operators=operators))
+    assert "~1.50" in cells(page, "head")
+    row(page, "head").click()
+    details = page.locator(".details")
+    expect(details).to_contain_text("Fused~1.50 ms")
+    expect(details.get_by_role("row", name="fuses head, layers.N.fc").first).to_contain_text("~6.00")
+    expect(page.get_by_text("is an estimate")).to_be_visible()
+
+
 def test_the_icicle_is_to_scale_and_zooms_into_both_passes(report, profile):
     page = report(profile)
 

@@ -128,11 +128,15 @@ def test_another_tools_trace_lists_the_kernels(tmp_path):
 
 TWO_RANKS = """
     import sys, torch
+    from compiling import STEADY
     from gpt import LanguageModel, tokens
     from gpu import report
     from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
     from torch._dynamo.utils import counters
+    from torch._inductor import config
     from training import fit
+
+    config.load_config(STEADY)
 
     class Sharded(LanguageModel):
         def configure_model(self):

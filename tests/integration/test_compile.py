@@ -167,6 +167,7 @@ def test_recompiles_in_and_after_the_window_are_a_finding(tmp_path):
     assert finding.cost_ms == pytest.approx(cause.seconds * 1e3 / 20)
     assert "3 times in 20 steps" in finding.message
     assert "size mismatch at index 0" in finding.message
+    assert cause.function == "Sequential.forward"
     (trace,) = tmp_path.rglob("*.pt.trace.json.gz")
     assert "2 times" in recompiles(load(trace))[0].message
 

@@ -7,6 +7,7 @@ import pickle
 import pickletools
 import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from compiling import (
     whole,
 )
 from torch import nn
+from torch._dynamo.convert_frame import ConvertFrame
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -48,6 +50,7 @@ from lt_modprof.capture import inductor
 from lt_modprof.cli import main
 
 pytestmark = pytest.mark.xdist_group("inductor")  # one worker builds the kernels, once
+PACKAGE = Path(inductor.__file__).parents[1]
 ONE_EACH = {"net.0.fc": 1, "net.1.fc": 1}
 EAGER_CALLS = {"": 1, "net": 1} | {f"net.{n}{part}": 1 for n in (0, 1) for part in ("", ".fc", ".act")}
 
@@ -135,6 +138,42 @@ def test_a_function_that_is_given_each_block_is_not_guessed_at(tmp_path):
     result = profiled(tmp_path, Looping())
     assert products(result, "forward") == {"": 2}
     assert "one of several equal modules" in " ".join(str(result).split())
+
+
+def test_a_module_with_two_names_counts_each_call_towards_its_caller(tmp_path):
+    first, second = Block(), Block()
+    second.fc = first.fc
+    result = profiled(tmp_path, whole(Model(nn.Sequential(first, second))))
+    assert calls(result)["net.0.fc"] == 2
+    block, act = (rows(result)[name].cpu for name in ("net.1", "net.1.act"))
+    assert block.forward_ms > block.self_forward_ms + act.forward_ms + 1e-3
+
+
+class Borrowing(Block):
+    def __init__(self, run):
+        super().__init__()
+        self.run = torch.compile(run)
+
+    def forward(self, x, other):
+        return self.run(self, other, x)
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        (lambda own, other, x: own.fc(own.fc(other.fc(x))), {"net.0.fc": 2, "net.1.fc": 1}),
+        (lambda own, other, x: other.fc(x), {"net.0": 1}),
+    ],
+    ids=["only one is left", "it may be either"],
+)
+def test_a_block_that_runs_its_sibling_is_not_taken_for_it(tmp_path, run, expected):
+    class Siblings(Model):
+        def training_step(self, batch):
+            return self.net[0](batch, self.net[1]).sum()
+
+    result = profiled(tmp_path, Siblings(nn.Sequential(Borrowing(run), Borrowing(run))))
+    assert products(result, "forward") == expected
+    assert bool(result.opaque_regions) == ("net.0" in expected)
 
 
 class Checkpointed(nn.Sequential):
@@ -238,16 +277,41 @@ def test_training_and_compiling_are_the_same_with_and_without_us(tmp_path, cache
     assert hooks() == before
 
 
+@pytest.mark.parametrize("batches", [2, 10], ids=["compiled in the window", "compiled before"])
+@pytest.mark.filterwarnings("ignore:lt_modprof.*first step")
+def test_dynamo_does_not_see_our_frames_when_it_runs_backward(tmp_path, monkeypatch, batches):
+    class Manual(Model):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.net(batch).square().mean().backward()
+
+    convert, files = ConvertFrame.__call__, set()
+
+    def note_file(self, frame, *args, **kwargs):
+        files.add(Path(frame.f_code.co_filename))
+        assert PACKAGE not in Path(frame.f_code.co_filename).parents  # or it may wait for its own lock
+        return convert(self, frame, *args, **kwargs)
+
+    monkeypatch.setattr(ConvertFrame, "__call__", note_file)
+    profiler, _ = fit(tmp_path, function(Manual()), loader(batches))
+    assert Path(__file__) in files
+    assert not [file for file in files if PACKAGE in file.parents]
+    assert products(profiler.last_profile, "backward") == {"net.0.fc": 1, "net.1.fc": 2}
+
+
 def test_we_keep_no_model_or_graph_alive(tmp_path, cache):
-    model = whole(Model())
+    gc.collect()
+    model, earlier = whole(Model()), len(inductor.known_graphs())
     fit(tmp_path, model)
+    assert len(inductor.known_graphs()) == earlier + 2
     block = weakref.ref(model.net._orig_mod[0])
     del model
     gc.collect()
     assert block() is None
     cache.restart()
     gc.collect()
-    assert len(inductor.known_graphs()) <= sum(type(each) is CompiledFxGraph for each in gc.get_objects())
+    assert len(inductor.known_graphs()) <= earlier
 
 
 def test_a_warm_cache_of_ours_gives_the_same_rows_and_serves_a_run_without_us(tmp_path, cache):

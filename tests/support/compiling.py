@@ -10,6 +10,10 @@ from torch import nn
 from torch._dynamo.utils import counters
 from training import Block
 
+# No worker process that outlives the test, and no tuning, whose choices differ from run to run.
+# Scalar C++ spares a trial build for each of the CPU's instruction sets, and most of each kernel's headers.
+STEADY = {"compile_threads": 1, "triton.autotune_pointwise": False, "cpp.vec_isa_ok": False}
+
 
 class Breaking(Block):
     def forward(self, x):
@@ -69,11 +73,10 @@ class Cache:
 def cache(tmp_path_factory, monkeypatch):
     ours = Cache(tmp_path_factory.getbasetemp() / "inductor")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(ours.folder))
-    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     # pytest's handlers would turn on torch's own trace log, which slows compiling.
     monkeypatch.setattr(torch._logging._internal, "trace_log", logging.Logger("unheard"))
     ours.empty()
-    with torch._inductor.config.patch(compile_threads=1):  # its worker processes would outlive the test
+    with torch._inductor.config.patch(STEADY):
         yield ours
     torch._dynamo.reset()
 

@@ -166,6 +166,7 @@ def test_a_replay_that_does_not_match_stays_with_the_region(tmp_path):
 def test_an_opaque_graph_is_one_row_and_one_line(tmp_path, reason, advice):
     result = training("launch", [Graph(opaque=reason)] * 2).load(tmp_path)
     assert self_times(result) == {"net.0": (24, 24, 0), "net.1": (48, 48, 0)}
+    assert not any(row.region_forward_ms for row in result.modules)
     assert str(result).count("Compiled time in net.N is not split") == str(result).count(advice) == 1
 
 

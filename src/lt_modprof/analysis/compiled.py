@@ -128,7 +128,7 @@ class CompiledGraphs:
         """The call of each member, and last the region's own. A member with no place counts as its caller."""
         paths: dict[int, str] = {}
         taken: set[str] = set()
-        for root in graph.roots:
+        for root in sorted(graph.roots, key=lambda root: root.borrowed):
             fitting = self._placements(root, region.module, taken)
             if len(fitting) == 1:
                 taken.add(fitting[0].root)
@@ -149,6 +149,8 @@ class CompiledGraphs:
     def _placements(self, root: Root, region: str | None, taken: set[str]) -> list[Placement]:
         """The module that is being called, if it fits. Else those below it that fit, else all that do."""
         free = [each for each in root.placements if each.root not in taken]
+        if root.borrowed:  # so the place of the call says nothing of which it is
+            return [] if root.foreign else free
         called = [each for each in free if each.root == region]
         if called or root.foreign:
             return called

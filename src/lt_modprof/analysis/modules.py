@@ -98,7 +98,7 @@ def _count_calls(attribution: Attribution) -> dict[str, float]:
 
 
 def _region_times(attribution: Attribution, times: dict[str, list[float]]) -> dict[str, list[float]]:
-    """Forward and backward ns of each compiled region as one row, whether or not we could see inside."""
+    """Forward and backward ns of each compiled region that we see inside, as if it were one row."""
     regions: dict[str, list[float]] = {}
     for owner in attribution.owners.all.values():
         name = attribution.graphs.regions.get(owner.call) if owner.call else None
@@ -107,7 +107,8 @@ def _region_times(attribution: Attribution, times: dict[str, list[float]]) -> di
             by_step = owner.cuda_ns if attribution.on_gpu else owner.cpu_ns
             region[owner.phase != "forward"] += attribution.steps.mean(by_step)
     for name, info in attribution.owners.modules.items():
-        if info.compiled and name in times:  # after a graph break, it also calls modules eagerly
+        # After a graph break, it also calls modules eagerly.
+        if info.compiled and name in times and times[name][:3] != times[name][3:]:
             regions[name] = [times[name][0], sum(times[name][1:3])]
     return regions
 

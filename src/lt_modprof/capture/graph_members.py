@@ -22,14 +22,23 @@ class TracedCall(NamedTuple):
 class _Root:
     kind: type
     instance: "weakref.ref[nn.Module]"
+    borrowed: bool
     paths: dict[int, tuple[str, type]] = field(default_factory=dict)  # of members, from the root
 
 
 class Members:
     """Holds no module: a graph outlives the model that it was compiled for, and can serve another."""
 
-    def __init__(self, operations: Iterable[tuple[str, Sequence[TracedCall]]], begun: Container[str]) -> None:
-        """Each operation comes with the calls around it, outermost first. Earlier graphs hold `begun`."""
+    def __init__(
+        self,
+        operations: Iterable[tuple[str, Sequence[TracedCall]]],
+        begun: Container[str],
+        running: nn.Module | None,
+    ) -> None:
+        """Each operation comes with the calls around it, outermost first. Earlier graphs hold `begun`.
+
+        `running` is the module whose call led to the compiled function.
+        """
         self.index: dict[str, int] = {}
         self.calls: list[Member] = []
         self._roots: dict[int, _Root] = {}
@@ -41,9 +50,8 @@ class Members:
                 if call.key not in self.index:
                     self.index[call.key] = len(self.calls)
                     self.calls.append(Member(caller, call.key in begun))
-                    self._add_to_root(
-                        call, [call.reached_from, *(c.module for c in stack[: depth + 1])], below
-                    )
+                    candidates = [call.reached_from, *(each.module for each in stack[: depth + 1])]
+                    self._add_to_root(call, candidates, below, running)
                 caller = self.index[call.key]
             outline.append((operation, caller))
         # The compile cache knows nothing of modules. This tells whether an entry's members are these.
@@ -51,7 +59,11 @@ class Members:
         self.structure = hashlib.blake2s(described.encode(), digest_size=8).hexdigest()
 
     def _add_to_root(
-        self, call: TracedCall, candidates: list[nn.Module | None], below: dict[int, dict[int, str]]
+        self,
+        call: TracedCall,
+        candidates: list[nn.Module | None],
+        below: dict[int, dict[int, str]],
+        running: nn.Module | None,
     ) -> None:
         for module in candidates:
             if module is None:
@@ -59,8 +71,10 @@ class Members:
             if id(module) not in below:
                 below[id(module)] = {id(each): path for path, each in module.named_modules()}
             if (path := below[id(module)].get(id(call.module))) is not None:
-                root = self._roots.setdefault(id(module), _Root(type(module), weakref.ref(module)))
-                root.paths[self.index[call.key]] = (path, type(call.module))
+                if id(module) not in self._roots:
+                    borrowed = _is_borrowed(module, running)
+                    self._roots[id(module)] = _Root(type(module), weakref.ref(module), borrowed)
+                self._roots[id(module)].paths[self.index[call.key]] = (path, type(call.module))
                 return
 
     def roots(self, model: "ModelIndex") -> tuple[Root, ...]:
@@ -69,9 +83,16 @@ class Members:
                 members=tuple(root.paths),
                 placements=model.placements(root.kind, list(root.paths.values())),
                 foreign=(instance := root.instance()) is not None and id(instance) not in model.paths,
+                borrowed=root.borrowed,
             )
             for root in self._roots.values()
         )
+
+
+def _is_borrowed(module: nn.Module, running: nn.Module | None) -> bool:
+    if running is None or running is module:
+        return False
+    return type(running) is type(module) or not any(each is module for each in running.modules())
 
 
 class ModelIndex:

@@ -9,6 +9,7 @@ import ast
 import operator
 import re
 import threading
+import traceback
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -153,13 +154,13 @@ def _members_of(graph_module: Any) -> Members:
     stacks: dict[str, TracedCall] = {}
 
     def call(key: str, expression: str) -> TracedCall:
-        if key not in stacks:
+        if (name := _call_key(key, expression)) not in stacks:
             variable = _LOCAL_VARIABLE.search(expression)
             value = frame.local_scope.get(variable[1]) if variable else None
-            stacks[key] = TracedCall(
-                key, modules.get(key.partition("@")[0]), value if _is_module(value) else None
+            stacks[name] = TracedCall(
+                name, modules.get(key.partition("@")[0]), value if _is_module(value) else None
             )
-        return stacks[key]
+        return stacks[name]
 
     operations = [
         (
@@ -169,9 +170,22 @@ def _members_of(graph_module: Any) -> Members:
         for node in _inlined_nodes(graph_module)
     ]
     begun = _known.begun.setdefault(frame.tracing_context, set())
-    members = Members(operations, begun)
+    members = Members(operations, begun, _module_being_called())
     begun.update(members.index)
     return members
+
+
+def _call_key(key: str, expression: str) -> str:
+    """Dynamo numbers a module's calls for each expression, so a module with two names repeats its keys."""
+    return f"{key} {expression}"
+
+
+def _module_being_called() -> nn.Module | None:
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is nn.Module._wrapped_call_impl.__code__:
+            module = frame.f_locals["self"]
+            return module if _is_module(module) else None
+    return None
 
 
 def _inlined_nodes(graph_module: Any) -> Iterator[Any]:
@@ -300,7 +314,8 @@ def _shares(operations: dict[Any, int], graph: Any, members: Members) -> _Shares
         if not stack and (meta.get("is_gradient_acc") or "seq_nr" not in meta):
             continue  # nobody's: it sums gradients, or an optimisation pass made it
         recomputed = graph.is_backward and not is_gradient and "RECOMPUTE" in str(meta.get("recompute"))
-        known = [members.index[key] for key in stack or () if key in members.index]
+        keys = (_call_key(key, entry[0]) for key, entry in (stack or {}).items())
+        known = [members.index[key] for key in keys if key in members.index]
         weights[known[-1] if known else None, recomputed] += length
     return tuple(Share(member, recomputed, weight) for (member, recomputed), weight in weights.items())
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
 from lt_modprof.capture.patches import Patches
@@ -45,8 +46,7 @@ class RecompileLog:
         guards = [guard for guard in map(_tidy, reasons) if not _MODE_GUARD.search(guard)]
         if not guards or not self._steps_taken():
             return
-        code = frame.f_code
-        function = f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+        function = _function_name(frame)
         key = function, re.sub(r"[\d.]+", "", guards[0])
         if key in self._causes or len(self._causes) < _MAX_CAUSES:
             cause = self._causes.get(key) or Recompile(function=function, guard="", count=0, seconds=0.0)
@@ -74,7 +74,17 @@ def _follow(patches: Patches, owner: object, name: str, ours: Callable[..., None
             ours(result, *args, **kwargs)
         return result
 
-    patches.set(owner, name, followed)
+    # A `backward()` in a compiled function gets here with dynamo on.
+    patches.set(owner, name, torch.compiler.disable(followed))
+
+
+def _function_name(frame: Any) -> str:
+    code = frame.f_code
+    file = os.path.basename(code.co_filename)
+    # Dynamo compiles torch's own modules, such as Sequential, through a function of its own.
+    if file == "external_utils.py" and isinstance(wrapped := frame.f_locals.get("fn"), torch.nn.Module):
+        return f"{type(wrapped).__name__}.forward"
+    return f"{code.co_name} ({file}:{code.co_firstlineno})"
 
 
 def _tidy(reason: str) -> str:

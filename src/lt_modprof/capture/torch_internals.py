@@ -62,7 +62,13 @@ def around_compilation(before: Callable[[], None], after: Callable[[], None]) ->
     Without it, what is compiled in a window is compiled again after it.
     """
     handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-    ours = {"start_callbacks": lambda *_: before(), "end_callbacks": lambda *_: after()}
+    if handler is None:
+        return lambda: None
+    # A `backward()` in a compiled function calls these with dynamo on, under a lock that compiling takes.
+    ours = {
+        "start_callbacks": torch.compiler.disable(lambda *_: before()),
+        "end_callbacks": torch.compiler.disable(lambda *_: after()),
+    }
     for name, callback in ours.items():
         getattr(handler, name, []).append(callback)
 

@@ -42,6 +42,7 @@ class Root(Struct, frozen=True):
     members: tuple[int, ...]  # those that were reached through it
     placements: tuple[Placement, ...]  # one for each module of the model that it could be
     foreign: bool = False  # when compiled, it was a module that is not part of the model
+    borrowed: bool = False  # when compiled, it lay outside the calling module, or was another of its class
 
 
 class Graph(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -25,6 +25,7 @@ function reportColumns(store) {
   const whole = store.measure.busy_ms;
   const longest = nodes.reduce((most, node) => Math.max(most, split(node)?.[ALL] ?? 0), 0);
   const series = (node) => store.trends.get(node.name)?.[scope];
+  const estimate = (value) => (value ? `~${time(value)}` : "");
   return [
     numberColumn("calls", "Calls", (node) => node.calls, count, 54),
     phase(FORWARD, "Forward"),
@@ -33,7 +34,7 @@ function reportColumns(store) {
     { ...phase(ALL, scope === "own" ? "Self" : "Total", 66), key: "main", kind: "number strong" },
     store.measure === store.view.measures[0] &&
       nodes.some((node) => node.fused_ms) &&
-      numberColumn("fused", "Fused", (node) => node.fused_ms, (value) => (value ? `~${time(value)}` : ""), 66),
+      numberColumn("fused", scope === "own" ? "Fused" : "Self fused", (node) => node.fused_ms, estimate, 84),
     { title: "Share", width: 132, kind: "bar-cell", cell: (node) => shareCell(split(node), whole, longest) },
     nodes.some((node) => node.held_bytes) &&
       numberColumn("held", "Memory", (node) => node.held_bytes, bytes, 80),
