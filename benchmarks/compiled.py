@@ -6,6 +6,7 @@ Each case runs in a new process, with an empty compile cache. `--device cuda` ne
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -94,10 +95,12 @@ def cpu_seconds():
 
 
 def measure(name, device, mode, profiled, folder):
-    import torch._inductor.compile_fx  # noqa: F401 (else our first hook would be charged with the import)
+    import torch._inductor.compile_fx
 
     model, loss = MODELS[name](device)
     if mode != "eager":
+        # Tuning by timing picks other block sizes from run to run.
+        torch._inductor.config.triton.autotune_pointwise = False
         model.compile(mode=mode)
     spent = time_our_hooks()
     with profile(model, folder, **SCHEDULE) if profiled else nullcontext() as session:
@@ -136,9 +139,15 @@ def against_eager(result, eager):
     least = LARGE_SHARE * eager.modules[0].times.total_ms
     large = [row for row in eager.modules if row.type in ("Linear", "Conv1D") and row.times.self_ms > least]
 
+    def spread(ratios):
+        return f"{min(ratios) - 1:+.1%} to {max(ratios) - 1:+.1%}"
+
     def errors(phase):
-        ratios = [getattr(rows[row.name].times, phase) / getattr(row.times, phase) - 1 for row in large]
-        return f"{min(ratios):+.1%} to {max(ratios):+.1%}"
+        return spread([getattr(rows[row.name].times, phase) / getattr(row.times, phase) for row in large])
+
+    def products_ms(profile, row):
+        parts = (part for op in profile.operators if op.module == row.name for part in op.kernels)
+        return sum(part.ms for part in parts if re.search("gemm|nvjet|cutlass", part.name))
 
     working = {row.name for row in eager.modules if row.times.self_ms}
     return [
@@ -148,6 +157,9 @@ def against_eager(result, eager):
         str(len(large)),
         errors("forward_ms"),
         errors("backward_ms"),
+        spread([products_ms(result, row) / products_ms(eager, row) for row in large])
+        if result.run.gpu
+        else "",
     ]
 
 
@@ -163,7 +175,11 @@ def show_targets(device, names):
             ]
             costs.append([name, mode, f"{cost['cpu']:.1f} s", *ours])
     headers = ["Model", "Mode", "Eager rows found", "Below the region", "Fused", "Large Linears"]
-    show(f"On {result.run.gpu or 'the CPU'}", [*headers, "Forward, against eager", "Backward"], lines)
+    show(
+        f"On {result.run.gpu or 'the CPU'}",
+        [*headers, "Forward, against eager", "Backward", "Their products"],
+        lines,
+    )
     show("CPU time", ["Model", "Mode", "Compiling", "Our hooks", "Marking, at the first window"], costs)
 
 
