@@ -16,7 +16,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(GPUSIM_VENV)/.installed: pyproject.toml tools/gpusim/requirements.txt
-	PYTHON=$(PYTHON) tools/gpusim/setup $(GPUSIM_VENV) --quiet --editable . hypothesis pytest-xdist transformers
+	PYTHON=$(PYTHON) tools/gpusim/setup $(GPUSIM_VENV) --quiet --editable . hypothesis pytest-xdist peft "transformers[torch]"
 	touch $@
 
 demo: setup

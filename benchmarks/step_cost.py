@@ -1,6 +1,7 @@
 """What a step outside the window costs, for a small and a huge model.
 
 A real step varies by far more than this, so the hooks that a step runs are called directly, inside a fit.
+The figures are CPU time, which other processes disturb less.
 """
 
 import contextlib
@@ -18,6 +19,10 @@ from torch import nn
 from lt_modprof import ModuleProfiler
 
 REPEATS = 2000
+# Of what Lightning tells its profiler in a step, those that we act on in a window.
+OTHER_ACTIONS = [
+    f"[Strategy]SingleDeviceStrategy.{hook}" for hook in ("batch_to_device", "training_step", "backward")
+]
 
 
 class Wide(lightning.LightningModule):
@@ -37,13 +42,16 @@ class Wide(lightning.LightningModule):
 
     def time_hooks(self, batch):
         trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
-        began = time.perf_counter()
+        began = time.thread_time()
         for _ in range(REPEATS):
             loop._on_before_fetch()
             loop._on_after_fetch()
             _call_callback_hooks(trainer, "on_train_batch_start", batch, 0)
+            for action in OTHER_ACTIONS:
+                with trainer.profiler.profile(action):
+                    pass
             _call_callback_hooks(trainer, "on_train_batch_end", None, batch, 0)
-        return (time.perf_counter() - began) / REPEATS * 1e6
+        return (time.thread_time() - began) / REPEATS * 1e6
 
 
 def microseconds(modules, callback):

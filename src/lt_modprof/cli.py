@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import PurePath
+from typing import get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from lt_modprof.reporters.status_line import status_line
 from lt_modprof.reporters.tables import to_csv
 from lt_modprof.reporters.tensorboard.open_trace import OpenTrace
 from lt_modprof.reporters.terminal import printable
+from lt_modprof.schema import Stage
 from lt_modprof.trace import layout, storage
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES
 
@@ -85,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for command in (report, diff):
         command.add_argument("-o", "--output", metavar="OUT", help="a file, or for tensorboard a folder")
+        command.add_argument("--stage", choices=get_args(Stage), help="of a folder's windows (train)")
         command.add_argument(
             "--top", type=_positive, default=10, metavar="K", help="rows in text tables (10)"
         )
@@ -127,7 +130,7 @@ def _report(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
             raise InputError(f"--{flag} goes only with --format {' or '.join(formats)}")
     if options.format == "tensorboard":
         return _convert_for_tensorboard(options, progress), FINE
-    profile = load_path(options.path, options.max_size, progress)
+    profile = load_path(options.path, options.max_size, progress, options.stage)
     progress("writing the report")
     if options.format == "text":
         if options.module is not None:
@@ -156,7 +159,8 @@ def _convert_for_tensorboard(options: argparse.Namespace, progress: Progress) ->
         raise InputError("--format tensorboard needs -o FOLDER")
     paths = [options.path]
     if storage.is_folder(options.path):
-        newest = {each.worker: each.trace for each in reversed(newest_window(options.path).recordings)}
+        window = newest_window(options.path, options.stage)
+        newest = {each.worker: each.trace for each in reversed(window.recordings)}
         paths = [path for path in newest.values() if path]
         if not paths:
             raise InputError(f"{options.path}: its newest window has a saved profile but no trace")
@@ -172,7 +176,9 @@ def _convert_for_tensorboard(options: argparse.Namespace, progress: Progress) ->
 
 
 def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
-    before, after = (load_path(path, options.max_size, progress) for path in (options.before, options.after))
+    before, after = (
+        load_path(path, options.max_size, progress, options.stage) for path in (options.before, options.after)
+    )
     result = compare(before, after)
     limit = options.fail_above
     status = (

@@ -4,7 +4,9 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Literal, cast, get_args
+
+from lt_modprof.schema import Stage
 
 Ranks = Iterable[int] | Literal["all"]
 TIMEOUT_VARIABLE = "LT_MODPROF_TIMEOUT_S"
@@ -64,6 +66,21 @@ def patterns(name: str, value: object) -> tuple[str, ...]:
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"{name} must hold module names or globs, not {value!r}")
     return tuple(map(str, items))
+
+
+def stage_name(name: str, value: object) -> Stage:
+    if value not in get_args(Stage):
+        raise ValueError(f"{name} must be 'train', 'validate', 'test' or 'predict', not {value!r}")
+    return cast("Stage", value)
+
+
+def stage_names(value: object) -> tuple[Stage, ...]:
+    if not isinstance(value, Iterable):
+        raise TypeError(f"stages must be names such as ('train', 'validate'), not {value!r}")
+    names = [stage_name("each of stages", each) for each in ([value] if isinstance(value, str) else value)]
+    if not names:
+        raise ValueError("stages must name at least one stage")
+    return tuple(dict.fromkeys(names))
 
 
 def rank_numbers(value: object) -> tuple[int, ...] | None:

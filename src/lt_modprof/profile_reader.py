@@ -9,7 +9,7 @@ from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.ranks import merge
 from lt_modprof.analysis.summary import summarise, without_gc
 from lt_modprof.errors import InputError, NotATrace
-from lt_modprof.schema import ProfileData, Run
+from lt_modprof.schema import ProfileData, Run, Stage
 from lt_modprof.trace import content, document, layout, storage
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES
 from lt_modprof.trace.reader import read_trace
@@ -44,11 +44,16 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
         return with_findings(summarise(attribute(trace)))
 
 
-def newest_window(folder: str) -> layout.Window:
+def newest_window(folder: str, stage: Stage | None = None) -> layout.Window:
+    """With no stage given: training's if there is one, else of any stage."""
     windows = layout.find_windows(folder)
     if not windows:
         raise InputError(f"{folder}: it holds no traces or saved profiles")
-    return windows[-1]
+    of_stage = [window for window in windows if window.stage == (stage or "train")]
+    if stage and not of_stage:
+        held = " and ".join(sorted({window.stage for window in windows}))
+        raise InputError(f"{folder}: it holds no window of the stage {stage}, only of {held}")
+    return (of_stage or windows)[-1]
 
 
 def load_window(
@@ -103,9 +108,18 @@ def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iter
         raise others[0]
 
 
-def load_path(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent) -> ProfileData:
+def load_path(
+    path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent, stage: Stage | None = None
+) -> ProfileData:
     try:
-        window = newest_window(path) if storage.is_folder(path) else None
+        window = newest_window(path, stage) if storage.is_folder(path) else None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
-    return load_window(window, max_bytes, progress) if window else load_file(path, max_bytes, progress)
+    profile = load_window(window, max_bytes, progress) if window else load_file(path, max_bytes, progress)
+    check_stage(path, profile, stage)
+    return profile
+
+
+def check_stage(name: str, profile: ProfileData, stage: Stage | None) -> None:
+    if stage not in (None, profile.run.stage):
+        raise InputError(f"{name}: it is of the stage {profile.run.stage}, not {stage}")

@@ -8,7 +8,8 @@ import msgspec
 from msgspec.structs import asdict
 
 from lt_modprof.analysis import folding
-from lt_modprof.profile_reader import load_path
+from lt_modprof.options import stage_name
+from lt_modprof.profile_reader import check_stage, load_path
 from lt_modprof.regression.diff import DiffData, compare
 from lt_modprof.reporters import metrics, tables, text
 from lt_modprof.reporters.diff_text import diff_report
@@ -82,13 +83,20 @@ def as_profile(data: ProfileData) -> Profile:
     return Profile(**asdict(data))
 
 
-def load(path: PathLike | Profile, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Profile:
+def load(
+    path: PathLike | Profile, stage: str | None = None, *, max_bytes: int = DEFAULT_MAX_BYTES
+) -> Profile:
     """Read a torch.profiler trace, a saved profile, or a folder (its newest window, ranks merged).
 
+    `stage` chooses among a folder's windows. By default they are training's, if it has any.
     Raises ValueError, naming the file and the cause, for anything else, and for a file that unpacks
     to more than `max_bytes`.
     """
-    return path if isinstance(path, Profile) else as_profile(load_path(os.fspath(path), max_bytes))
+    chosen = None if stage is None else stage_name("stage", stage)
+    if isinstance(path, Profile):
+        check_stage("the profile", path, chosen)
+        return path
+    return as_profile(load_path(os.fspath(path), max_bytes, stage=chosen))
 
 
 def diff(before: PathLike | Profile, after: PathLike | Profile) -> Diff:

@@ -15,6 +15,7 @@ Phase = Literal["forward", "backward", "recompute", "optimizer", "communication"
 # Why a compiled region's time is not split among its modules. reporters/notes.py explains each.
 OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
 Stage = Literal["train", "validate", "test", "predict"]
+Framework = Literal["lightning", "huggingface"]
 BudgetKind = Literal[
     "train", "data", "validation", "checkpoint", "callback", "logger", "start_up", "profiler", "other"
 ]
@@ -204,9 +205,10 @@ class Totals(Struct, frozen=True, kw_only=True):
 class BatchSize(Struct, frozen=True):
     """Summed over the tensors of a batch. A module's time tends to follow one of these."""
 
-    samples: float  # the first tensor's first dimension
+    samples: float  # the first dimension of `input_ids`, or else of the first tensor
     elements: float
     pairs: float  # of elements within one sample, as attention forms them
+    tokens: float | None = None  # the elements of `input_ids`, padding included
 
 
 class HostLoad(Struct, frozen=True, kw_only=True):
@@ -259,6 +261,8 @@ class Clock(Struct, frozen=True, kw_only=True):
     wall_by_block_ms: tuple[float, ...] = ()
     data_wait_by_block_ms: tuple[float, ...] = ()
     batch_elements: float | None = None  # the mean
+    batch_samples: float | None = None
+    batch_tokens: float | None = None
     repeat: Repeat | None = None
     typical_step: int | None = None  # where a window would have been most like the whole
 
@@ -362,6 +366,7 @@ class Run(Struct, frozen=True, kw_only=True):
     """Where and when the window was recorded."""
 
     stage: Stage = "train"
+    framework: Framework | None = None  # whose trainer ran the loop
     epoch: int | None = None
     step: int | None = None  # the first recorded training batch, counted over the run
     rank: int = 0  # in a merged profile, the lowest rank, whose stacks it holds
@@ -437,3 +442,11 @@ class ProfileData(Struct, frozen=True, kw_only=True):
         if self.clock and self.clock.data_wait_ms is not None:
             return self.clock.data_wait_ms
         return self.totals.data_wait_ms
+
+    @property
+    def throughput(self) -> dict[str, float]:
+        """One rank's "samples" and "tokens" per second in unprofiled steps, as far as they are known."""
+        if (clock := self.clock) is None or not clock.wall_ms:
+            return {}
+        counts = {"samples": clock.batch_samples, "tokens": clock.batch_tokens}
+        return {unit: count / clock.wall_ms * 1e3 for unit, count in counts.items() if count}

@@ -131,7 +131,7 @@ class FakeTime(lightning.Callback):
 
     def on_train_batch_start(self, trainer, model, batch, batch_idx):
         self.now += 0.15 if batch_idx in self.slow else 0.1
-        for ended in trainer.callbacks[0]._recorder.publisher.pending:
+        for ended in trainer.callbacks[0]._run.recorders["train"].publisher.pending:
             ended.merged.result(120)  # so that the worker's speed plays no part
 
 
@@ -258,3 +258,12 @@ def test_windows_move_to_typical_batches(tmp_path):
     )
     assert [row.batch.samples for row in second.step_rows] == [20, 21, 22]
     assert "untypical-window" not in {finding.code for finding in second.findings}
+
+
+def test_an_alert_that_is_found_at_a_validation_stops_there(tmp_path):
+    rules, options = [Alert(step="wall", above_ms=0, action="stop")], {"val_check_interval": 8}
+    with our_warnings():
+        _, trainer = fit(
+            tmp_path, None, loader(40), loader(1), trainer=options, every_n_train_steps=20, alerts=rules
+        )
+    assert trainer.global_step == 8

@@ -241,3 +241,12 @@ def test_a_module_on_another_thread_gets_a_note_and_no_false_row(tmp_path):
     result = profile_steps(tmp_path, model, lambda: model(torch.ones(2)).sum().backward())
     assert list(rows(result)) == [""]
     assert "0 ran on other threads" in str(result)
+
+
+def test_a_module_whose_own_call_names_its_base_class(tmp_path):
+    class Own(nn.Linear):
+        def __call__(self, x):
+            return nn.Module.__call__(self, x)
+
+    model = nn.Sequential(Own(2, 2))
+    assert owners_of(profile_steps(tmp_path, model, lambda: model(torch.ones(2))), "aten::linear") == {"0"}

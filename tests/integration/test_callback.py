@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import shlex
+from typing import get_args
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from training import WIDTH, At, Model, Planted, export_instead, fit, loader, our
 
 from lt_modprof import Alert, ModuleProfiler, load, profile
 from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window
+from lt_modprof.schema import BudgetKind
 
 STEP_KEYS = ["wall", "forward", "backward", "optimizer", "communication", "data_wait", "other"]
 
@@ -32,9 +34,11 @@ def test_defaults(tmp_path, capsys):
     modules = ["_root", "net", "net.N", "net.N.fc", "net.N.act"]
     wanted = {f"modprof/{kind}cpu_ms/{name}" for kind in ("", "forward_", "backward_") for name in modules}
     wanted |= {f"modprof/step/{name}_ms" for name in STEP_KEYS} | {
+        "modprof/step/samples_per_s",
         "modprof/overhead_ms",
         "modprof/max_regression_pct",
     }
+    wanted |= {f"modprof/epoch/{kind}_s" for kind in get_args(BudgetKind)}
     assert set(trainer.callback_metrics) == wanted
     # That one is logged only for a window that could be judged, which depends on the machine's load.
     assert set(logged) - {"epoch", "hp_metric"} | {"modprof/max_regression_pct"} == wanted

@@ -7,11 +7,12 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+from msgspec.structs import replace
 from processes import run_script
 from training import fit, owners_of, rows
 
 from lt_modprof import load
-from lt_modprof.lightning_adapter import trainer_loop
+from lt_modprof.recording import ranks
 from lt_modprof.recording.recorder import TRANSITIONS, State
 from lt_modprof.reporters.operator_text import module_report
 
@@ -41,6 +42,12 @@ PLACES += ["__init__", "_begin_epoch", "_end_step", "_export", "_settle"]
 FAULTS = [f"fault:{rank}:{place}" for rank in (0, 1) for place in PLACES]
 
 
+def shared_part(profile):
+    """Each rank has its own budget."""
+    findings = tuple(each for each in profile.findings if each.code != "outside-model")
+    return replace(profile, budget=(), findings=findings)
+
+
 @dataclass
 class Outcome:
     folder: Path
@@ -52,12 +59,14 @@ class Outcome:
     def agreed(self):
         """The merged profile and what rank 0 saw, having checked that rank 1 has the same."""
         assert self.seen(0) == self.seen(1)
-        assert load(self.folder / "profile0") == load(self.folder / "profile1")
+        first, second = (shared_part(load(self.folder / f"profile{rank}")) for rank in (0, 1))
+        assert first == second
         return load(self.folder / "profile0"), self.seen(0)
 
 
 def run(folder, scenarios):
-    output = run_script("two_ranks.py", folder, *scenarios)
+    # With this limit, a rank that waits for the long deadline outlasts the process group's and fails.
+    output = run_script("two_ranks.py", folder, *scenarios, LT_MODPROF_TIMEOUT_S=1000)
     return {scenario: Outcome(folder / scenario.replace(":", "_"), output) for scenario in scenarios}
 
 
@@ -103,6 +112,8 @@ def test_compiled(outcomes):
 def test_we_issue_no_collective(outcomes):
     _, seen = outcomes["with_everything"].agreed()
     assert seen["collectives"] == outcomes["without_us"].seen(0)["collectives"] > 20
+    assert len(load(outcomes["with_everything"].folder, "validate").ranks) == 2
+    assert "modprof/validate/cpu_ms/net.N.fc" in seen["metrics"]
 
 
 def test_rank_0_logs_what_another_rank_recorded_into_rank_0s_folder(outcomes):
@@ -186,7 +197,7 @@ def test_ddp_spawn_with_an_alert_that_stops_both_and_a_profile_in_the_parent(tmp
 
 
 def test_a_trainer_of_its_own_never_uses_a_process_group_that_happens_to_exist(tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer_loop, "rank_and_world_size", lambda: (1, 2))
-    monkeypatch.setattr(trainer_loop, "connect_to_store", pytest.fail)
+    monkeypatch.setattr(ranks, "rank_and_world_size", lambda: (1, 2))
+    monkeypatch.setattr(ranks, "connect_to_store", pytest.fail)
     run_alone = fit(tmp_path)[0].last_profile.run
     assert (run_alone.rank, run_alone.world_size) == (0, 1)

@@ -13,13 +13,14 @@ from contextlib import contextmanager
 import fsspec
 import pytest
 import torch
+from builder import training_trace
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from processes import until
 from training import At, Model, export_instead, fit, loader, new_trainer, our_warnings
 
 from lt_modprof import ModuleProfiler, load
 from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
-from lt_modprof.recording import worker
+from lt_modprof.recording import results, worker
 from lt_modprof.recording.publisher import Publisher
 from lt_modprof.trace import storage
 
@@ -94,9 +95,10 @@ def test_one_worker_serves_the_run_and_a_dead_one_is_replaced(tmp_path):
     seen = []
 
     def look(trainer, model):
-        process = trainer.callbacks[0]._recorder.results.worker.process
+        process = trainer.callbacks[0]._run.recorders["train"].results.worker.process
         seen.append(process and process.pid)
         if trainer.current_epoch == 2:
+            until(lambda: len(files(tmp_path)) == 4)  # it has nothing left to do
             process.kill()
             process.wait()
 
@@ -140,7 +142,7 @@ def test_a_frozen_application_is_not_launched_again(tmp_path, monkeypatch):
 
 def test_the_worker_has_low_priority_and_leaves_signals_to_the_trainer(tmp_path):
     def look(trainer, model):
-        pid = until(lambda: trainer.callbacks[0]._recorder.results.worker.process).pid
+        pid = until(lambda: trainer.callbacks[0]._run.recorders["train"].results.worker.process).pid
         assert os.getsid(pid) == os.getsid(0)  # or Linux gives it a share of its own, whatever its niceness
         assert os.getpriority(os.PRIO_PROCESS, pid) == min(os.nice(0) + 10, 19)
         for name in ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP"):
@@ -305,3 +307,50 @@ def test_monitors_survive_a_failed_first_window(tmp_path, monkeypatch):
         survives(tmp_path, "ZeroDivisionError", validation=loader(1), callbacks=monitors, trainer=options)
         is None
     )
+
+
+def test_a_stand_in_crosses_no_threshold(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", lambda *_: 1 / 0)
+    monitors = [
+        EarlyStopping("modprof/step/wall_ms", divergence_threshold=1e5 / 3, patience=9),
+        EarlyStopping("modprof/step/samples_per_s", mode="max", divergence_threshold=0.1, patience=9),
+    ]
+    with our_warnings():
+        assert fit(tmp_path, callbacks=monitors, trainer={"max_epochs": 2})[1].current_epoch == 2
+
+
+def test_a_monitored_key_outlives_a_window_without_kernels_and_a_mistyped_one_is_told(tmp_path, monkeypatch):
+    on_gpu = training_trace([{"net": (1, 2)}] * 3).save(tmp_path / "gpu.json")
+    export_instead(
+        monkeypatch, on_gpu, training_trace([{"other": (1, 2)}] * 3, gpu=False).save(tmp_path / "cpu.json")
+    )
+    with our_warnings():
+        _, trainer = fit(
+            tmp_path, callbacks=[EarlyStopping("modprof/cuda_ms/net")], trainer={"max_epochs": 2}
+        )
+    assert trainer.callback_metrics["modprof/cuda_ms/net"] == 3
+    assert "modprof/forward_cuda_ms/net" not in trainer.callback_metrics
+    with pytest.raises(RuntimeError, match="modprof/cpu_ms/typo"):
+        fit(tmp_path, callbacks=[EarlyStopping("modprof/cpu_ms/typo")])
+
+
+def test_an_answer_that_cannot_be_read_spoils_no_later_window(tmp_path, monkeypatch):
+    answers, decode = [], results.decode_profile
+    monkeypatch.setattr(
+        results,
+        "decode_profile",
+        lambda text: answers.append(text) or decode(text[: -1 if len(answers) == 1 else None]),
+    )
+    with our_warnings() as warned:
+        profiler, _ = fit(tmp_path, trainer={"max_epochs": 2})
+    assert len(warned) == 1
+    assert profiler.last_profile.run.epoch == 1
+
+
+def test_with_no_traces_kept_a_profile_is_on_disk_before_the_epoch_ends(tmp_path):
+    wait_for_it = At(
+        lambda *_: seen.append(until(lambda: list(tmp_path.glob("**/*.modprof.json.gz")))), batch=9
+    )
+    seen = []
+    fit(tmp_path, callbacks=[wait_for_it], keep_last=0)
+    assert seen == [list(tmp_path.glob("**/*.gz"))]

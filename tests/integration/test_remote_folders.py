@@ -108,3 +108,13 @@ def test_a_slow_folder_holds_up_no_step_and_no_metric(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="dropped a trace"):
         fit(tmp_path, callbacks=[At(release, 0)], trainer={"max_epochs": 7})
     assert len(list(tmp_path.rglob("*.modprof.json.gz"))) == 7
+
+
+def test_the_users_other_listings_stay_cached(tmp_path, bucket):
+    import fsspec
+
+    theirs, data = fsspec.filesystem("s3"), f"{bucket.removeprefix('s3://')}/data"
+    theirs.pipe_file(f"{data}/shard", b"1")
+    theirs.ls(data)
+    fit(tmp_path, dirpath=f"s3://{bucket.removeprefix('s3://')}/runs")
+    assert data in theirs.dircache

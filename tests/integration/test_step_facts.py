@@ -5,8 +5,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections import UserDict, namedtuple
+from collections import UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -54,7 +55,19 @@ def holding_itself():
 )
 def test_the_size_of_a_batch(batch, size):
     measured, _ = measure_batch(batch)
-    assert (measured and astuple(measured)) == size
+    assert (measured and astuple(measured)) == (size and (*size, None))
+
+
+@pytest.mark.parametrize("holder", [dict, UserDict, SimpleNamespace])
+def test_input_ids_give_the_tokens_and_the_samples(holder):
+    measured, _ = measure_batch((torch.ones(9), holder(mask=TOKENS, input_ids=TOKENS)))
+    assert (measured.samples, measured.tokens) == (4, 40)
+    assert measure_batch(holder(input_ids=torch.ones(40)))[0].samples == 1
+
+
+def test_measuring_adds_no_key_to_a_batch():
+    assert measure_batch(batch := defaultdict(list, x=TOKENS))[0].tokens is None
+    assert list(batch) == ["x"]
 
 
 def test_a_batch_that_cannot_be_measured_has_no_size():

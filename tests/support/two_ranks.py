@@ -51,7 +51,7 @@ class Witness(lightning.Callback):
     def __init__(self, folder):
         self.folder, self.by_epoch = folder, []
 
-    def on_train_start(self, trainer, model):
+    def setup(self, trainer, model, stage):
         self.collectives = collectives()
 
     def on_train_epoch_end(self, trainer, model):
@@ -126,7 +126,8 @@ def without_us(folder):
 
 def with_everything(folder):
     rules = [Alert("*", increase_pct=20)]
-    profiler = ModuleProfiler(ranks="all", every_n_train_steps=5, profile_slowdowns=True, alerts=rules)
+    options = {"every_n_train_steps": 5, "profile_slowdowns": True, "stages": ("train", "validate")}
+    profiler = ModuleProfiler(ranks="all", alerts=rules, **options)
     train(folder, profiler, validation=loader(2), val_check_interval=5)
 
 
@@ -139,7 +140,7 @@ def timed_validation(folder):
         def on_train_batch_end(self, *_):
             time.sleep(0.02 + 0.08 * self.global_rank)
 
-    profiler = ModuleProfiler(ranks="all", wait=0, warmup=1)
+    profiler = ModuleProfiler(ranks="all", wait=0, warmup=1, stages=("train", "validate"))
     train(folder, profiler, Late(), 25, validation=loader(1), val_check_interval={"seconds": 1})
 
 
@@ -201,7 +202,7 @@ def fault(folder, broken_rank, place):
 
     class Disturber(lightning.Callback):
         def on_train_batch_start(self, trainer, model, _, batch_idx):
-            ours = trainer.callbacks[0]._recorder
+            ours = trainer.callbacks[0]._run.recorders["train"]
             if batch_idx == batch and after == "WAITING":
                 ours.pause()
             elif batch_idx == batch and after == "SKIPPING" and batch:

@@ -8,13 +8,14 @@ from collections import Counter
 import pytest
 from builder import training_trace
 from msgspec.structs import replace
+from processes import until
 from torch.distributed import HashStore
 
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.ranks import merge
 from lt_modprof.recording import ranks
 from lt_modprof.recording.agreement import Agreement, Stop
-from lt_modprof.recording.background import Background, Deadline
+from lt_modprof.recording.background import Background, Deadline, finishes
 from lt_modprof.recording.ranks import Channel, Exchange, Rank, Timing
 from lt_modprof.schema import Clock
 
@@ -44,12 +45,12 @@ class MeteredStore:
 def connect():
     background, opened = Background(), []
 
-    def make(world_size, store=None, run=0):
+    def make(world_size, store=None):
         store = store or HashStore()
         for number in range(world_size):
             connection = MeteredStore(store)
             channel = Channel(
-                Rank(number, world_size, lambda c=connection: c), f"folder{number}", background, run
+                Rank(number, world_size, lambda c=connection: c), "train", f"folder{number}", background
             )
             channel.open()
             assert channel.folder() == "folder0"
@@ -205,3 +206,37 @@ def test_nobody_stops_if_one_rank_does_not_answer(connect):
     agreements[0].close()
     with pytest.warns(UserWarning, match="could not stop training, since not all ranks answered"):
         connect.background.tell_problems()
+
+
+def test_a_rank_that_closes_takes_back_its_vote(connect):
+    channels = connect(3)
+    leader, closing = (Agreement(channel, connect.background) for channel in channels[:2])
+    leader.propose(Stop(), step_ms=1000)
+    until(lambda: closing._voted)
+    closing.close()
+    until(lambda: channels[0].has("outcome/0"))
+    last = Agreement(channels[2], connect.background)
+    until(lambda: last._voted)
+    assert [each.reach(2) for each in (leader, last)] == [[], []]
+    leader.close()
+
+
+def test_a_waiting_rank_starts_the_roots_clock_for_a_rank_that_is_behind(connect, profile_of, monkeypatch):
+    """Rank 0 trains on, rank 2 waits at its epoch's end, and rank 1 cannot go on until rank 2 does."""
+    monkeypatch.setattr(ranks, "SHORT_WAIT_S", 0.01)
+    root, _, waiting = (Exchange(channel, [0, 1], 600) for channel in connect(3))
+    root.announce("w")
+    merged = connect.background.start("", lambda: root.merge("w", profile_of(0, 2), Deadline()))
+    assert not finishes(merged, 0.5)
+    assert waiting.ask_for("w") > 600
+    assert merged.result(60).missing_ranks == (1,)
+
+
+def test_a_rank_never_joins_the_last_run_again(connect):
+    store = HashStore()
+    first = connect(2, store)[1]
+    again = Channel(first.rank, "train", "mine", connect.background)
+    again.open()
+    assert not finishes(again._store, 0.2)
+    Channel(Rank(0, 2, lambda: store), "train", "the new run's", connect.background)
+    assert again.folder() == "the new run's"

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from itertools import islice
+from math import prod
+from typing import Any
 
 import numpy
 import torch
@@ -35,6 +37,7 @@ def measure_batch(batch: object) -> tuple[BatchSize | None, int]:
     """The size, if the batch holds tensors or arrays, and how many of its parts were looked at."""
     samples = elements = 0
     pairs = 0.0
+    token_ids = None
     parts = [batch]
     for part in parts:
         if isinstance(part, torch.Tensor):
@@ -45,13 +48,26 @@ def measure_batch(batch: object) -> tuple[BatchSize | None, int]:
             rows = len(part) if count > 1 else 1
         else:
             if not isinstance(part, _PLAIN):
+                if token_ids is None and not isinstance(part, list | tuple):
+                    token_ids = _token_ids(part)
                 parts += _inner_parts(part, MAX_PARTS - len(parts))
             continue
         if samples <= 1 and count:  # a scalar may come first
             samples = rows
         elements += count
         pairs += count * count / rows
-    return (BatchSize(float(samples), float(elements), pairs) if elements else None), len(parts)
+    tokens = None
+    if token_ids is not None:
+        samples, tokens = prod(token_ids.shape[:-1][:1]), float(prod(token_ids.shape))
+    return (BatchSize(float(samples), float(elements), pairs, tokens) if elements else None), len(parts)
+
+
+def _token_ids(part: object) -> "torch.Tensor | numpy.ndarray[Any, Any] | None":
+    if isinstance(part, dict | Mapping):  # `in` first, since a defaultdict would gain the key
+        found = part["input_ids"] if "input_ids" in part else None  # noqa: SIM401
+    else:
+        found = getattr(part, "__dict__", {}).get("input_ids")
+    return found if isinstance(found, torch.Tensor | numpy.ndarray) else None
 
 
 def _inner_parts(part: object, limit: int) -> list[object]:

@@ -50,9 +50,9 @@ def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[obj
 
 
 class WorkerTap:
-    """Follows the workers of every loader that is iterated while `is_training()`."""
+    """Follows the workers of every loader that is iterated while `is_wanted()`."""
 
-    def __init__(self, patches: Patches, is_training: Callable[[], bool]) -> None:
+    def __init__(self, patches: Patches, is_wanted: Callable[[], bool]) -> None:
         self._loaders: WeakKeyDictionary[DataLoader[Any], None] = WeakKeyDictionary()
         original = DataLoader.__iter__
 
@@ -61,7 +61,7 @@ class WorkerTap:
             # Chaining at the last moment keeps whatever was set before, such as Lightning's worker seeding.
             for_this_call = Patches()
             with warn_on_failure("follow the DataLoader's workers"):
-                if loader.num_workers and is_training():
+                if loader.num_workers and is_wanted():
                     for_this_call.set(
                         loader, "worker_init_fn", _WorkerInit(self._ring(loader), loader.worker_init_fn)
                     )

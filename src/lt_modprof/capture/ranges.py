@@ -5,6 +5,7 @@ which is what dynamo's guards look at. Hooks would be copied with the module, ca
 turn off the fast path of a frozen TransformerEncoderLayer.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -149,7 +150,11 @@ class _InstanceMethod:
         self.ours = ours
         self._original = original
 
-    def __get__(self, module: nn.Module | None, owner: object = None) -> Callable[..., Any]:
+    def __get__(self, module: nn.Module | None, owner: type = nn.Module) -> Callable[..., Any]:
         if module is None:
-            return self._original
+            if is_compiling():
+                return self._original
+            caller = sys._getframe(1).f_code  # a module's own `__call__` may name its base class
+            is_override = caller.co_name == "__call__" and owner.__name__ in caller.co_names
+            return self.ours if is_override else self._original
         return MethodType(self._original if is_compiling() else self.ours, module)

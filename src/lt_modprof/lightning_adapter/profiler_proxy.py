@@ -1,83 +1,143 @@
-"""Stands in for `trainer.profiler` during `fit`. Lightning tells its profiler of every part of a step."""
+"""Stands in for `trainer.profiler` during a run. Lightning tells its profiler of every part of a step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lt_modprof.capture.ranges import is_compiling
-from lt_modprof.recording.recorder import Recorder, State
+from lt_modprof.errors import warn_on_failure
+from lt_modprof.recording.budget import Activity
 from lt_modprof.schema import ROOT
 from lt_modprof.trace import names
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
     from lightning.pytorch.profilers import Profiler
 
-_FETCH = ".train_dataloader_next"
+    from lt_modprof.lightning_adapter.trainer_run import TrainerRun
+
+_FETCHES = (".train_dataloader_next", ".val_next", ".test_next", ".predict_next")
 _MANUAL_STEP = "optimizer_step"
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 # By an action's kind and hook, as in "[Strategy]DDPStrategy.backward": the range around it.
 _RANGES = {
     ("[Strategy", "batch_to_device"): names.TRANSFER_RANGE,
-    ("[Strategy", "training_step"): names.module_range(ROOT),
+    **{("[Strategy", step): names.module_range(ROOT) for step in _STEPS},
     ("[Strategy", "backward"): names.BACKWARD_RANGE,
     ("[LightningModule", "optimizer_step"): names.OPTIMIZER_RANGE,
 }
-# `manual_backward` is no action of its own, but it lies between these two.
-_BEFORE_BACKWARD = ("[LightningModule", "on_before_backward")
-_AFTER_BACKWARD = ("[LightningModule", "on_after_backward")
+# Hooks of the LightningModule's that lie outside its steps, and so count like a callback's.
+_MODULES_CALLBACK_HOOKS = "on_train_"
+_NOTHING = nullcontext()
+
+
+@dataclass(slots=True)
+class _Action:
+    activity: Activity | None = None
+    range_name: str | None = None
+    before: Callable[[], None] | None = None
+    after: Callable[[], None] | None = None
 
 
 class ProfilerProxy:
     """Passes everything on to the user's own profiler, and passes for it in `isinstance` and in copies."""
 
     users_profiler: "Profiler"
-    _recorder: Recorder
-    _fetch_started: Callable[[], None]
-    _is_manual: bool
+    _run: "TrainerRun"
+    _is_idle: bool  # the user has none, and Lightning's stand-in would only cost time
+    _actions: dict[str, _Action]
     _open: dict[str, object]  # by the range's name
 
-    def __init__(self, trainer: "Trainer", recorder: Recorder, fetch_started: Callable[[], None]) -> None:
-        vars(self).update(
-            users_profiler=trainer.profiler,  # type: ignore[attr-defined]
-            _recorder=recorder,
-            _fetch_started=fetch_started,
-            _is_manual=not trainer.lightning_module.automatic_optimization,
-            _open={},
-        )
+    def __init__(self, users_profiler: "Profiler", run: "TrainerRun") -> None:
+        is_idle = type(users_profiler).__name__ == "PassThroughProfiler"
+        vars(self).update(users_profiler=users_profiler, _run=run, _is_idle=is_idle, _actions={}, _open={})
 
     def profile(self, action_name: str) -> AbstractContextManager[Any]:
-        users = self.users_profiler.profile(action_name)
-        if is_compiling() or self._recorder.state is not State.RECORDING:
-            return users
-        return self._in_range(action_name, users)
+        """Lightning calls this some thirty times a step."""
+        action = None if is_compiling() else self._actions.get(action_name) or self._learn(action_name)
+        if action is None:
+            return self.users_profiler.profile(action_name)
+        if self._is_idle and not (
+            action.before or action.after or (action.range_name and self._run.is_recording)
+        ):
+            return action.activity or _NOTHING
+        return self._in_full(action, self.users_profiler.profile(action_name))
 
     def start(self, action_name: str) -> None:
-        if action_name.endswith(_FETCH):
-            self._fetch_started()
+        if action_name.endswith(_FETCHES):
+            self._run.fetch_started()
         elif action_name == _MANUAL_STEP and not is_compiling():
-            self._open[names.OPTIMIZER_RANGE] = self._recorder.begin_range(names.OPTIMIZER_RANGE)
+            self._begin(names.OPTIMIZER_RANGE)
         self.users_profiler.start(action_name)
 
     def stop(self, action_name: str) -> None:
         self.users_profiler.stop(action_name)
-        if action_name.endswith(_FETCH):
-            self._recorder.fetch_ended()
+        if action_name.endswith(_FETCHES):
+            self._run.fetch_ended()
         elif action_name == _MANUAL_STEP and not is_compiling():
-            self._recorder.end_range(self._open.pop(names.OPTIMIZER_RANGE, None))
+            self._end(names.OPTIMIZER_RANGE)
 
     @contextmanager
-    def _in_range(self, action_name: str, users: AbstractContextManager[Any]) -> Iterator[Any]:
-        action = _kind_and_hook(action_name)
-        opened = self._recorder.begin_range(_RANGES[action]) if action in _RANGES else None
-        try:
-            with users as given:
-                yield given
-        finally:
-            self._recorder.end_range(opened)
-        if self._is_manual and action == _BEFORE_BACKWARD:
-            self._open[names.BACKWARD_RANGE] = self._recorder.begin_range(names.BACKWARD_RANGE)
-        elif action == _AFTER_BACKWARD:
-            self._recorder.end_range(self._open.pop(names.BACKWARD_RANGE, None))
+    def _in_full(self, action: _Action, users: AbstractContextManager[Any]) -> Iterator[Any]:
+        if action.before:
+            action.before()
+        with self._run.doing(action.activity, action.range_name), users as given:
+            yield given
+        if action.after:
+            action.after()
+
+    def _learn(self, action_name: str) -> _Action | None:
+        """None for an action of the user's own, of which there may be any number."""
+        if not action_name.startswith(("[", "run_training_", "save_checkpoint")):
+            return None
+        action = self._actions[action_name] = _Action()
+        with warn_on_failure(f"time {action_name}"):
+            self._describe(action, action_name)
+        return action
+
+    def _describe(self, action: _Action, action_name: str) -> None:
+        run, budget = self._run, self._run.budget
+        kind, _, rest = action_name.partition("]")
+        owner, _, hook = rest.rpartition(".")
+        action.range_name = _RANGES.get((kind, hook))
+        if action_name == "run_training_epoch":
+            action.before, action.after = run.before_epoch, run.after_epoch
+        elif action_name == "save_checkpoint":
+            action.activity = budget.activity("checkpoint")
+        elif hook == "on_validation_model_zero_grad":  # the first sign, before validation starts its workers
+            action.before = run.before_validation
+        elif kind == "[LightningModule" and not run.trainer.lightning_module.automatic_optimization:
+            # `manual_backward` is no action of its own, but it lies between these two.
+            if hook == "on_before_backward":
+                action.after = lambda: self._begin(names.BACKWARD_RANGE)
+            elif hook == "on_after_backward":
+                action.after = lambda: self._end(names.BACKWARD_RANGE)
+        if kind == "[Callback":
+            self._describe_hook(action, run.callback_named(owner), hook)
+        elif kind == "[LightningModule" and hook.startswith(_MODULES_CALLBACK_HOOKS):
+            self._describe_hook(action, run.trainer.lightning_module, hook)
+
+    def _describe_hook(self, action: _Action, owner: object, hook: str) -> None:
+        defined_in = getattr(getattr(owner, hook, None), "__module__", None) or ""
+        if owner is None or defined_in.endswith((".callbacks.callback", ".core.hooks")):  # it does nothing
+            return
+        kinds, name = {kind.__name__ for kind in type(owner).__mro__}, type(owner).__name__
+        if "ModuleProfiler" in kinds:
+            action.activity = self._run.budget.profiler
+            return
+        budget = self._run.budget
+        action.activity = (
+            budget.activity("checkpoint") if "Checkpoint" in kinds else budget.activity("callback", name)
+        )
+        action.range_name = names.CALLBACK_PREFIX + names.escape(name)
+
+    def _begin(self, name: str) -> None:
+        if recorder := self._run.recorder:
+            self._open[name] = recorder.begin_range(name)
+
+    def _end(self, name: str) -> None:
+        if recorder := self._run.recorder:
+            recorder.end_range(self._open.pop(name, None))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.users_profiler, name)
@@ -91,7 +151,3 @@ class ProfilerProxy:
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return dict.get, ({"": self.users_profiler}, "")
-
-
-def _kind_and_hook(action_name: str) -> tuple[str, str]:
-    return action_name.partition("]")[0], action_name.rpartition(".")[2]

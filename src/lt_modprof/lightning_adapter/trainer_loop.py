@@ -4,16 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lt_modprof.capture.distributed import connect_to_store, rank_and_world_size
 from lt_modprof.capture.tensors import as_tensors
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.lightning_adapter import trackers
 from lt_modprof.recording.ranks import Rank
 from lt_modprof.recording.schedule import UpcomingBatches
-from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.recording.training_loop import FrameworkLoop
 from lt_modprof.regression.alerts import AlertEvent
-from lt_modprof.reporters.metrics import REGRESSION_KEY
-from lt_modprof.schema import ProfileData
+from lt_modprof.reporters.metrics import BUDGET_PREFIX, REGRESSION_KEY, key_in, stage_of
+from lt_modprof.schema import ProfileData, Stage
 from lt_modprof.trace import storage
 
 if TYPE_CHECKING:
@@ -23,25 +22,24 @@ if TYPE_CHECKING:
 _WORST = 1e38
 
 
-class TrainerLoop(TrainingLoop):
+class TrainerLoop(FrameworkLoop):
     """One call of `Trainer.fit`."""
 
-    marks_root = True
+    framework = "lightning"
 
-    def __init__(self, trainer: "Trainer", dirpath: str | None, keep: Callable[[ProfileData], None]) -> None:
-        # A Trainer that works alone may still be in a process group.
-        is_connected = rank_and_world_size()[1] == trainer.world_size > 1
-        rank = Rank(trainer.global_rank, trainer.world_size, connect_to_store if is_connected else None)
-        super().__init__(
-            trainer.lightning_module, rank, storage.absolute(dirpath or _default_folder(trainer))
-        )
+    def __init__(
+        self, trainer: "Trainer", stage: Stage, dirpath: str | None, keep: Callable[[ProfileData], None]
+    ) -> None:
+        rank = Rank.in_trainer(trainer.global_rank, trainer.world_size)
+        folder = storage.absolute(dirpath or _default_folder(trainer))
+        super().__init__(trainer.lightning_module, rank, folder, stage, keep)
         self.takes_rank_0s_folder = dirpath is None
         self.in_batch = False  # Lightning counts a step for its loggers only after the batch's hooks
         self._trainer = trainer
-        self._keep = keep
         self._index = 0  # batches finished in this epoch
         self._last_epoch_length: int | None = None
         self._shown: set[str] | None = None  # our keys in callback_metrics; None before the first window
+        self._measured: set[str] = set()  # every key that a window has had
         # Under manual optimization only watching tells how many batches make an optimizer step.
         self._manual_cycle = 1
         self._manual_batches = self._global_step = 0
@@ -109,7 +107,7 @@ class TrainerLoop(TrainingLoop):
             accumulate=accumulate,
         )
 
-    def is_training(self) -> bool:
+    def is_running(self) -> bool:
         return not (self._trainer.validating or self._trainer.sanity_checking)
 
     def is_interrupted(self) -> bool:
@@ -118,37 +116,43 @@ class TrainerLoop(TrainingLoop):
     def wants_metrics_early(self) -> bool:
         return bool(self._monitored_keys())
 
-    def keep(self, profile: ProfileData) -> None:
-        super().keep(profile)
-        self._keep(profile)
-
-    def show(self, metrics: dict[str, float]) -> None:
+    def show(self, metrics: dict[str, float], is_whole: bool = False) -> None:
         """`self.log` would average over windows, keep stale keys, and refuse some hooks."""
-        if not metrics:
-            self._shown = self._shown or set()
-            self.stand_in_for_monitored_keys()
-            return
-        tensors = as_tensors(metrics)
+        self._measured |= metrics.keys()
+        monitored, tensors = self._monitored_keys().keys(), as_tensors(metrics)
+        # A monitored key keeps its last value. Of one that a whole window has never had, Lightning tells.
+        mistyped = monitored - self._measured if is_whole else set()
+        stale = (self._shown or set()) - metrics.keys() - monitored if metrics else set()
         for shown in (self._trainer.callback_metrics, self._trainer.logged_metrics):
-            for key in (self._shown or self._monitored_keys().keys()) - metrics.keys():
+            for key in stale | mistyped:
                 shown.pop(key, None)
             shown.update(tensors)
-        self._shown = set(metrics)
+        self._shown = set(metrics) or self._shown or set()
+        if not is_whole:
+            self.stand_in_for_monitored_keys()
 
     def stand_in_for_monitored_keys(self) -> None:
         """A missing key would end the run, and so would NaN or infinity."""
         shown = self._trainer.callback_metrics
-        for key, mode in self._monitored_keys().items():
+        for key, monitors in self._monitored_keys().items():
             if key not in shown:
-                worst = _WORST if mode == "min" else -_WORST
                 # That one is watched for crossing a threshold, which the worst value would do.
-                shown.update(as_tensors({key: 0.0 if key == REGRESSION_KEY else worst}))
+                is_regression = key == key_in(self.stage, REGRESSION_KEY)
+                shown.update(as_tensors({key: 0.0 if is_regression else _worst_that_stops_nothing(monitors)}))
 
-    def log(self, metrics: dict[str, float]) -> None:
+    def log(self, metrics: dict[str, float], epoch: int | None = None) -> None:
+        epoch = self._trainer.current_epoch if epoch is None else epoch
         for logger in self._trainer.loggers:
             with warn_on_failure(f"log to {type(logger).__name__}"):
-                logger.log_metrics({**metrics, "epoch": self._trainer.current_epoch}, self._logging_step())
+                logger.log_metrics({**metrics, "epoch": epoch}, self._logging_step())
                 logger.save()
+
+    def log_budget(self, epoch: int) -> None:
+        self.in_batch = False
+        self.log(metrics := self.budget.take_metrics(), epoch)
+        if self.rank.world_size == 1:  # each rank has its own budget, and callbacks must act alike on all
+            for shown in (self._trainer.callback_metrics, self._trainer.logged_metrics):
+                shown.update(as_tensors(metrics))
 
     def send_alerts(self, events: Sequence[AlertEvent]) -> None:
         for logger in self._trainer.loggers:
@@ -169,14 +173,18 @@ class TrainerLoop(TrainingLoop):
     def _epoch_length(self) -> int | None:
         return _finite(self._trainer.num_training_batches) or self._last_epoch_length
 
-    def _monitored_keys(self) -> dict[str, str]:
-        """Our keys that EarlyStopping or ModelCheckpoint look for, each with its mode."""
-        callbacks: list[Any] = self._trainer.callbacks  # type: ignore[attr-defined]
-        return {
-            callback.monitor: getattr(callback, "mode", "min")
-            for callback in callbacks
-            if str(getattr(callback, "monitor", "")).startswith("modprof/")
-        }
+    def _monitored_keys(self) -> dict[str, list[Any]]:
+        """This stage's keys that EarlyStopping or ModelCheckpoint look for, each with those callbacks."""
+        monitors: dict[str, list[Any]] = {}
+        for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
+            key = str(getattr(callback, "monitor", ""))
+            if (
+                key.startswith("modprof/")
+                and not key.startswith(BUDGET_PREFIX)
+                and stage_of(key) == self.stage
+            ):
+                monitors.setdefault(key, []).append(callback)
+        return monitors if self.is_profiled else {}
 
     def _logging_step(self) -> int:
         """The step under which Lightning logs the user's own metrics at this point."""
@@ -184,6 +192,13 @@ class TrainerLoop(TrainingLoop):
         if stepped is None:
             return max(self._trainer.global_step - 1, 0)
         return max(int(stepped) - (not self.in_batch), 0)
+
+
+def _worst_that_stops_nothing(monitors: Sequence[Any]) -> float:
+    sign = 1 if getattr(monitors[0], "mode", "min") == "min" else -1
+    limits = [getattr(each, "divergence_threshold", None) for each in monitors]
+    worst = min([_WORST, *(sign * float(limit) for limit in limits if limit is not None)])
+    return sign * (worst - abs(worst) * 1e-6)  # it is rounded to float32
 
 
 def _default_folder(trainer: "Trainer") -> str:

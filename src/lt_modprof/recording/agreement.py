@@ -9,6 +9,7 @@ import threading
 from itertools import count
 from math import ceil
 from queue import Empty, SimpleQueue
+from sys import maxsize
 
 import msgspec
 from msgspec import Struct
@@ -79,7 +80,15 @@ class Agreement:
         return self._channel is None or self._is_agreed(self._channel, f"at/{place}", SHORT_WAIT_S)
 
     def close(self) -> None:
+        """Takes back the votes that are still open, since this rank will no longer act."""
         self._wanted.put(None)
+        with self._lock:
+            self._step, voted, self._voted = maxsize, self._voted, {}
+        if (channel := self._channel) is not None and voted:
+            keys = [f"outcome/{name}" for votes in voted.values() for name, _ in votes]
+            self._background.call(
+                "reach the other ranks", lambda: [channel.settle(key, _NO) for key in keys], 0.1
+            )
 
     def _take_wanted(self) -> list[Action]:
         actions = []

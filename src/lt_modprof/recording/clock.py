@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from lt_modprof.capture.gpu_stream import GpuStream, Mark
 from lt_modprof.recording.rhythm import TimedStep, find_repeat, find_typical_step
-from lt_modprof.schema import Clock
+from lt_modprof.schema import BatchSize, Clock
 
 RECENT_STEPS = 20
 _MAX_SAMPLES = 4096
@@ -33,14 +33,17 @@ class _Samples:
         self.stride = 1
         self.rest = (0, 0.0, 0.0)  # the count and sums of the steps since
         self.first_steps: list[TimedStep] = []
-        self.sized_steps, self.elements = 0, 0.0
+        self.sized_steps, self.elements, self.samples, self.tokens = 0, 0.0, 0.0, 0.0
 
     def add(self, sample: Sample, step: "_Step") -> None:
+        size = step.size
         if len(self.first_steps) < _MAX_SAMPLES:
-            self.first_steps.append((step.number, sample[0] - sample[1], step.elements))
-        if step.elements:
+            self.first_steps.append((step.number, sample[0] - sample[1], size.elements if size else None))
+        if size:
             self.sized_steps += 1
-            self.elements += step.elements
+            self.elements += size.elements
+            self.samples += size.samples
+            self.tokens += size.tokens or 0.0
         count, wall, wait = self.rest
         count, wall, wait = self.rest = (count + 1, wall + sample[0], wait + sample[1])
         if count == self.stride:
@@ -50,13 +53,16 @@ class _Samples:
                 self.means = _block_means(self.means, 2)
                 self.stride *= 2
 
+    def per_batch(self, total: float) -> float | None:
+        return total / self.sized_steps if total else None
+
 
 @dataclass(slots=True)
 class _Step:
     began: float
     start: Mark | None
     number: int = 0
-    elements: float | None = None  # of its batch
+    size: BatchSize | None = None
     waited_ms: float = 0.0  # for data, with the GPU's queue empty throughout
     # Fetches during which the queue ran empty: the mark at the end of each, and its length on the host.
     partly_waited: list[tuple[Mark, float]] = field(default_factory=list)
@@ -80,6 +86,10 @@ class StepClock:
     @property
     def running(self) -> bool:
         return self._step is not None
+
+    def most_queued_ms(self) -> float:
+        """How much work the GPU may have had left when the last step ended, and the next one's."""
+        return (len(self._queued) + 1) * max((each.wall_ms for each in self.recent), default=0.0)
 
     def is_capturing(self) -> bool:
         return self.gpu is not None and self.gpu.is_capturing()
@@ -109,9 +119,9 @@ class StepClock:
         elif self.gpu.is_empty():
             step.partly_waited.append((self.gpu.mark(), waited_ms))
 
-    def note_elements(self, elements: float) -> None:
+    def note_batch(self, size: BatchSize) -> None:
         if self._step is not None:
-            self._step.elements = elements
+            self._step.size = size
 
     def lap(self, number: int, profiled_ms: list[float] | None = None) -> None:
         """End this step and begin the next. A profiled step's length goes only into the given list."""
@@ -158,7 +168,9 @@ class StepClock:
             data_wait_spread_ms=_spread(waits),
             wall_by_block_ms=walls,
             data_wait_by_block_ms=waits if self._sees_fetches else (),
-            batch_elements=samples.elements / samples.sized_steps if samples.sized_steps else None,
+            batch_elements=samples.per_batch(samples.elements),
+            batch_samples=samples.per_batch(samples.samples),
+            batch_tokens=samples.per_batch(samples.tokens),
             repeat=repeat,
             typical_step=find_typical_step(samples.first_steps, active),
         )

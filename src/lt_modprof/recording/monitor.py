@@ -16,7 +16,7 @@ from lt_modprof.regression.baseline import Baseline
 from lt_modprof.regression.changes import FACTOR_FROM_PCT, Key
 from lt_modprof.regression.diff import caveats
 from lt_modprof.regression.judge import Judge, Judgement, why_no_baseline
-from lt_modprof.reporters.metrics import REGRESSION_KEY, metrics, modules_to_log
+from lt_modprof.reporters.metrics import REGRESSION_KEY, key_in, metrics, modules_to_log
 from lt_modprof.schema import ProfileData
 from lt_modprof.trace.document import decode_profile
 from lt_modprof.trace.metadata import check_version
@@ -93,10 +93,11 @@ class Monitor:
         judgement = self._judge.look_at(profile, baseline)
         self._judge.remember(profile, judgement, may_join=not is_extra and self._may_join(profile))
         review = Review(metrics(profile, self._modules_to_log(profile), self.watch))
+        key = key_in(profile.run.stage, REGRESSION_KEY)
         if judgement and ((culprits := judgement.culprits) or not judgement.is_open):
             percents = [each.increase_pct if each.before_ms else FACTOR_FROM_PCT for each in culprits]
-            review.metrics[REGRESSION_KEY] = self._last_regression_pct = max(percents, default=0.0)
-        review.shown = {**review.metrics, REGRESSION_KEY: self._last_regression_pct}
+            review.metrics[key] = self._last_regression_pct = max(percents, default=0.0)
+        review.shown = {**review.metrics, key: self._last_regression_pct}
         review.warning = self._warning_of_blindness(profile, judgement)
         notes = [*caveats(baseline[-1], profile), *judgement.comparison.conditions.notes] if judgement else []
         self._check_rules(review, profile, judgement, notes)

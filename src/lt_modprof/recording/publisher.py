@@ -22,17 +22,9 @@ from lt_modprof.regression import slowdown
 from lt_modprof.regression.alerts import Alert, AlertEvent
 from lt_modprof.reporters.notes import COLD
 from lt_modprof.reporters.terminal import printable
-from lt_modprof.schema import Clock, ProfileData
+from lt_modprof.schema import BudgetRow, Clock, ProfileData, Run
 
 _MAX_PENDING = 16  # on a rank whose epochs end far ahead of the recording ranks'
-
-
-def complete(profile: ProfileData, timing: Timing) -> ProfileData:
-    """Adds what no trace can hold, and then the findings."""
-    recompiles = most_recompiles([timing.recompiles, profile.recompiles])
-    return with_findings(
-        replace(profile, clock=timing.clock, overhead_ms=timing.overhead_ms, recompiles=recompiles)
-    )
 
 
 class Publisher:
@@ -47,7 +39,8 @@ class Publisher:
         options: RecordingOptions,
     ) -> None:
         self.pending: deque[WindowResult] = deque()
-        self.agreement = Agreement(results.channel, results.background)
+        may_act = options.profile_slowdowns or bool(monitor and monitor.rules)  # else nobody need poll
+        self.agreement = Agreement(results.channel if may_act else None, results.background)
         self.placement = Placement()
         self._loop = loop
         self._results = results
@@ -60,6 +53,7 @@ class Publisher:
         self._block_end = RECENT_STEPS
         self._around_first_window: list[list[float]] = []  # the steps before it, and those after it
         self._warned: set[str] = set()
+        self._last_saved: tuple[ProfileData, Run] | None = None
 
     @property
     def wants_confirmation(self) -> bool:
@@ -82,6 +76,8 @@ class Publisher:
             for window in waiting:
                 window.is_due, window.clock = True, clock
                 window.deadline.start()
+                if clock and self._loop.leads_budget:
+                    self._loop.budget.profiler.seconds += window.steady_stretch_ms(clock) / 1e3
 
     def batch_ended(self, step: int) -> None:
         """Never waits."""
@@ -113,16 +109,33 @@ class Publisher:
         if merged is not None:
             own = window.timing(window.clock if window.is_due else self._clock_so_far())
             agreed = self._results.agree_on(f"{window.label}/{step}", own)
-            profile = complete(merged, (finishes(agreed, SHORT_WAIT_S) and agreed.result()) or own)
+            profile = self._complete(merged, (finishes(agreed, SHORT_WAIT_S) and agreed.result()) or own)
         if self._monitor is not None:
-            self._loop.show(self._monitor.preview(profile) if profile else {})
+            self._loop.show(self._monitor.preview(profile) if profile else {}, _is_whole(profile))
         return profile
 
     def close(self) -> None:
-        """Saves what was analysed and never published."""
+        """Saves what was analysed and never published, and gives the newest profile the whole budget."""
         self.agreement.close()
         while self.pending:
             self._drop(self.pending.popleft())
+        if not (budget := self._loop.budget_rows()):
+            return
+        if self._last_saved:
+            saved, run = self._last_saved
+            self._results.files.add_profile(self._with_budget(saved, budget), run)
+        if self._loop.last_profile:
+            self._loop.keep(self._with_budget(self._loop.last_profile, budget))
+
+    def _complete(self, profile: ProfileData, timing: Timing) -> ProfileData:
+        """Adds what no trace can hold, and then the findings."""
+        recompiles = most_recompiles([timing.recompiles, profile.recompiles])
+        timed = replace(profile, clock=timing.clock, overhead_ms=timing.overhead_ms, recompiles=recompiles)
+        return self._with_budget(timed, self._loop.budget_rows())
+
+    def _with_budget(self, profile: ProfileData, budget: tuple[BudgetRow, ...]) -> ProfileData:
+        steps = self._loop.budget.steps if budget else 0
+        return with_findings(replace(profile, budget=budget, budget_steps=steps))
 
     def _clock_so_far(self) -> Clock | None:
         return self._clock.summary(self._loop.cycle, self._active)
@@ -136,7 +149,7 @@ class Publisher:
         began = perf_counter()
         with warn_on_failure("compare the profile with the baseline"):
             if monitor.can_confirm and monitor.would_want_confirmation(
-                complete(merged, window.timing(self._clock_so_far()))
+                self._complete(merged, window.timing(self._clock_so_far()))
             ):
                 self.agreement.propose(ConfirmingWindow(), merged.wall_ms)
         window.own_ms += (perf_counter() - began) * 1e3
@@ -175,7 +188,8 @@ class Publisher:
         own = window.own.result() if window.own.done() else None
         if own is None or window.run is None:
             return None
-        self._results.files.add_profile(own := complete(own, timing), window.run)
+        self._results.files.add_profile(own := self._complete(own, timing), window.run)
+        self._last_saved = own, window.run
         return own
 
     def _publish(self, window: WindowResult, own_timing: Timing, timing: Timing, place: str | None) -> None:
@@ -188,7 +202,7 @@ class Publisher:
             self._loop.show({})
             return
         if profile is None or merged is not window.own.result():
-            profile = complete(merged, timing)
+            profile = self._complete(merged, timing)
         self._loop.keep(profile)
         self.placement.learn(profile)
         if self._monitor is not None:
@@ -209,7 +223,7 @@ class Publisher:
     ) -> None:
         good, extra = monitor.last_good, window.extra
         review = monitor.review(profile, is_extra=extra is not None, is_confirming=window.is_confirming)
-        self._loop.show(review.shown)
+        self._loop.show(review.shown, _is_whole(profile))
         self._loop.log(review.metrics)
         events: list[tuple[Alert | None, AlertEvent]] = [*review.events]
         if extra and good:
@@ -256,3 +270,10 @@ class Publisher:
 
     def _recent_work_ms(self) -> list[float]:
         return [wall - wait for wall, wait in self._clock.recent]
+
+
+def _is_whole(profile: ProfileData | None) -> bool:
+    """Whether its metrics have all the usual keys."""
+    if profile is None or profile.lacks_kernels:
+        return False
+    return profile.device == "cuda" or not profile.run.gpu_in_use

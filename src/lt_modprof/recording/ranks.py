@@ -9,14 +9,14 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from lt_modprof.analysis.ranks import RankSum, mean_clock, most_recompiles
-from lt_modprof.capture.distributed import Store
+from lt_modprof.capture.distributed import Store, connect_to_store, rank_and_world_size
 from lt_modprof.errors import InputError
 from lt_modprof.recording.background import Background, Deadline, finishes
 from lt_modprof.schema import Clock, ProfileData, Recompiles
@@ -27,7 +27,7 @@ _CHILDREN = 8
 _MAX_MESSAGE = 7 << 20  # over 8 MiB, the store resets the connection
 _KEYS_KEPT = 64  # about a dozen windows', for ranks that lag
 _Message = TypeVar("_Message")
-_connections = count()
+_joined_runs: set[tuple[int, str]] = set()  # by rank and prefix
 
 
 class Timing(Struct, frozen=True):
@@ -44,18 +44,24 @@ class Rank:
     world_size: int = 1
     connect: Callable[[], Store] | None = None  # None if this process exchanges nothing
 
+    @classmethod
+    def in_trainer(cls, number: int, world_size: int) -> "Rank":
+        """A trainer that works alone may still be in a process group."""
+        is_connected = rank_and_world_size()[1] == world_size > 1
+        return cls(number, world_size, connect_to_store if is_connected else None)
+
 
 class Channel:
-    """One run's keys in the store. Rank 0 must make its own before any other rank uses one."""
+    """One run's keys in the store. The other ranks wait in the background until rank 0 has made its own."""
 
-    def __init__(self, rank: Rank, folder: str, background: Background, run: int | None = None) -> None:
+    def __init__(self, rank: Rank, stage: str, folder: str, background: Background) -> None:
         self.rank = rank
         self.closed = Deadline()
         self._folder = folder
         self._background = background
         # A store can outlive a fit, and under torchrun a restart. So rank 0 names each run afresh.
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._greeting = f"modprof/{restarts}/{next(_connections) if run is None else run}"
+        self._greeting = f"modprof/{restarts}/{stage}"
         self._prefix = ""
         self._old_keys: deque[str] = deque()
         self._may_read = Deadline()
@@ -122,14 +128,17 @@ class Channel:
             self._prefix = f"modprof/{os.urandom(8).hex()}/"
             store.set(self._greeting, os.fsencode(f"{self._prefix} {self._folder}"))
             return store
-        while not (self._may_read.passed(0) and store.check([self._greeting])):
-            if self._may_read.cancelled:
-                return None
-            if self._may_read.passed(10 * SHORT_WAIT_S):
+        while not self._may_read.cancelled:
+            if self._may_read.passed(0) and store.check([self._greeting]):
+                prefix, _, folder = os.fsdecode(store.get(self._greeting)).partition(" ")
+                if (self.rank.number, prefix) not in _joined_runs:  # else it is still the last run's
+                    _joined_runs.add((self.rank.number, prefix))
+                    self._prefix, self._folder = prefix, folder
+                    return store
+            if self._may_read.passed(10 * SHORT_WAIT_S) and not self._may_read.cancelled:
                 raise InputError("rank 0 has no ModuleProfiler, or could not start it")
             self._may_read.pause()
-        self._prefix, _, self._folder = os.fsdecode(store.get(self._greeting)).partition(" ")
-        return store
+        return None
 
 
 class Exchange:
@@ -154,12 +163,11 @@ class Exchange:
         if self._records:
             self._channel.put(f"left/{self._rank}")
 
-    def patience_s(self, label: str, rank: int | None = None) -> float:
-        """Short for a rank that has yet to finish the window: it may be waiting for us in a collective."""
-        rank = self._root if rank is None else rank
-        if self._channel.has(f"left/{rank}"):
-            return 0.0
-        return self._long_wait_s if self._channel.has(f"ended/{label}/{rank}") else SHORT_WAIT_S
+    def ask_for(self, label: str) -> float:
+        """Tells the recording ranks that this one waits for the window. Returns for how long it should."""
+        if not self._channel.has(f"profile/{label}"):
+            self._channel.put(f"due/{label}")
+        return self._patience_s(label, self._root)
 
     def merge(self, label: str, own: ProfileData | None, deadline: Deadline) -> ProfileData | None:
         channel, result = self._channel, f"profile/{label}"
@@ -168,7 +176,7 @@ class Exchange:
             if self._rank == self._root:
                 merged = total and total.mean()
                 channel.put(result, message := _pack(merged) or _pack(total and total.slim().mean()))
-                channel.delete_later(result, f"ended/{label}/{self._rank}")
+                channel.delete_later(result, f"due/{label}", f"ended/{label}/{self._rank}")
                 return _unpack(message, ProfileData)
             channel.put(f"part/{label}/{self._rank}", _pack(total) or _pack(total and total.slim()))
             channel.delete_later(f"part/{label}/{self._rank}", f"ended/{label}/{self._rank}")
@@ -199,11 +207,25 @@ class Exchange:
             yield RankSum.of(own)
         for child in self._children:
             key = f"part/{label}/{child}"
-            if self._channel.arrives(key, deadline, lambda: self.patience_s(label, child)):  # noqa: B023
+            if self._channel.arrives(
+                key, deadline, partial(self._patience_for_part_s, label, child, deadline)
+            ):
                 part = _unpack(self._channel.get(key), RankSum)
                 self._channel.delete(key)
                 if part is not None:
                     yield part
+
+    def _patience_for_part_s(self, label: str, child: int, deadline: Deadline) -> float:
+        """The time runs once any rank waits: the child may be waiting for that one in a collective."""
+        if not deadline.passed(0) and self._channel.has(f"due/{label}"):
+            deadline.start()
+        return self._patience_s(label, child)
+
+    def _patience_s(self, label: str, rank: int) -> float:
+        """Short for a rank that has yet to finish the window: it may be waiting for us in a collective."""
+        if self._channel.has(f"left/{rank}"):
+            return 0.0
+        return self._long_wait_s if self._channel.has(f"ended/{label}/{rank}") else SHORT_WAIT_S
 
 
 def _pack(message: Struct | None) -> bytes:

@@ -1,6 +1,6 @@
 """The recorder: told of a loop's events, it runs a profiler window now and then.
 
-It knows no framework. `callback.py` and `loop.py` turn their loops' events into calls of its methods.
+It knows no framework. Each way in turns its loop's events into calls of its methods.
 """
 
 import os
@@ -105,12 +105,14 @@ class Recorder:
         self._batch_meter = BatchMeter()
         self._patches = Patches()
         # Now, since the first epoch's workers start before training does.
-        self._workers = WorkerTap(self._patches, loop.is_training) if options.dataloader_workers else None
+        self._workers = WorkerTap(self._patches, loop.is_running) if options.dataloader_workers else None
         self._next: WindowResult | None = None  # is planned as soon as there is no other
         self._planned: _PlannedWindow | None = None
         self._window: Window | None = None
         self._epoch: int | None = None
         self._in_epoch = False
+        self._epochs_begun = 0
+        self._budget = loop.budget if loop.leads_budget else None
         self._first_step = self._last_window_end = 0
         self._fetch_ranges: list[object] = []  # a dataset may have a loader of its own
         self._batches = 0
@@ -124,6 +126,8 @@ class Recorder:
         """Training begins: the model is on its device, and all ranks have made their recorders."""
         self._first_step = self._loop.step
         self.clock.gpu = GpuStream.of_first_gpu(gpus_of(self._loop.model, self._loop.device))
+        if self._budget:
+            self._budget.clock = self.clock
         self.results.start()
         self._request_periodic_window()
 
@@ -143,6 +147,8 @@ class Recorder:
         if not self.clock.running:
             self.resume()
         if not self._fetch_ranges:
+            if self._budget:
+                self._budget.fetch_began()
             self.clock.begin_fetch()
         self._fetch_ranges.append(None if self._fetch_ranges else self.begin_range(FETCH_RANGE))
 
@@ -152,6 +158,8 @@ class Recorder:
             self.end_range(self._fetch_ranges.pop())
             if not self._fetch_ranges:
                 self.clock.end_fetch()
+                if self._budget:
+                    self._budget.end(self._budget.data)
                 if batch is not None:  # a loop that does not tell of its batches
                     self._note_batch(batch)
 
@@ -166,6 +174,8 @@ class Recorder:
     def batch_started(self, batch: object, is_last: bool = False) -> None:
         if not self.clock.running:
             self.resume()
+        if self._budget:
+            self._budget.step_began()
         planned, period = self._planned, self._options.every_n_train_steps
         if is_last and planned and planned.position < planned.plan.first_active and not period:
             # Only now does an epoch of unknown length turn out to be shorter than the schedule.
@@ -181,6 +191,8 @@ class Recorder:
         if self.clock.is_capturing():  # nothing has run, so this was no step
             return
         self._batches += 1
+        if self._budget:
+            self._budget.step_ended()
         ran_optimizer, planned = self._loop.end_batch(), self._planned
         is_profiled = planned is not None and planned.position >= planned.plan.wait
         self.clock.lap(self._loop.step - 1, planned.result.profiled_ms if planned and is_profiled else None)
@@ -216,7 +228,7 @@ class Recorder:
     @_never_raises
     def validation_ended(self, more_batches: bool) -> None:
         if self._options.every_n_train_steps or (more_batches and self._loop.epoch_may_never_end):
-            self._settle(None)
+            self._settle(f"validation {self._loop.step}")
         elif self._loop.wants_metrics_early():
             self.preview()
 
@@ -245,7 +257,7 @@ class Recorder:
         try:
             with warn_on_failure("close the profiler"):
                 self._enter(State.CLOSED)
-            with warn_on_failure("finish the last window"):
+            with warn_on_failure("finish the last window"), self._loop.budget.profiler:
                 self.results.finish_analyses(hurried)
         except BaseException:  # Ctrl-C
             hurried = True
@@ -262,6 +274,7 @@ class Recorder:
         """The one place where the state changes, and with it the profiler."""
         assert state in TRANSITIONS[self.state], f"from {self.state} to {state}"
         self.state = state
+        self._loop.budget.marks_everything = state in (State.WARMING_UP, State.RECORDING)
         if state is State.WARMING_UP:
             self.results.prepare()
             self._size.refresh()
@@ -284,7 +297,7 @@ class Recorder:
     def _note_batch(self, batch: object) -> None:
         window, planned = self._window, self._planned
         if size := self._batch_meter.measure(batch, always=window is not None):
-            self.clock.note_elements(size.elements)
+            self.clock.note_batch(size)
         if window is not None and planned is not None:
             window.facts.note_batch(size)
             if planned.batch_shape is None:
@@ -293,11 +306,13 @@ class Recorder:
 
     def _begin_epoch(self) -> None:
         self._in_epoch, self._epoch = True, self._loop.begin_epoch()
+        self._epochs_begun += 1
         self.clock.ignore_next = True
         if not self._options.every_n_train_steps:
             self.clock.reset()
             if (self._epoch or 0) % self._options.every_n_epochs == 0:
-                self._request(f"epoch {self._epoch}")
+                # One epoch of training may hold several validations.
+                self._request(f"epoch {self._epoch if self._loop.stage == 'train' else self._epochs_begun}")
 
     def _request_periodic_window(self) -> None:
         if period := self._options.every_n_train_steps:
@@ -305,7 +320,8 @@ class Recorder:
 
     def _request(self, label: str) -> None:
         """A window of the schedule also serves as an extra one that has yet to open."""
-        self._next = WindowResult(label, self._next.extra if self._next else None)
+        if self._loop.is_profiled:
+            self._next = WindowResult(label, self._next.extra if self._next else None)
 
     def _carry_out(self, action: Action) -> None:
         if isinstance(action, Stop):
@@ -399,6 +415,8 @@ class Recorder:
             )
         run = planned.result.run = window.describe(
             Run(
+                stage=self._loop.stage,
+                framework=self._loop.framework,
                 epoch=self._epoch,
                 step=first,
                 rank=rank.number,
@@ -418,7 +436,8 @@ class Recorder:
         return raw_trace
 
     def _settle(self, place: str | None, reset_clock: bool = True) -> None:
-        self.publisher.settle(place, reset_clock)
+        with self._loop.budget.profiler:
+            self.publisher.settle(place, reset_clock)
         if self.clock.running:  # the wait was no part of a step
             self.clock.start()
 
@@ -427,7 +446,8 @@ class Recorder:
         """Timed as overhead and kept off the step clock. A failure costs this window only."""
         began = perf_counter()
         try:
-            yield
+            with self._loop.budget.profiler:
+                yield
         except Exception as error:
             self._skip(error)
         planned.result.own_ms += (perf_counter() - began) * 1e3

@@ -3,12 +3,15 @@
 import io
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean, median
 from typing import IO, Any
 
 from msgspec.structs import replace
 
+from lt_modprof.analysis.findings import with_findings
 from lt_modprof.errors import describe
 from lt_modprof.options import TIMEOUT_VARIABLE, RecordingOptions, timeout_s
 from lt_modprof.recording.agreement import ExtraWindow
@@ -57,6 +60,13 @@ class WindowResult:
         stretch = sum(self.profiled_ms) - len(self.profiled_ms) * clock.wall_ms if clock else 0.0
         return Timing(clock, max(self.own_ms + stretch, 0.0), self.recompiles_so_far())
 
+    def steady_stretch_ms(self, clock: Clock) -> float:
+        """What the profiler added to its steps, without one that was long for some other reason."""
+        if not self.profiled_ms:
+            return 0.0
+        usual_ms = min(fmean(self.profiled_ms), median(self.profiled_ms))
+        return max(usual_ms - clock.wall_ms, 0.0) * len(self.profiled_ms)
+
 
 class Results:
     """The worker process, the files and the exchange with other ranks, for one run."""
@@ -64,7 +74,7 @@ class Results:
     def __init__(self, loop: TrainingLoop, options: RecordingOptions) -> None:
         self.background = Background()
         self.channel = channel = (
-            Channel(loop.rank, loop.dirpath, self.background) if loop.rank.connect else None
+            Channel(loop.rank, loop.stage, loop.dirpath, self.background) if loop.rank.connect else None
         )
         self.files = WindowFiles(
             channel.folder if channel and loop.takes_rank_0s_folder else lambda: loop.dirpath,
@@ -75,7 +85,7 @@ class Results:
         self._loop = loop
         self._timeout_s = timeout_s()
         recording = options.recording_ranks(loop.rank.world_size)
-        self._exchange = channel and Exchange(channel, recording, self._timeout_s)
+        self._exchange = Exchange(channel, recording, self._timeout_s) if channel else None
         self._analyses: list[Future[None]] = []
         self._failures = 0  # in a row
 
@@ -119,7 +129,7 @@ class Results:
         deadline = window.deadline.start()
         if self._exchange is None:
             return self._wait(window.merged, deadline, self._timeout_s + SHORT_WAIT_S)
-        ask = partial(self._exchange.patience_s, window.label)
+        ask = partial(self._exchange.ask_for, window.label)
         while not self._wait(window.merged, Deadline().start(), _ASK_AGAIN_S):
             seconds = self.background.call("reach the other ranks", ask, 1.0) or 0.0
             if deadline.passed(seconds) or self._loop.is_interrupted():
@@ -169,15 +179,14 @@ class Results:
     def _analyse(self, window: WindowResult, run: Run, raw_trace: IO[bytes]) -> None:
         finished = None
         try:
-            for answer in self.worker.analyse(raw_trace):
-                if window.own.done():
-                    finished = answer
-                else:
-                    profile = decode_profile(answer)
-                    read, self._failures = profile.run, 0
-                    window.own.set_result(
-                        replace(profile, run=replace(run, gpu=read.gpu, extras=read.extras))
-                    )
+            with closing(self.worker.analyse(raw_trace)) as answers:
+                profile = decode_profile(next(answers))
+                read, self._failures = profile.run, 0
+                profile = replace(profile, run=replace(run, gpu=read.gpu, extras=read.extras))
+                if self.files.keep_last == 0:  # else nothing of it would be on disk until it is due
+                    self.files.add_profile(with_findings(profile), run)
+                window.own.set_result(profile)
+                (finished,) = answers
         except Exception as error:
             what = "prepare a trace for TensorBoard" if window.own.done() else "analyse the window"
             self.background.note(f"could not {what} ({describe(error)}). Its raw trace is kept.")

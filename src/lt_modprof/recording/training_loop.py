@@ -1,12 +1,13 @@
 """What a recorder needs of the loop that it watches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from lt_modprof.recording.budget import Budget
 from lt_modprof.recording.ranks import Rank
 from lt_modprof.recording.schedule import UpcomingBatches
 from lt_modprof.regression.alerts import AlertEvent
-from lt_modprof.schema import ProfileData
+from lt_modprof.schema import BudgetRow, Framework, ProfileData, Stage
 
 if TYPE_CHECKING:
     import torch
@@ -15,15 +16,20 @@ if TYPE_CHECKING:
 class TrainingLoop:
     """A plain PyTorch loop, which tells nothing and logs nothing. A framework overrides what it can."""
 
+    framework: Framework | None = None
     # Whether the framework puts the root module's range around its own step function.
     marks_root = False
     # Whether only rank 0 knows `dirpath`, as with a logger's folder.
     takes_rank_0s_folder = False
 
-    def __init__(self, model: "torch.nn.Module", rank: Rank, dirpath: str) -> None:
+    def __init__(self, model: "torch.nn.Module", rank: Rank, dirpath: str, stage: Stage = "train") -> None:
         self.model = model
         self.rank = rank
         self.dirpath = dirpath
+        self.stage = stage
+        self.is_profiled = True  # else it is only timed, for the budget
+        self.budget = Budget()  # the loops of one run share one
+        self.leads_budget = True  # its batches are the budget's steps; false for validation inside training
         self.last_profile: ProfileData | None = None
         self.step = 0  # batches finished, over the whole run
 
@@ -53,8 +59,8 @@ class TrainingLoop:
     def upcoming(self, within_epoch: bool) -> UpcomingBatches:
         return UpcomingBatches()
 
-    def is_training(self) -> bool:
-        """As opposed to validating. Tells which DataLoaders to follow."""
+    def is_running(self) -> bool:
+        """As opposed to another stage's loop. Tells which DataLoaders to follow."""
         return True
 
     def is_interrupted(self) -> bool:
@@ -65,18 +71,49 @@ class TrainingLoop:
         """Whether something looks at our metrics after each validation."""
         return False
 
+    def budget_rows(self) -> tuple[BudgetRow, ...]:
+        """A plain loop has none: it does not tell validation or checkpoints from training."""
+        return ()
+
     def keep(self, profile: ProfileData) -> None:
         """Takes each window's result, with its ranks merged."""
         self.last_profile = profile
 
-    def show(self, metrics: dict[str, float]) -> None:
-        """Lets other callbacks see metrics. They are empty if a window has brought none."""
+    def show(self, metrics: dict[str, float], is_whole: bool = False) -> None:
+        """Lets other callbacks see metrics. Unless `is_whole`, a window has brought only some, or none."""
 
     def log(self, metrics: dict[str, float]) -> None:
         """Sends metrics to the experiment trackers."""
+
+    def log_budget(self, epoch: int) -> None:
+        self.log(self.budget.take_metrics())
 
     def send_alerts(self, events: Sequence[AlertEvent]) -> None:
         """Called on rank 0 only."""
 
     def stop(self) -> None:
         """Ends training. Called on all ranks at one step."""
+
+
+class FrameworkLoop(TrainingLoop):
+    """A loop of a trainer, which tells enough for a budget. `keep` is the callback's."""
+
+    marks_root = True
+
+    def __init__(
+        self,
+        model: "torch.nn.Module",
+        rank: Rank,
+        dirpath: str,
+        stage: Stage,
+        keep: Callable[[ProfileData], None],
+    ) -> None:
+        super().__init__(model, rank, dirpath, stage)
+        self._keep = keep
+
+    def budget_rows(self) -> tuple[BudgetRow, ...]:
+        return self.budget.rows()
+
+    def keep(self, profile: ProfileData) -> None:
+        super().keep(profile)
+        self._keep(profile)

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from typing import IO
 
@@ -49,7 +49,7 @@ class Worker:
         with suppress(OSError):
             self.start()
 
-    def analyse(self, raw_trace: IO[bytes]) -> Iterator[bytes]:
+    def analyse(self, raw_trace: IO[bytes]) -> Generator[bytes, None, None]:
         """Yields the profile as JSON, and then the finished trace."""
         if _is_frozen():
             yield from worker_main.analyse(raw_trace.read())
@@ -72,7 +72,11 @@ class Worker:
                     failed, answer = worker_main.read_message(process.stdout)
                     if failed:
                         raise InputError(answer.decode())
-                    yield answer
+                    try:
+                        yield answer
+                    except GeneratorExit:  # an answer left in the pipe would be taken for the next trace's
+                        self._reap()
+                        raise
                 return
             self._reap()
             ending = f"the worker process ended with status {process.returncode}"

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Sequence
 
 from lt_modprof.analysis.folding import fold, select, top
 from lt_modprof.analysis.step_quantities import step_quantities
-from lt_modprof.schema import ROOT, ProfileData
+from lt_modprof.schema import ROOT, ProfileData, Stage
 
 REGRESSION_KEY = "modprof/max_regression_pct"
+BUDGET_PREFIX = "modprof/epoch/"
+_OTHER_STAGES: tuple[Stage, ...] = ("validate", "test", "predict")
 _ROOT_KEY = "_root"
-_MAX_NAME = 100 - len("modprof/backward_cuda_ms/")
+_MAX_KEY = 100
 # MLflow also refuses names that read as a path going up or nowhere.
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
 
@@ -29,12 +31,28 @@ def modules_to_log(profile: ProfileData, top_k: int) -> list[str]:
     return list(dict.fromkeys(row.name for row in rows))
 
 
+def key_in(stage: Stage, training_key: str) -> str:
+    return training_key if stage == "train" else training_key.replace("modprof/", f"modprof/{stage}/", 1)
+
+
+def stage_of(key: str) -> Stage:
+    return next((stage for stage in _OTHER_STAGES if key.startswith(f"modprof/{stage}/")), "train")
+
+
 def metrics(profile: ProfileData, modules: Sequence[str], watch: Sequence[str] = ()) -> dict[str, float]:
     """`modules` are folded names. One that did not run in this window took no time."""
+    values = _under_training_keys(profile, modules, watch)
+    return {key_in(profile.run.stage, key): value for key, value in values.items()}
+
+
+def _under_training_keys(
+    profile: ProfileData, modules: Sequence[str], watch: Sequence[str]
+) -> dict[str, float]:
     rows = {row.name: row for row in fold(profile.modules)}
-    keys = key_names({*rows, *modules, *(row.name for row in profile.modules)})
+    keys = key_names({*rows, *modules, *(row.name for row in profile.modules)}, profile.run.stage)
     device = profile.device
     values = {f"modprof/step/{name}_ms": value for name, value in step_quantities(profile).items()}
+    values |= {f"modprof/step/{unit}_per_s": rate for unit, rate in profile.throughput.items()}
     if profile.overhead_ms is not None:
         values["modprof/overhead_ms"] = profile.overhead_ms
     if profile.lacks_kernels:
@@ -52,18 +70,18 @@ def metrics(profile: ProfileData, modules: Sequence[str], watch: Sequence[str] =
     return values
 
 
-def key_names(names: Iterable[str]) -> dict[str, str]:
+def key_names(names: Iterable[str], stage: Stage = "train") -> dict[str, str]:
     """Names that every tracker keeps whole and apart. One that has to change gets a hash of the original."""
-    names = set(names)
+    names, longest = set(names), _MAX_KEY - len(key_in(stage, "modprof/backward_cuda_ms/"))
     spellings = Counter((name or _ROOT_KEY).lower() for name in names | {ROOT})  # W&B ignores case
 
     def key(name: str) -> str:
         if name == ROOT:
             return _ROOT_KEY
-        if _PLAIN.fullmatch(name) and len(name) <= _MAX_NAME and spellings[name.lower()] == 1:
+        if _PLAIN.fullmatch(name) and len(name) <= longest and spellings[name.lower()] == 1:
             return name
         digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
-        readable = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-(_MAX_NAME - 9) :].strip(".")
+        readable = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-(longest - 9) :].strip(".")
         return f"{readable}-{digest}"
 
     return {name: key(name) for name in names}

@@ -120,6 +120,10 @@ def clock_summary(profile: ProfileData) -> str:
             f" Median of {clock.steps} unprofiled: {step(clock.wall_ms, clock.data_wait_ms)}."
             f" So a step took {totals.wall_ms / clock.wall_ms:.2f} times as long under the profiler."
         )
+    if rates := [
+        f"{rate:,.{0 if rate >= 100 else 1}f} {unit}/s" for unit, rate in profile.throughput.items()
+    ]:
+        text += f" Throughput{' per rank' * (profile.run.world_size > 1)}: {', '.join(rates)}."
     return text
 
 

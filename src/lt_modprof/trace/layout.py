@@ -3,6 +3,7 @@
     <dirpath>/epoch0003-step000120-rank0/<host>_<pid>.<ns>.pt.trace.json.gz
                                          <host>_<pid>.<ns>.modprof.json.gz
 
+Other stages than training have their name in front, as in `validate-epoch0003-step000040-rank0`.
 torch-tb-profiler reads a folder only once, so every window of every rank has its own.
 """
 
@@ -11,15 +12,18 @@ import re
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import cast
 
-from lt_modprof.schema import Run
+from lt_modprof.schema import Run, Stage
 from lt_modprof.trace import storage
 
 TRACE_SUFFIX = ".pt.trace.json.gz"
 RAW_TRACE_SUFFIX = ".pt.trace.json"
 PROFILE_SUFFIX = ".modprof.json.gz"
 
-_FOLDER = re.compile(r"(?P<window>(?:epoch\d+-)?step\d+)-rank(?P<rank>\d+)(-v\d+)?")
+_FOLDER = re.compile(
+    r"(?:(?P<stage>validate|test|predict)-)?(?P<window>(?:epoch\d+-)?step\d+)-rank(?P<rank>\d+)(-v\d+)?"
+)
 _FILE = re.compile(r"(?P<worker>.*?)(?:\.(?P<stamp>\d+))?\.(?P<kind>pt\.trace|modprof)\.json(?:\.gz)?")
 _RANK_FOLDER = re.compile(r"rank[-_]?\d+")
 _LIGHTNING_STAGE = re.compile(r"\[Strategy\].*\.(training|validation|test|predict)_step")
@@ -46,9 +50,10 @@ class Recording:
 class Window:
     """The recordings that may be ranks of one window, newest first."""
 
-    run_folder: str
+    run_folder: str  # with the stage joined on, if that is not training: each stage has a history of its own
     name: str  # empty in a folder that another tool wrote
     recordings: tuple[Recording, ...]
+    stage: Stage = "train"
 
 
 def new_stem() -> str:
@@ -60,7 +65,8 @@ def new_stem() -> str:
 
 def new_folder(dirpath: str, run: Run) -> str:
     epoch = "" if run.epoch is None else f"epoch{run.epoch:04d}-"
-    folder = first = storage.join(dirpath, f"{epoch}step{run.step or 0:06d}-rank{run.rank}")
+    stage = "" if run.stage == "train" else f"{run.stage}-"
+    folder = first = storage.join(dirpath, f"{stage}{epoch}step{run.step or 0:06d}-rank{run.rank}")
     version = 0
     while storage.is_folder(folder):
         version += 1
@@ -71,20 +77,21 @@ def new_folder(dirpath: str, run: Run) -> str:
 def find_windows(folder: str) -> list[Window]:
     """Every window below a folder, oldest first."""
     # Runs that reuse a folder repeat a window's name. Each rank's newest recording is of the newest run.
-    runs: dict[tuple[str, str], list[dict[object, Recording]]] = defaultdict(list)
+    runs: dict[tuple[str, str, Stage], list[dict[object, Recording]]] = defaultdict(list)
     for recording in reversed(_recordings(folder)):
         parent, name = os.path.split(recording.folder)
         if ours := _FOLDER.fullmatch(name):
-            key = (parent, ours["window"])
+            stage = cast("Stage", ours["stage"] or "train")
+            key = (storage.join(parent, stage) if ours["stage"] else parent, ours["window"], stage)
         else:
-            key = (parent if _RANK_FOLDER.fullmatch(name) else recording.folder, "")
+            key = (parent if _RANK_FOLDER.fullmatch(name) else recording.folder, "", "train")
         rank = ours["rank"] if ours else recording
         if all(rank in run for run in runs[key]):
             runs[key].append({})
         next(run for run in runs[key] if rank not in run)[rank] = recording
     windows = [
-        Window(run_folder, name + (f"-v{version}" if version else ""), tuple(run.values()))
-        for (run_folder, name), newest_first in runs.items()
+        Window(run_folder, name + (f"-v{version}" if version else ""), tuple(run.values()), stage)
+        for (run_folder, name, stage), newest_first in runs.items()
         for version, run in enumerate(reversed(newest_first))
     ]
     return sorted(windows, key=lambda window: window.recordings[0].stamp)

@@ -20,7 +20,9 @@ def _filesystem(url: str) -> tuple[Any, str]:
         filesystem, inner = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:  # an unknown scheme, or one that needs another package
         raise InputError(f"{url}: {error}") from None
-    filesystem.invalidate_cache()  # another process writes there, and clearing one path spares its children
+    # Another process writes there. The user's own code shares this cache, so spare its other listings.
+    for listed in [inner, *(path for path in list(filesystem.dircache) if path.startswith(f"{inner}/"))]:
+        filesystem.invalidate_cache(listed)
     return filesystem, inner
 
 

@@ -24,7 +24,8 @@ _START = 'mount(document.querySelector("main"), JSON.parse(document.getElementBy
 
 def report_html(profile: ProfileData, path: str) -> str:
     """One self-contained file. If `path` is a folder, with the trend over its newest run."""
-    windows = layout.find_windows(path) if storage.is_folder(path) else []
+    found = layout.find_windows(path) if storage.is_folder(path) else []
+    windows = [window for window in found if window.stage == profile.run.stage]
     if not windows:
         return _document(report_view(profile), text.report(profile))
     # Training may have added a window since the profile was loaded.

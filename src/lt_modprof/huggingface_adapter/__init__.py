@@ -1,0 +1,1 @@
+"""What ties the recorder to the Trainer of Hugging Face's transformers."""

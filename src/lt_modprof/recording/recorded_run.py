@@ -1,0 +1,131 @@
+"""One call of a framework's `fit`, `test` or the like: a recorder for each stage that it profiles."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from lt_modprof.capture.patches import Patches
+from lt_modprof.capture.torch_internals import around_compilation
+from lt_modprof.errors import warn, warn_on_failure
+from lt_modprof.recording.budget import Activity, Budget
+from lt_modprof.recording.recorder import Recorder, State
+from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.recording.wrapped_methods import wrap_method
+from lt_modprof.schema import BudgetKind, Stage
+from lt_modprof.trace import names
+
+
+class RecordedRun:
+    def __init__(
+        self, loops: Sequence[TrainingLoop], new_recorder: Callable[[TrainingLoop], Recorder], began: float
+    ) -> None:
+        """Training's loop comes first, if there is one. `began` is when the user made the call."""
+        self.loops = loops
+        self.patches = Patches()
+        self.recorders: dict[Stage, Recorder] = {}
+        self.recorder: Recorder | None = None  # of the loop that runs now
+        self.budget = budget = Budget(began)
+        self._profiled_turn: int | None = None
+        self._unlogged_epoch: int | None = None
+        for loop in loops:
+            loop.budget, loop.leads_budget = budget, loop is loops[0]
+            with warn_on_failure("set up the profiler"), budget.profiler:
+                self.recorders[loop.stage] = new_recorder(loop)
+        self._stop_timing_compilation = around_compilation(
+            budget.compilation.__enter__, budget.compilation.__exit__
+        )
+
+    @property
+    def is_recording(self) -> bool:
+        return self.recorder is not None and self.recorder.state is State.RECORDING
+
+    def start(self) -> None:
+        for recorder in self.recorders.values():
+            recorder.start()
+        self.recorder = self.recorders.get("train")
+
+    @contextmanager
+    def doing(self, activity: Activity | None, range_name: str | None) -> Iterator[None]:
+        """Counts the block in the budget, and names it in a window."""
+        recorder = self.recorder
+        opened = recorder.begin_range(range_name) if recorder and range_name else None
+        if activity:
+            self.budget.begin(activity)
+        try:
+            yield
+        finally:
+            if activity:
+                self.budget.end(activity)
+            if recorder:
+                recorder.end_range(opened)
+
+    def time_methods(self, owner: object, methods: Sequence[str], kind: BudgetKind) -> None:
+        """Of a logger or a callback."""
+        name = type(owner).__name__
+        prefix = names.LOGGER_PREFIX if kind == "logger" else names.CALLBACK_PREFIX
+        activity, range_name = self.budget.activity(kind, name), prefix + names.escape(name)
+        for method in methods:
+            wrap_method(self.patches, owner, method, lambda *_, **__: self.doing(activity, range_name))
+
+    def epoch_began(self, epoch: int, starts_workers: bool) -> None:
+        self.log_budget()
+        self._unlogged_epoch = epoch
+        if starts_workers:
+            self.budget.switch(self.budget.worker_start)
+
+    def epoch_ended(self) -> None:
+        """Its batches have run."""
+        self.budget.switch(self.budget.activity("other"))
+
+    def log_budget(self) -> None:
+        """Only once the epoch is quite over: its checkpoint is written after all other hooks."""
+        epoch, self._unlogged_epoch = self._unlogged_epoch, None
+        if epoch is not None:
+            with warn_on_failure("log the epoch's budget"), self.budget.profiler:
+                self.loops[0].log_budget(epoch)
+
+    def before_validation(self) -> None:
+        if self.loops[0].stage == "train" and self.budget.phase.kind != "validation":
+            if training := self.recorders.get("train"):
+                training.pause()
+            self.budget.switch(self.budget.activity("validation"))
+
+    def evaluation_started(self, turn: int) -> None:
+        """Only the first pass of each turn is profiled."""
+        self.before_validation()
+        stage = self.loops[-1].stage
+        self.recorder = (
+            self.recorders.get(stage) if stage != "train" and turn != self._profiled_turn else None
+        )
+        self._profiled_turn = turn
+
+    def evaluation_finished(self, more_batches: bool) -> None:
+        """Its batches have run. `more_batches` tells whether the epoch of training around it goes on."""
+        evaluating, self.recorder = self.recorder, self.recorders.get("train")
+        if self.loops[0].stage != "train":
+            self.finish()
+        elif evaluating is not None and evaluating is not self.recorder:
+            evaluating.epoch_ended()
+        if self.recorder:
+            self.recorder.validation_ended(more_batches)
+
+    def finish(self) -> None:
+        """No batch is to come in any stage."""
+        self.epoch_ended()
+        for recorder in self.recorders.values():
+            recorder.epoch_ended(is_last=True)
+        for loop in self.loops:
+            missed = loop.stage in self.recorders and self.recorders[loop.stage].missed_a_window
+            if missed and not loop.last_profile and loop.rank.number == 0:
+                what = "training" if loop.stage == "train" else f"the {loop.stage} loop"
+                warn(
+                    f"{what} ended before the first window began, so nothing was recorded. "
+                    "Lower wait or warmup."
+                )
+
+    def close(self, hurried: bool) -> None:
+        self.patches.undo()
+        self._stop_timing_compilation()
+        self.recorder = None
+        with ExitStack() as closing:  # the last one first, since their patches lie on top of each other
+            for recorder in self.recorders.values():
+                closing.callback(recorder.close, hurried)
