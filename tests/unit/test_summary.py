@@ -60,6 +60,23 @@ def test_a_tenth_of_the_run_gets_a_finding_with_its_setting(plain, kind, name, s
     assert finding.cost_ms == pytest.approx(11)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "setting"),
+    [
+        ("validation", "", "eval_steps"),
+        ("checkpoint", "", "save_steps"),
+        ("data", "", "dataloader_num_workers"),
+        ("logger", "WandbCallback", "logging_steps"),
+        ("callback", "ProgressCallback", "disable_tqdm"),
+        ("start_up", "worker start", "dataloader_persistent_workers"),
+    ],
+)
+def test_hugging_faces_trainer_is_told_its_own_settings(plain, kind, name, setting):
+    profile = replace(plain, run=replace(plain.run, framework="huggingface"))
+    (finding,) = outside(with_budget(profile, ("train", "", 80), (kind, name, 20)))
+    assert setting in finding.message
+
+
 def test_a_short_runs_fixed_costs_get_no_finding(plain):
     assert not outside(with_budget(plain, ("train", "", 1), ("start_up", "setup", 3), ("profiler", "", 2)))
 

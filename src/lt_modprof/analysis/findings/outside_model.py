@@ -12,7 +12,7 @@ MIN_SECONDS = 0.2
 MIN_FIXED_COST_SECONDS = 5.0
 _FIXED_COSTS = ("start_up", "profiler", "other")
 
-# By kind, or by the part of start-up: what to call it, and what would cut it.
+# By topic: what to call it, and what would cut it.
 _ADVICE = {
     "data": ("Waiting for data", "Raise num_workers or prefetch_factor."),
     "validation": (
@@ -24,8 +24,10 @@ _ADVICE = {
         "Raise ModelCheckpoint's every_n_epochs or every_n_train_steps, or use AsyncCheckpointIO.",
     ),
     "callback": ("The callback {name}", "Have it do its work in fewer steps, or remove it from callbacks."),
+    "progress bar": ("The callback {name}", "Raise its refresh_rate, or set enable_progress_bar=False."),
+    "hooks": ("The hooks of {name}", "Have them do their work in fewer steps."),
     "logger": ("The logger {name}", "Raise log_every_n_steps, or log fewer values."),
-    "profiler": ("Profiling", "Raise ModuleProfiler's every_n_epochs, or lower active."),
+    "profiler": ("Profiling", "Raise the profiler's every_n_epochs, or lower active."),
     "other": ("Code outside the steps", "Look at what runs between epochs, and after the last."),
     "setup": ("Setup", "Cache what prepare_data() and setup() compute."),
     "worker start": ("Starting DataLoader workers", "Set persistent_workers=True."),
@@ -35,15 +37,24 @@ _ADVICE = {
         "Keep TORCHINDUCTOR_CACHE_DIR between runs, or compile the repeated block instead of the model.",
     ),
 }
+# Where Hugging Face's Trainer has other settings than Lightning's.
+_HUGGING_FACE_ADVICE = {
+    "data": "Raise dataloader_num_workers or dataloader_prefetch_factor.",
+    "validation": "Raise eval_steps, or evaluate on fewer samples.",
+    "checkpoint": "Raise save_steps, or set save_only_model=True.",
+    "logger": "Raise logging_steps, or take it out of report_to.",
+    "setup": "Look at what runs before the first step, such as loading a checkpoint.",
+    "worker start": "Set dataloader_persistent_workers=True.",
+    "first step": "If it tunes kernels, try torch.backends.cudnn.benchmark = False.",
+    "progress bar": "Set disable_tqdm=True.",
+}
 # For a validation, test or predict loop on its own, which is a single pass.
 _ONE_PASS_ADVICE = {
-    "logger": "Log fewer values, or log them with on_step=False.",
-    "profiler": "Lower ModuleProfiler's active.",
+    "logger": "Log fewer values, and only at the end.",
+    "profiler": "Lower the profiler's active.",
     "other": "Look at what runs after the last batch.",
-    "worker start": "Lower num_workers.",
+    "worker start": "Use fewer of them.",
 }
-_MODEL_HOOKS = ("The hooks of {name}", "Have them do their work in fewer steps.")
-_PROGRESS_BAR_ADVICE = "Raise its refresh_rate, or set enable_progress_bar=False."
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
@@ -66,15 +77,21 @@ def find(profile: ProfileData) -> Iterator[Finding]:
 
 
 def _advice(row: BudgetRow, profile: ProfileData) -> tuple[str, str] | None:
-    key = row.name if row.kind == "start_up" else row.kind
-    if key not in _ADVICE:
+    topic = _topic(row, profile)
+    if topic not in _ADVICE:
         return None
-    subject, advice = _ADVICE[key]
-    if key == "callback" and row.name.endswith("ProgressBar"):
-        return subject, _PROGRESS_BAR_ADVICE
-    if key == "callback" and any(root.type == row.name for root in profile.modules[:1]):
-        return _MODEL_HOOKS
-    return subject, advice if profile.run.stage == "train" else _ONE_PASS_ADVICE.get(key, advice)
+    subject, advice = _ADVICE[topic]
+    if profile.run.framework == "huggingface":
+        advice = _HUGGING_FACE_ADVICE.get(topic, advice)
+    return subject, advice if profile.run.stage == "train" else _ONE_PASS_ADVICE.get(topic, advice)
+
+
+def _topic(row: BudgetRow, profile: ProfileData) -> str:
+    if row.kind == "callback" and row.name.endswith(("ProgressBar", "ProgressCallback")):
+        return "progress bar"
+    if row.kind == "callback" and any(root.type == row.name for root in profile.modules[:1]):
+        return "hooks"
+    return row.name if row.kind == "start_up" else row.kind
 
 
 def _is_told_already(row: BudgetRow, profile: ProfileData) -> bool:
