@@ -68,8 +68,13 @@ def record_windows(model, batches, count, warm_up=WARM_UP_STEPS):
 def record(options):
     options.folder.mkdir(parents=True, exist_ok=True)
     label = "gpu" if options.device == "cuda" else options.machine
-    for number, (lengths, name) in enumerate(product(LENGTHS, MODELS)):
-        model = MODELS[name](SIZES[options.device][0]).to(options.device)
+    kinds = [*product(LENGTHS, MODELS), *product(LENGTHS, ["kernels"] if options.device == "cuda" else [])]
+    for number, (lengths, name) in enumerate(kinds):
+        if not f"{label}.{lengths}.{name}".startswith(options.only):
+            continue
+        steady = Jitter(0, 0, 0, 0, 0)  # the replay adds it
+        model = MODELS[name](SIZES[options.device][0]) if name in MODELS else Kernels(steady, 0)
+        model.to(options.device)
         batches = loader(options.device, lengths == "varying", f"{options.seed} {label} {number}")
         windows = record_windows(model, batches, options.windows)
         (options.folder / f"{label}.{lengths}.{name}.json").write_bytes(msgspec.json.encode(windows))
@@ -175,7 +180,7 @@ def main():
         "--windows", type=int, default=60, help="to record, for each model and kind of lengths"
     )
     parser.add_argument("--runs", type=int, default=100)
-    parser.add_argument("--only", default="", help="replay the recordings whose names begin with this")
+    parser.add_argument("--only", default="", help="take only the recordings whose names begin with this")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     silence_lightning()

@@ -66,6 +66,8 @@ def targets(pool):
         )
         for row in fold(profile.modules):
             times[row.name] += sum(row.forward_by_step_ms) + sum(row.backward_by_step_ms)
+    if "target" in times:  # the model was built for this
+        return [("target", times["target"] / step_ms)]
     return [(name, ms / step_ms) for name, ms in reversed(times.most_common()) if ms / step_ms >= MIN_SHARE]
 
 

@@ -400,3 +400,12 @@ def test_lost_kernels_are_neither_a_slowdown_nor_a_speed_up():
         assert result.doubts == (f"The window {side} lost some of the GPU's records.",)
     assert diff(lost, steady(head=2)).verdict == "inconclusive"
     assert diff(steady(head=0.25), lost).verdict == "slower"  # by that much at least
+
+
+def test_a_noisy_probe_still_shows_a_slow_core():
+    def on_a_core(pace, probe):
+        steps = [{name: (f * pace, b * pace) for name, (f, b) in BASE.items()}] * 9
+        return made(steps, "cpu", loads=[load_of(probe * each) for each in (0.7, 1, 1.4) * 3])
+
+    assert not diff(on_a_core(1, 1), on_a_core(2, 1.8)).regressions
+    assert diff(on_a_core(1, 1), on_a_core(2, 1)).verdict == "slower"

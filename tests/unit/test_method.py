@@ -14,7 +14,7 @@ from lt_modprof.recording.monitor import Monitor
 from lt_modprof.regression import t_test
 from lt_modprof.regression.comparison import Comparison
 from lt_modprof.regression.t_test import Design, Fit, Noise
-from lt_modprof.schema import Breakdown
+from lt_modprof.schema import Breakdown, Clock
 
 
 def test_without_floors_it_is_students_t_test(monkeypatch):
@@ -24,6 +24,32 @@ def test_without_floors_it_is_students_t_test(monkeypatch):
     assert fit.p_values()[0] == pytest.approx(
         stats.ttest_ind(logs[5:], logs[:5], alternative="greater").pvalue
     )
+
+
+@pytest.mark.parametrize(
+    ("slow", "left_out"),
+    [([0.55], 0), ([0.62], 1), ([1.0] * 3, 2)],
+    ids=["within four deviations", "beyond them", "one step in eight"],
+)
+def test_hiccups_are_left_out_of_the_test(slow, left_out):
+    usual = [-0.1, 0.1] * 20 + [0.0]
+    later = [*slow, *[0.0] * (16 - len(slow))]
+    design = Design(np.repeat([0, 1], [len(usual), 16]), np.ones(len(usual) + 16), Noise(0.01, 0, 0))
+    shift = Fit(np.exp([usual + later]), design).shift[0]
+    assert shift == pytest.approx(np.mean(later[left_out:]), abs=1e-6)
+
+
+@pytest.mark.parametrize(("steps", "is_new"), [(5, False), (6, True)])
+def test_new_time_must_come_in_most_steps(steps, is_new):
+    after = made([BASE | {"adapter": (2, 4)}] * steps + [BASE] * (8 - steps))
+    slower = Comparison([made([BASE] * 8)], after).changes["slower"]
+    assert any(change.module == "adapter" for change in slower) == is_new
+
+
+@pytest.mark.parametrize(("steps", "wall_ms"), [(5, 70.1), (6, 80)])
+def test_a_clock_of_few_steps_is_no_evidence(steps, wall_ms):
+    profile = made([BASE] * 3, clock=Clock(steps=steps, wall_ms=80))
+    assert Comparison([profile], profile).step[0].after_ms == pytest.approx(wall_ms)
 
 
 def windows(
@@ -40,6 +66,7 @@ def windows(
     hiccups=(),
     slowed=("head",),
     base=BASE,
+    sizes=True,
 ):
     """Some windows, and one in which the `slowed` modules take `factor` times as long.
 
@@ -55,7 +82,7 @@ def windows(
         times = [jittered(at_length(n, base, **factors), generator, noise, pace) for n in lengths]
         for each, hiccup in zip(times, hiccups if len(found) == 0 else (), strict=False):
             each["head"] = tuple(ms * hiccup for ms in each["head"])
-        profile = made(times, device, lengths, [load_of(pace**2)] * steps)
+        profile = made(times, device, lengths if sizes else [None] * steps, [load_of(pace**2)] * steps)
         if is_after and queued:
             nothing = Breakdown(**dict.fromkeys(Breakdown.__struct_fields__, 0.0))
             rows = [
@@ -100,8 +127,9 @@ PINNED = {
     "a shared core": ({"queued": 0.5, **CPU}, 53.6),
     "two modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8)}, **CPU}, 42.3),
     "three modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8), "attn": (4, 8)}, **CPU}, 18.5),
+    "all modules on a GPU, with no sizes": ({"slowed": ALL, "sizes": False, "earlier": 8, "steps": 9}, 5.0),
     "all modules": (MOST, 28.9),
-    "all modules on a slower core": ({"core": 1.3, **MOST}, 93.8),
+    "all modules on a slower core": ({"core": 1.3, **MOST}, 89.8),
 }
 
 

@@ -283,3 +283,11 @@ def test_one_block_is_no_news_after_all_of_them():
     told = "layers.N.mlp is up 25% (36 to 45 ms)."
     assert messages(monitor(), [GOOD, alike, alike, uneven, uneven]) == [[], [], [told], [], []]
     assert messages(monitor(), [GOOD, uneven, uneven])[2] == ["layers.1.mlp is up 25% (9 to 11.2 ms)."]
+
+
+def test_one_window_without_kernels_does_not_blind_a_given_baseline():
+    watching = monitor(baseline=GOOD)
+    with pytest.warns(UserWarning, match="cannot be compared"):
+        watching.review(made([BASE] * 3, "cpu", gpu_in_use=True))
+    reviews = [watching.review(GOOD) for _ in range(5)]
+    assert [(each.warning, each.metrics[REGRESSION_KEY]) for each in reviews] == [(None, 0)] * 5

@@ -138,7 +138,7 @@ class Monitor:
     def _warning_of_blindness(self, profile: ProfileData, judgement: Judgement | None) -> str | None:
         """Whoever relies on alerts must hear when they cannot come."""
         reasons = judgement.comparison.conditions.doubts if judgement else why_no_baseline(profile)
-        if not self._may_join(profile):  # the baseline is of the GPU
+        if judgement is None and not self._may_join(profile):  # the baseline is of the GPU
             reasons = ["They hold no GPU records."]
         self._unjudged = self._unjudged + 1 if reasons else 0
         if self._unjudged != _UNJUDGED_BEFORE_WARNING or not self.can_confirm:

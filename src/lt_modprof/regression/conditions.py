@@ -19,6 +19,7 @@ UNEVEN_PACE, UNEVEN_WAITS = 0.25, 0.1  # modules differ in what a slower core, o
 _LEAST_SHARED, _LEAST_UNSETTLED = log(1.05), log(1.1)
 _PACE_SERIES = 6  # fewer cannot outvote a module that changed
 _WORTH_A_NOTE = 0.02
+_FIXED = 1e-4  # as a slope's leeway
 
 
 class Conditions:
@@ -118,8 +119,9 @@ class Conditions:
         """A core's speed changes from step to step. The median module shows it, and the probe checks it."""
         samples = self._samples
         probes = [row.host.probe_ms for row in samples.rows if row.host and row.host.probe_ms > 0]
-        # Pure Python loses about twice as much to a busy core as the typical operator.
-        probe = [Covariate(np.log(probes), 0.5, 0.1)] if len(probes) == len(samples.rows) else []
+        # Pure Python loses about twice as much to a busy core as the typical operator. That slope is not
+        # fitted: the probe's own noise would flatten it, and a slow core would then pass for slow code.
+        probe = [Covariate(np.log(probes), 0.5, _FIXED)] if len(probes) == len(samples.rows) else []
         if samples.device == "cpu" and not probe:
             self.unknowns.append("the machine's load")
         steady = times[(times > 0).all(axis=1)]
