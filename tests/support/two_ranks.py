@@ -202,7 +202,7 @@ def fault(folder, broken_rank, place):
 
     class Disturber(lightning.Callback):
         def on_train_batch_start(self, trainer, model, _, batch_idx):
-            ours = trainer.callbacks[0]._run.recorders["train"]
+            ours = trainer.callbacks[0]._run.recorder
             if batch_idx == batch and after == "WAITING":
                 ours.pause()
             elif batch_idx == batch and after == "SKIPPING" and batch:
