@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 GPUSIM_VENV ?= .venv-gpusim
 ON_GPUSIM := tools/gpusim/run $(GPUSIM_VENV)/bin/python
 
-.PHONY: setup demo test test-fast test-gpu test-gpusim lint bench bench-alerts bench-compile
+.PHONY: setup demo test test-fast test-gpu test-gpusim lint bench bench-alerts bench-compile bench-gains
 
 setup: $(VENV)/.installed
 
@@ -58,6 +58,9 @@ bench: setup
 bench-compile: setup $(GPUSIM_VENV)/.installed
 	$(BIN)/python benchmarks/compiled.py
 	$(ON_GPUSIM) benchmarks/compiled.py --device cuda
+
+bench-gains: $(GPUSIM_VENV)/.installed
+	GPUSIM_DEVICES=2 $(ON_GPUSIM) benchmarks/gains.py
 
 bench-alerts: setup $(GPUSIM_VENV)/.installed
 	for machine in idle beside same-core; do \

@@ -21,6 +21,21 @@ BudgetKind = Literal[
 ]
 CallbackKind = Literal["callback", "logger"]
 RangeKey = tuple[str | None, str]  # a `record_function` range: the module that opened it, and its name
+Bound = Literal["gpu", "host", "input", "communication"]
+IdleCause = Literal[
+    "data", "sync", "host", "launches", "communication", "allocator", "start_up", "unrecorded"
+]
+KernelKind = Literal[
+    "matmul",
+    "convolution",
+    "attention",
+    "elementwise",
+    "reduction",
+    "copy",
+    "layout",
+    "communication",
+    "other",
+]
 
 
 def label(module: str | None) -> str:
@@ -350,8 +365,47 @@ class Finding(Struct, frozen=True, kw_only=True):
     module: str | None = None
     op: str | None = None
     count: float | None = None
-    cost_ms: float
+    cost_ms: float  # the wall time per step that the fix would save
+    up_to: bool = False  # at most that: it depends on kernels or code that have not run yet
     message: str
+
+    @property
+    def is_caveat(self) -> bool:
+        """It is about the measurement, so mending it saves nothing."""
+        return self.code in ("cold-step", "incomplete-trace", "untypical-window")
+
+
+class WhatIf(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A possible cause of lost time, and the step replayed with and without it."""
+
+    code: str  # of the finding that it may become
+    module: str | None = None  # folded
+    phase: Phase | None = None
+    op: str | None = None
+    source: str | None = None
+    count: float | None = None
+    spent_ms: float  # in the cause, as recorded
+    detail: str = ""  # for the finding's message
+    # The step's wall time: as recorded, and then with ever more of the host's time put down to the profiler.
+    before_ms: tuple[float, ...] = ()
+    after_ms: tuple[float, ...] = ()
+
+
+class IdleRow(Struct, frozen=True, kw_only=True):
+    """Time in which the GPU ran nothing, by where the host was meanwhile."""
+
+    module: str | None
+    phase: Phase
+    cause: IdleCause
+    ms: float
+
+
+class KindRow(Struct, frozen=True, kw_only=True):
+    """The step's kernels of one kind."""
+
+    kind: KernelKind
+    calls: float
+    ms: float
 
 
 class BudgetRow(Struct, frozen=True, kw_only=True):
@@ -397,6 +451,11 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     overhead_ms: float | None = None
     budget: tuple[BudgetRow, ...] = ()  # adds up to the run's wall time
     budget_steps: int = 0  # the training batches that it covers
+    bound: Bound | None = None
+    idle: tuple[IdleRow, ...] = ()  # adds up to `totals.gpu_idle`
+    kernel_kinds: tuple[KindRow, ...] = ()  # adds up to `totals.cuda_ms`
+    what_ifs: tuple[WhatIf, ...] | None = None  # None on a CPU, and in release 0.1.0
+    batches_from_workers: bool = False
     syncs: tuple[Sync, ...] = ()
     start_ups: tuple[StartUp, ...] = ()
     opaque_regions: tuple[OpaqueRegion, ...] = ()

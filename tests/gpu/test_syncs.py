@@ -34,7 +34,7 @@ def test_a_wait_for_a_busy_gpu_costs_only_the_idle_time_after_it(tmp_path):
     assert (finding.module, finding.op, finding.count) == ("net.2", "aten::item", 1)
     assert sync.blocked_ms > 150
     assert 0 < sync.idle_ms <= result.totals.gpu_idle.total_ms
-    assert finding.cost_ms <= sync.idle_ms
+    assert finding.cost_ms <= sync.idle_ms + 0.05  # and the latency of the launches that follow
 
 
 def test_a_wait_before_work_on_the_host_costs_the_lost_overlap(tmp_path):

@@ -122,11 +122,13 @@ def test_the_users_item_is_found_under_ddp(fits):
     assert [(each.module, each.op, each.count) for each in findings] == [("", "aten::item", 1)]
 
 
-def test_the_parts_of_launch_bound_lie_within_their_whole(tmp_path):
+def test_the_gain_of_a_quicker_host_lies_within_an_unprofiled_step(tmp_path):
     net = nn.DataParallel(nn.Sequential(nn.Linear(WIDTH, WIDTH), blocks(12)).cuda(), device_ids=[0, 1])
-    # `with_stack` stretches the window. That is taken off the whole, and so must be off the parts.
+    # `with_stack` stretches the window. That must be taken off the gain.
     result = fit_on_gpu(tmp_path, Model(net), with_stack=True)[0].last_profile
-    (finding,) = [each for each in result.findings if each.code == "launch-bound"]
-    whole, part = map(float, re.findall(r"([\d.]+) ms", finding.message))
-    assert 0 < part <= whole
+    # Which of them it is depends on how long a loaded host takes between launches.
+    gains = [
+        each.cost_ms for each in result.findings if each.code in ("launch-bound", "slow-host", "idle-gpu")
+    ]
+    assert 0 < max(gains) < result.clock.wall_ms
     assert result.totals.gpu_idle.total_ms <= result.totals.wall_ms

@@ -108,7 +108,7 @@ def test_blocks_that_share_a_graph_each_get_their_own_time(tmp_path, how):
 @pytest.mark.parametrize("how", ["launch", "replay", "cpu"])
 def test_fused_time_is_marked_as_an_estimate(tmp_path, how):
     result = training(how).load(tmp_path)
-    header, _, *lines = str(result).splitlines()[1:]
+    header, _, *lines = str(result).partition("ms per step")[2].splitlines()[1:]
     assert header.split()[-1] == "fused"
     assert next(line for line in lines if line.startswith("net.N.mlp.fc")).split()[-1] == "6.000"
     assert "is an estimate" in str(result)

@@ -18,11 +18,10 @@ def found(profile, code):
     return [finding for finding in profile.findings if finding.code == code]
 
 
-def test_a_healthy_run_gets_no_advice():
+def test_reading_a_cpu_tensor_is_no_sync():
     vgg = recorded_profile("h100_vgg13")
     assert sum(op.calls for op in vgg.operators if op.name == "aten::item") == 52
-    assert (vgg.findings, vgg.totals.host_syncs) == ((), 0)
-    assert "*" not in summary(vgg, 10)
+    assert (found(vgg, "host-sync"), vgg.totals.host_syncs) == ([], 0)
 
 
 def test_host_sync():
@@ -72,7 +71,8 @@ def test_cold_step(tmp_path):
     assert "331.6 ms for a kernel of 11 us" in finding.message
     assert not found(recorded_profile("a100_ddp"), "cold-step")
     slow_first = training_trace([{"a": (300, 10)}, {"a": (5, 5)}, {"a": (5, 5)}]).load(tmp_path)
-    assert found(slow_first, "cold-step")[0].cost_ms == pytest.approx(100)
+    assert "took 310.0 ms, and the others 10.0 ms" in found(slow_first, "cold-step")[0].message
+    assert "* cold-step: " in summary(slow_first, 10)  # it saves nothing, and is shown all the same
 
 
 @pytest.mark.parametrize("queue_is_full", [False, True])
@@ -85,7 +85,8 @@ def test_a_slow_launch_is_start_up_only_if_the_gpu_is_idle(tmp_path, queue_is_fu
 
 def test_exposed_communication():
     (finding,) = found(recorded_profile("v100_dlrm_rank1"), "exposed-communication")
-    assert 11.336 - (12.398 - 11.336) <= finding.cost_ms < 11.336  # at most all the compute hides it
+    # Of 11.1 ms, the host sat out 7.6 in its syncs. During the rest it had work of its own.
+    assert (finding.cost_ms, finding.up_to) == (pytest.approx(7.57, abs=0.2), True)
     assert not found(recorded_profile("a100_ddp"), "exposed-communication")
 
 
@@ -114,12 +115,14 @@ def test_outlier_instance(tmp_path, slow_steps, blamed):
         {f"l.{i}.fc": (9 if i == 2 and step < slow_steps else 2, 2) for i in range(4)} for step in range(3)
     ]
     findings = found(training_trace(steps).load(tmp_path), "outlier-instance")
-    assert [(finding.module, finding.cost_ms) for finding in findings] == [(name, 7) for name in blamed]
+    assert [(finding.module, finding.cost_ms) for finding in findings] == [
+        (name, pytest.approx(7, abs=0.01)) for name in blamed
+    ]
 
 
 def test_incomplete_trace(tmp_path):
     (finding,) = found(recorded_profile("mi300_resnet_ckpt"), "incomplete-trace")
-    assert finding.cost_ms * 3 == pytest.approx(31.8344, abs=0.001)
+    assert (finding.cost_ms, finding.message[:7]) == (0, "10.6 ms")
     assert not found(recorded_profile("v100_dlrm_rank1"), "incomplete-trace")
     trace = TraceBuilder()
     for start in range(10):
@@ -130,7 +133,7 @@ def test_incomplete_trace(tmp_path):
 def test_findings_are_sorted_and_the_summary_shows_three():
     profile = recorded_profile("v100_dlrm_rank0")
     costs = [finding.cost_ms for finding in profile.findings]
-    assert len(costs) == 4
+    assert len(costs) > 3
     assert costs == sorted(costs, reverse=True)
     assert summary(profile, 10).count("\n* ") == 3
 

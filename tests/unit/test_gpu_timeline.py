@@ -1,11 +1,10 @@
-"""Steps on the GPU's timeline, lost records and the cost of syncs, on traces with explicit times."""
+"""Steps on the GPU's timeline and lost records, on traces with explicit times."""
 
 import pytest
 from builder import TraceBuilder, module_tree
 from msgspec.structs import replace
 
 from lt_modprof import load
-from lt_modprof.analysis.findings import with_findings
 from lt_modprof.cli import main
 from lt_modprof.reporters.metrics import metrics
 from lt_modprof.reporters.text import summary
@@ -55,7 +54,7 @@ def test_a_kernel_whose_launch_went_unrecorded_is_still_reported(tmp_path):
     trace.op("aten::mm", 0, 1, kernel=(1, 11))
     trace.event("kernel", "cooperative", 11, 21, thread=7, pid=0, correlation=500)
     (finding,) = found(as_ours(trace, tmp_path, ends_at=31), "incomplete-trace")
-    assert finding.cost_ms == 10
+    assert finding.message.startswith("10 ms of GPU work")
     assert "synchronize" not in finding.message
 
 
@@ -125,63 +124,3 @@ def test_without_whole_steps_no_gpu_time_is_logged(tmp_path, damage, ends_at):
     assert "these times are too low" in summary(profile, 5)
     assert metrics(profile, ["a"], watch=["a"]) == {}
     assert metrics(replace(profile, clock=Clock(steps=5, wall_ms=19)), ["a"]) == {"modprof/step/wall_ms": 19}
-
-
-def wait(trace, start, end, module=None):
-    if module:
-        trace.module(module, start, end)
-    trace.op("aten::item", start, end)
-    trace.event("cuda_runtime", "cudaStreamSynchronize", start, end)
-
-
-def sync_costs(profile):
-    return {finding.module: finding.cost_ms for finding in found(profile, "host-sync")}
-
-
-@pytest.mark.parametrize(("host_ms", "cost"), [(2, 2), (30, 30), (70, 38)])
-def test_a_sync_costs_the_idle_time_that_the_hosts_lead_would_have_filled(tmp_path, host_ms, cost):
-    trace = TraceBuilder()
-    trace.step(0, 41 + host_ms)
-    trace.op("aten::mm", 0, 1, kernel=(0, 40))
-    wait(trace, 2, 40, "a")
-    trace.op("aten::mm", 39 + host_ms, 41 + host_ms, kernel=(40 + host_ms, 41 + host_ms))
-    profile = as_ours(trace, tmp_path, ends_at=200)
-    assert sync_costs(profile) == {"a": cost}
-    # Where unprofiled steps are shorter, the profiler made that much of the idle time.
-    unprofiled = with_findings(replace(profile, clock=Clock(steps=5, wall_ms=41 + host_ms / 2)))
-    assert sync_costs(unprofiled) == {"a": cost / 2}
-
-
-@pytest.mark.parametrize(("in_library", "costs"), [(False, {"a": 10, "b": 1}), (True, {"a": 1})])
-def test_two_syncs_share_the_idle_time_unless_one_cannot_be_removed(tmp_path, in_library, costs):
-    trace = TraceBuilder()
-    trace.step(0, 52)
-    trace.op("aten::mm", 0, 1, kernel=(0, 40))
-    wait(trace, 2, 40, "a")
-    wait(trace, 41, 42, None if in_library else "b")
-    if in_library:
-        trace.range(f"{names.LIBRARY_PREFIX}a check", 41, 42)
-    trace.op("aten::mm", 50, 52, kernel=(51, 52))
-    assert sync_costs(as_ours(trace, tmp_path, ends_at=200)) == costs
-
-
-def test_a_sync_at_the_end_of_a_step_answers_for_the_start_of_the_next(tmp_path):
-    trace = TraceBuilder()
-    for start in (0, 50):
-        trace.step(start, start + 50)
-        trace.op("aten::mm", start + 9, start + 11, kernel=(start + 10, start + 50))
-        wait(trace, start + 12, start + 50, "a")
-    assert sync_costs(as_ours(trace, tmp_path, ends_at=101)) == {"a": 10}
-
-
-def test_launch_bound_parts_shrink_with_the_whole(tmp_path):
-    trace = TraceBuilder()
-    trace.step(0, 40)
-    trace.module("a", 0, 30)
-    trace.module("b", 30, 40)
-    for at in range(40):
-        trace.op("aten::add", at, at + 1, kernel=(at + 0.5, at + 0.5))
-    profile = replace(as_ours(trace, tmp_path, ends_at=41), clock=Clock(steps=5, wall_ms=8))
-    (finding,) = found(with_findings(profile), "launch-bound")
-    assert finding.cost_ms == 8
-    assert "largest part (6 ms) is in a" in finding.message

@@ -55,7 +55,15 @@ def test_json_is_the_saved_profile(tmp_path, report):
     text = report(trace_path("h100_bert"), "--format", "json")
     profile = recorded_profile("h100_bert")
     assert json.loads(text) == profile.to_dict()
-    assert set(json.loads(text)["findings"][0]) == {"code", "module", "op", "count", "cost_ms", "message"}
+    assert set(json.loads(text)["findings"][0]) == {
+        "code",
+        "module",
+        "op",
+        "count",
+        "cost_ms",
+        "up_to",
+        "message",
+    }
     for name in ("p.json", "p.json.gz"):
         profile.save(tmp_path / name)
         assert load(tmp_path / name) == profile

@@ -34,7 +34,7 @@ def test_the_budget_opens_the_summary_and_the_report(plain):
             "The run took 100.0 s: training steps 30.0 s (30%), validation 60.0 s (60%), EMA 9.2 s (9%), "
             "the rest 0.80 s (1%)."
         )
-    assert summary(plain, 10).startswith("CUDA ms per step")
+    assert summary(plain, 10).startswith("The step is bound by the GPU")
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_crowded_summary_fits_one_screen_and_still_adds_up(tmp_path, length):
     assert max(map(len, text.splitlines())) <= 100
     budget, table = text.split("\n\n")[:2]
     assert len(budget.splitlines()) <= 3
-    cells = [line.split() for line in table.splitlines() if "%" in line]
+    cells = [line.split() for line in table.splitlines()[1:] if "%" in line]
     *shares, total = (float(cell[:-1]) for line in cells for cell in line if cell.endswith("%"))
     assert sum(shares) == pytest.approx(total, abs=0.5)
     assert "more findings" in text

@@ -130,7 +130,7 @@ def test_ranges_are_in_text_json_stacks_and_the_operator_view(tmp_path, capsys):
 
 def test_without_modules_ranges_are_the_main_table(tmp_path):
     lines = words(str(attention_trace(modules=False).load(tmp_path)))
-    assert [line[0] for line in (lines[1], lines[3], lines[4])] == ["range", "encode", "scores"]
+    assert [line[0] for line in (lines[2], lines[4], lines[5])] == ["range", "encode", "scores"]
 
 
 def callbacks_trace():

@@ -6,20 +6,19 @@ from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.folding import costliest_first
 from lt_modprof.analysis.owners import Owner
 from lt_modprof.analysis.steps import to_ms
-from lt_modprof.analysis.syncs import find_waits
+from lt_modprof.analysis.syncs import Wait
 from lt_modprof.schema import CallbackRow
 from lt_modprof.trace.names import Kind
-from lt_modprof.trace.reader import Span
 
 
-def callback_rows(attribution: Attribution, runtime: list[Span]) -> tuple[CallbackRow, ...]:
+def callback_rows(attribution: Attribution, waits: list[Wait]) -> tuple[CallbackRow, ...]:
     steps, on_gpu = attribution.steps, attribution.on_gpu
     calls: dict[Owner, float] = defaultdict(float)
     for span in attribution.of_kind(Kind.CALLBACK):
         if span.parent is None or span.parent.owner is not span.owner:
             calls[span.owner] += steps.weights[span.step]
     waited_ns: dict[Owner, float] = defaultdict(float)
-    for wait in find_waits(attribution, [call for call in runtime if call.owner.callback]):
+    for wait in waits:
         waited_ns[wait.span.owner] += wait.blocked_ns * steps.weights[wait.span.step]
     return costliest_first(
         CallbackRow(

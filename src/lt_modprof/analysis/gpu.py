@@ -1,15 +1,17 @@
-"""The GPU's timeline: how long a step really took, what communication was hidden, and why it idled."""
+"""The GPU's timeline: how long a step really took, what communication was hidden, and when it idled."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from lt_modprof.analysis.attribution import Attribution
-from lt_modprof.analysis.intervals import Interval, innermost, split, subtract, union
-from lt_modprof.analysis.owners import Owner
+from lt_modprof.analysis.intervals import Interval, length, subtract, union
 from lt_modprof.analysis.steps import Steps
 from lt_modprof.trace.names import Kind
+from lt_modprof.trace.reader import Span
 
-_STALL_NS = 1_000_000
+LONG_GAP_NS = 1_000_000
+_times = attrgetter("start", "end")
 
 
 @dataclass
@@ -18,6 +20,8 @@ class GpuTimeline:
     wall_ns: list[float]
     exposed_communication: list[Interval]
     idle_by_step: list[list[Interval]]
+    # For each of those gaps, when the next kernel was queued. The rest of the gap is not the host's doing.
+    queued_by_step: list[list[int]]
     stalled: list[Interval]  # the idle time in which queued work did not start
 
     @property
@@ -26,62 +30,46 @@ class GpuTimeline:
 
 
 def gpu_timeline(attribution: Attribution) -> GpuTimeline:
-    """Also charges each idle gap to whoever had the host at the time."""
     steps, launched = attribution.steps, attribution.launched
-    communication = union((e.start, e.end) for e in launched if e.owner.phase == "communication")
-    compute = union((e.start, e.end) for e in launched if e.owner.phase != "communication")
+    recorded = attribution.trace.by_kind[Kind.GPU]
+    busy = union(map(_times, recorded))
     stretch = 1.0
     if steps.gpu_bounds:
         steps = replace(steps, bounds=steps.gpu_bounds)
     else:  # the host's steps are too short if it ran ever further ahead
-        stretch = max(_length(union([*communication, *compute])) / max(_length(steps.bounds), 1), 1.0)
+        is_all = len(launched) == len(recorded) and not attribution.unlaunched and not steps.exact
+        stretch = max(
+            length(busy if is_all else union(map(_times, launched))) / max(length(steps.bounds), 1), 1.0
+        )
     wall = [(end - start) * stretch for start, end in steps.bounds]
-    busy = union((event.start, event.end) for event in attribution.trace.by_kind[Kind.GPU])
     idle = [subtract([bounds], busy) for bounds in steps.bounds]
-    stalled = _charge_idle(attribution, idle, [start for start, _ in busy])
-    return GpuTimeline(steps, wall, subtract(communication, compute), idle, stalled)
+    queued = _queued(attribution, idle, [start for start, _ in busy])
+    stalled = [
+        (time, end)
+        for gaps, times in zip(idle, queued, strict=True)
+        for (_, end), time in zip(gaps, times, strict=True)
+        if end - time > LONG_GAP_NS
+    ]
+    return GpuTimeline(steps, wall, _exposed(launched), idle, queued, stalled)
 
 
-def _length(intervals: list[Interval]) -> int:
-    return sum(end - start for start, end in intervals)
+def _exposed(launched: list[Span]) -> list[Interval]:
+    communication = union((e.start, e.end) for e in launched if e.owner.phase == "communication")
+    if not communication:
+        return []
+    return subtract(
+        communication, union([(e.start, e.end) for e in launched if e.owner.phase != "communication"])
+    )
 
 
-def _charge_idle(attribution: Attribution, idle: list[list[Interval]], resumes: list[int]) -> list[Interval]:
-    """Returns the long gaps during which the next kernel was queued already."""
-    times, owners = _host_timeline(attribution)
-    outside = attribution.owners.get(None, "other")
+def _queued(attribution: Attribution, idle: list[list[Interval]], resumes: list[int]) -> list[list[int]]:
     launch_ends = {event.start: event.parent.end for event in attribution.launched if event.parent}
-    stalled = []
-    for step, gaps in enumerate(idle):
-        for start, end in gaps:
-            # Once the next kernel is queued, the rest of the gap is not the host's doing.
+
+    def queued(start: int, end: int) -> int:
+        time = launch_ends.get(end)
+        if time is None:  # the gap goes on in the next step
             following = bisect_left(resumes, end)
-            queued = launch_ends.get(resumes[following], end) if following < len(resumes) else end
-            queued = start if queued < start else end if queued > end else queued
-            outside.idle_ns[step] += end - queued
-            if end - queued > _STALL_NS:
-                stalled.append((queued, end))
-            for index, ns in split((start, queued), times) if queued > start else ():
-                (owners[index] if index >= 0 else outside).idle_ns[step] += ns
-    return stalled
+            time = launch_ends.get(resumes[following], end) if following < len(resumes) else end
+        return start if time < start else end if time > end else time
 
-
-def _host_timeline(attribution: Attribution) -> tuple[list[int], list[Owner]]:
-    """The times at which the host passed from one owner to another."""
-    main_thread = attribution.steps.main_thread
-    main = attribution.trace.threads[main_thread]
-    outside = attribution.owners.get(None, "other")
-    changes: list[tuple[int, int, Owner]] = []
-    for span in attribution.timed:
-        around = span.parent
-        if around is not None and around.owner is span.owner:
-            continue
-        if around is None and span.thread != main_thread:
-            around, _ = innermost(main, span.end)
-        after = around.owner if around is not None and around.owner is not None else outside
-        # At one instant, inner spans end first, then outer ones, and then the next begin.
-        order = len(changes) + 1
-        if span.end > span.start:
-            changes += [(span.start, order, span.owner), (span.end, -order, after)]
-    changes.sort(key=lambda change: change[:2])
-    return [change[0] for change in changes], [change[2] for change in changes]
+    return [[queued(start, end) for start, end in gaps] for gaps in idle]

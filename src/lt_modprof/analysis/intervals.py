@@ -83,22 +83,35 @@ def union(intervals: Iterable[Interval]) -> list[Interval]:
     return [*merged, (first, last)]
 
 
+def length(intervals: Iterable[Interval]) -> int:
+    return sum(end - start for start, end in intervals)
+
+
 def subtract(intervals: list[Interval], holes: list[Interval]) -> list[Interval]:
     """Both arguments are unions."""
     left: list[Interval] = []
+    count = len(holes)
     index = max(bisect_right(holes, intervals[0]) - 2, 0) if intervals else 0
     for start, end in intervals:
-        while index < len(holes) and holes[index][0] < end:
+        while index < count:
             hole_start, hole_end = holes[index]
+            if hole_start >= end:
+                break
             if hole_start > start:
                 left.append((start, hole_start))
-            start = max(start, hole_end)
+            if hole_end > start:
+                start = hole_end
             if hole_end > end:
                 break
             index += 1
         if start < end:
             left.append((start, end))
     return left
+
+
+def intersect(intervals: list[Interval], others: list[Interval]) -> list[Interval]:
+    """Both arguments are unions."""
+    return subtract(intervals, subtract(intervals, others))
 
 
 def split(interval: Interval, times: list[int]) -> Iterator[tuple[int, int]]:

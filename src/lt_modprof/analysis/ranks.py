@@ -91,6 +91,8 @@ class RankSum(Struct, frozen=True):
             callbacks=costliest_first(_sum([row], share) for row in total.callbacks),
             ranges=costliest_first(_sum([row], share) for row in total.ranges),
             range_gaps=(),
+            idle=tuple(_sum([row], share) for row in sorted(total.idle, key=lambda row: -row.ms)),
+            kernel_kinds=tuple(_sum([row], share) for row in sorted(total.kernel_kinds, key=lambda r: -r.ms)),
             loader_ranges=tuple(_sum([row], share) for row in total.loader_ranges),
             operators=tuple(
                 replace(row, rank=_operators_rank(row.module, self.slowest, total.run.rank))
@@ -147,6 +149,21 @@ def _add(parts: list[RankSum]) -> RankSum:
         syncs=_sum_by_key([e.syncs for e in profiles], lambda s: (s.module, s.phase, s.op, s.source)),
         callbacks=_sum_by_key([each.callbacks for each in profiles], lambda c: (c.kind, c.name)),
         ranges=_sum_by_key([each.ranges for each in profiles], lambda r: (r.module, r.name)),
+        idle=_sum_by_key([each.idle for each in profiles], lambda row: (row.module, row.phase, row.cause)),
+        kernel_kinds=_sum_by_key([each.kernel_kinds for each in profiles], lambda row: row.kind),
+        # All ranks wait for the one that loses the most to a cause.
+        what_ifs=None
+        if any(each.what_ifs is None for each in profiles)
+        else _largest(
+            (row for each in profiles for row in each.what_ifs or ()),
+            key=lambda row: (row.code, row.module, row.phase, row.op, row.source),
+            size=lambda row: (sum(row.before_ms[:1]) - sum(row.after_ms[:1]), row.spent_ms),
+        ),
+        findings=_largest(
+            (row for each in profiles for row in each.findings),
+            key=lambda row: (row.code, row.module, row.op) if row.code == "host-sync" else row.code,
+            size=lambda row: (row.cost_ms,),
+        ),
         loader_ranges=_sum_by_key([each.loader_ranges for each in profiles], lambda r: (r.loader, r.name)),
         start_ups=max((e.start_ups for e in profiles), key=lambda ups: sum(u.duration_ms for u in ups)),
         opaque_regions=tuple(dict.fromkeys(region for each in profiles for region in each.opaque_regions)),
@@ -219,6 +236,13 @@ def _combine(rows: Sequence[_Row], reduce: Callable[[list[float]], float]) -> _R
         elif any(isinstance(value, float) for value in values):
             fields[name] = reduce(values)
     return replace(rows[0], **fields)
+
+
+def _largest(
+    rows: Iterable[_Row], key: Callable[[_Row], Hashable], size: Callable[[_Row], tuple[float, ...]]
+) -> tuple[_Row, ...]:
+    """One row for each key."""
+    return tuple({key(row): row for row in sorted(rows, key=size)}.values())
 
 
 def _sum_by_key(tables: Sequence[Sequence[_Row]], key: Callable[[_Row], Hashable]) -> tuple[_Row, ...]:

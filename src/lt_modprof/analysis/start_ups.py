@@ -17,20 +17,20 @@ _START_UP_NS = 5_000_000
 
 def find_start_ups(
     attribution: Attribution, runtime: list[Span], idle: list[Interval]
-) -> tuple[StartUp, ...]:
-    found: list[tuple[int, StartUp]] = []  # with the step
+) -> tuple[tuple[StartUp, ...], list[Interval]]:
+    """Also when they happened."""
+    found: list[tuple[int, StartUp, Interval]] = []  # with the step
     compiled_until = attribution.steps.bounds[0][0]
     for span in attribution.of_kind(Kind.COMPILE):
         if span.start >= compiled_until and span.end - span.start >= _START_UP_NS:
             compiled_until = span.end
             duration = to_ms(span.end - span.start)
-            found.append(
-                (span.step, StartUp(module=span.owner.module, op="torch.compile", duration_ms=duration))
-            )
+            compiling = StartUp(module=span.owner.module, op="torch.compile", duration_ms=duration)
+            found.append((span.step, compiling, (span.start, span.end)))
     for start, end in attribution.launches.captures:
         if end - start >= _START_UP_NS:
             capture = StartUp(module=None, op="CUDA graph capture", duration_ms=to_ms(end - start))
-            found.append((attribution.steps.index(start), capture))
+            found.append((attribution.steps.index(start), capture, (start, end)))
     slow = {
         call for call in runtime if call.end - call.start >= _START_UP_NS and _START_UP_CALL.search(call.name)
     }
@@ -47,8 +47,9 @@ def find_start_ups(
                 duration_ms=to_ms(call.end - call.start),
                 kernel_ms=to_ms(kernel_ns[call]) or None,
             )
-            found.append((call.step, start_up))
-    steps_with = Counter(place for _, place in {(step, (each.module, each.op)) for step, each in found})
+            found.append((call.step, start_up, (call.start, call.end)))
+    steps_with = Counter(place for _, place in {(step, (each.module, each.op)) for step, each, _ in found})
     most = max(len(attribution.steps) // 2, 1)  # what comes back in most steps is no one-off
-    one_offs = [each for _, each in found if steps_with[each.module, each.op] <= most]
-    return tuple(sorted(one_offs, key=lambda start_up: (-start_up.duration_ms, start_up.op)))
+    one_offs = [(each, time) for _, each, time in found if steps_with[each.module, each.op] <= most]
+    one_offs.sort(key=lambda pair: (-pair[0].duration_ms, pair[0].op))
+    return tuple(each for each, _ in one_offs), [time for _, time in one_offs]

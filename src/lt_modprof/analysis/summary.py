@@ -10,8 +10,11 @@ from msgspec.structs import replace
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.callbacks import callback_rows
 from lt_modprof.analysis.data_loading import loader_ranges
+from lt_modprof.analysis.findings import with_what_ifs
 from lt_modprof.analysis.gpu import gpu_timeline
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.intervals import union
+from lt_modprof.analysis.kernel_kinds import kind_rows
 from lt_modprof.analysis.memory import measure_memory
 from lt_modprof.analysis.modules import module_rows
 from lt_modprof.analysis.operators import OperatorTable
@@ -20,7 +23,7 @@ from lt_modprof.analysis.stacks import Stacks
 from lt_modprof.analysis.start_ups import find_start_ups
 from lt_modprof.analysis.step_facts import with_step_facts
 from lt_modprof.analysis.steps import to_ms
-from lt_modprof.analysis.syncs import find_syncs
+from lt_modprof.analysis.syncs import find_waits, sync_rows
 from lt_modprof.analysis.user_ranges import UserRanges
 from lt_modprof.schema import Breakdown, ProfileData, StepRow, Totals
 from lt_modprof.trace.names import Kind, is_graph_launch
@@ -51,7 +54,10 @@ def summarise(attribution: Attribution) -> ProfileData:
     operators = OperatorTable(attribution, stacks, ranges)
     memory, memory_peak = measure_memory(attribution)
     runtime = attribution.of_kind(Kind.RUNTIME)
-    syncs = find_syncs(attribution, stacks, runtime, timeline)
+    waits = find_waits(attribution, stacks, runtime, timeline)
+    syncs = sync_rows(attribution, waits)
+    start_ups, one_offs = find_start_ups(attribution, runtime, timeline.idle if timeline else [])
+    evidence = GpuEvidence(attribution, timeline, runtime, waits, one_offs) if timeline else None
 
     host_wall = [end - start for start, end in steps.bounds]
     wall = timeline.wall_ns if timeline else host_wall
@@ -114,10 +120,12 @@ def summarise(attribution: Attribution) -> ProfileData:
             ),
             step_rows=tuple(map(step_row, range(len(steps)))),
             syncs=syncs,
-            start_ups=find_start_ups(attribution, runtime, timeline.idle if timeline else []),
+            start_ups=start_ups,
+            idle=evidence.idle.rows if evidence else (),
+            kernel_kinds=kind_rows(evidence.by_kind, steps.weights) if evidence else (),
             opaque_regions=attribution.graphs.opaque_regions(attribution.spans),
             recompiles=attribution.trace.metadata.recompiles if attribution.trace.metadata else None,
-            callbacks=callback_rows(attribution, runtime),
+            callbacks=callback_rows(attribution, waits),
             ranges=ranges.rows(),
             range_gaps=ranges.gaps(),
             loader_ranges=loader_ranges(attribution),
@@ -126,7 +134,7 @@ def summarise(attribution: Attribution) -> ProfileData:
             stacks=stacks.tree(),
         ),
     )
-    return profile
+    return with_what_ifs(profile, evidence) if evidence else profile
 
 
 def _charge_owners(attribution: Attribution) -> None:

@@ -3,13 +3,13 @@
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import fsum
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.autograd import node_name
 from lt_modprof.analysis.gpu import GpuTimeline
-from lt_modprof.analysis.intervals import split, start_of, subtract
+from lt_modprof.analysis.intervals import Interval, split, start_of
 from lt_modprof.analysis.stacks import Stacks
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.schema import Phase, Sync
@@ -20,40 +20,61 @@ from lt_modprof.trace.reader import Span
 _BLOCKING = re.compile(
     r"(cuda|hip|cu)((Stream|Event|Device|Ctx)Synchronize|Memcpy(WithStream|[DH]to[DH])?(_v2)?|Free(Host)?)"
 )
+_VENDOR_OPERATOR = re.compile(r"aten::(\w*(cudnn|miopen)|convolution_backward)")
 _TELLING_OPERATORS = ("aten::item", "aten::nonzero")
 _AFTER_OVERFLOW_CHECK = ("Optimizer.step#", "aten::_amp_update_scale_")
 
 
-@dataclass
-class _Wait:
+@dataclass(eq=False)
+class Wait:
     span: Span  # the operator that waited, or the call itself
-    start: int
+    calls: list[Span] = field(default_factory=list)  # those that blocked
     blocked_ns: int = 0
+    copies: list[Span] = field(default_factory=list)  # on the GPU
     library: str | None = None
+    source: str | None = None
+    is_closing: bool = False  # the profiler's own, as it stops
+    idle: list[Interval] = field(default_factory=list)  # what it caused
     idle_ns: float = 0.0  # weighted
 
+    @property
+    def is_users(self) -> bool:
+        return not self.library and not _is_timing_fence(self.span)
 
-def find_syncs(
+    @property
+    def op(self) -> str:
+        return _culprit(self.span)
+
+
+def find_waits(
     attribution: Attribution, stacks: Stacks, runtime: list[Span], timeline: GpuTimeline | None
-) -> tuple[Sync, ...]:
-    waits = find_waits(attribution, runtime)
+) -> list[Wait]:
+    waits = _blocking_calls(attribution, runtime)
     libraries = _Libraries(attribution)
     for wait in waits:
-        wait.library = libraries.owner_of(wait.span)
-    if timeline:
-        _charge_idle(attribution, waits, timeline)
-    places: dict[tuple[str | None, Phase, str, str | None, bool], list[_Wait]] = defaultdict(list)
-    for wait in waits:
         span = wait.span
-        if not _is_timing_fence(span):
-            source = wait.library or stacks.source(span.operator or span)
-            places[span.owner.module, span.owner.phase, _culprit(span), source, bool(wait.library)].append(
-                wait
-            )
+        wait.library = libraries.owner_of(wait)
+        wait.source = wait.library or stacks.source(span.operator or span)
+    calls = attribution.launches.runtime
+    last = next((call for call in reversed(calls) if "Launch" in call.name or _is_device_wide(call)), None)
+    for wait in waits:
+        wait.is_closing = wait.span is last and _is_timing_fence(wait.span)
+    if timeline and not all(wait.is_closing for wait in waits):
+        _charge_idle(attribution, waits, timeline)
+    return waits
+
+
+def sync_rows(attribution: Attribution, waits: list[Wait]) -> tuple[Sync, ...]:
+    places: dict[tuple[str | None, Phase, str, str | None, bool], list[Wait]] = defaultdict(list)
+    for wait in waits:
+        if not _is_timing_fence(wait.span):
+            owner = wait.span.owner
+            places[owner.module, owner.phase, wait.op, wait.source, bool(wait.library)].append(wait)
     weights = attribution.steps.weights
     syncs = []
     for (module, phase, op, source, in_library), found in places.items():
         blocked = fsum(wait.blocked_ns * weights[wait.span.step] for wait in found)
+        idle = min(fsum(wait.idle_ns for wait in found), blocked)
         syncs.append(
             Sync(
                 module=module,
@@ -62,20 +83,21 @@ def find_syncs(
                 source=source,
                 count=round(fsum(weights[wait.span.step] for wait in found), 6),
                 blocked_ms=to_ms(blocked),
-                idle_ms=to_ms(min(fsum(wait.idle_ns for wait in found), blocked)) if timeline else None,
+                idle_ms=to_ms(idle) if attribution.on_gpu else None,
                 in_library=in_library,
             )
         )
     return tuple(sorted(syncs, key=lambda sync: -sync.blocked_ms))
 
 
-def find_waits(attribution: Attribution, runtime: list[Span]) -> list[_Wait]:
+def _blocking_calls(attribution: Attribution, runtime: list[Span]) -> list[Wait]:
     """Only blocking runtime calls count: `aten::item` on a CPU tensor makes none."""
     blocking_names = set(filter(_BLOCKING.fullmatch, {call.name for call in runtime}))
     # Despite its name, an asynchronous copy into pageable memory returns only when it is done.
-    pageable = {e.parent for e in attribution.launched if "DtoH" in e.name and "Pageable" in e.name}
-    waits: dict[Span, _Wait] = {}
-    copying: dict[Span | None, int] = defaultdict(int)
+    copies = [event for event in attribution.launched if event.name.startswith("Memcpy")]
+    pageable = {e.parent for e in copies if "Pageable" in e.name and "DtoH" in e.name}
+    waits: dict[Span, Wait] = {}
+    copying: dict[Span | None, list[Span]] = defaultdict(list)
     first_free: Span | None = None  # one `empty_cache()` frees many blocks, and only the first has to wait
     for call in runtime:
         if call.name in blocking_names or call in pageable:
@@ -83,41 +105,55 @@ def find_waits(attribution: Attribution, runtime: list[Span]) -> list[_Wait]:
             if "Free" in call.name:
                 same_run = first_free is not None and first_free.parent is call.parent
                 span = first_free = first_free if first_free and same_run else call
-            waits.setdefault(span, _Wait(span, call.start)).blocked_ns += call.end - call.start
+            wait = waits.setdefault(span, Wait(span))
+            wait.calls.append(call)
+            wait.blocked_ns += call.end - call.start
         elif "Memcpy" in call.name:
-            copying[call.parent] += call.end - call.start
+            copying[call.parent].append(call)
         elif "Launch" in call.name:
             first_free = None
     for span, wait in waits.items():
-        wait.blocked_ns += copying[span]
+        wait.blocked_ns += sum(call.end - call.start for call in copying.get(span, ()))
+    for copy in copies if waits else ():
+        launch = copy.parent
+        if launch and (own := waits.get(launch) or waits.get(launch.parent or launch)):
+            own.copies.append(copy)
+            # A large copy from pageable memory blocks in the call that seems only to queue it.
+            if "Pageable" in copy.name and copy.start < launch.end and launch not in own.calls[-1:]:
+                own.calls = sorted({*own.calls, launch}, key=start_of)
     return list(waits.values())
 
 
-def _charge_idle(attribution: Attribution, waits: list[_Wait], timeline: GpuTimeline) -> None:
+def _charge_idle(attribution: Attribution, waits: list[Wait], timeline: GpuTimeline) -> None:
     """Without a wait, the host would have been ahead by its length, and that much idle time would go.
 
     The lead lasts until it is used up, or until a wait that the user cannot remove takes it away.
     """
-    starts = [wait.start for wait in waits]
+    starts = sorted(wait.calls[0].start for wait in waits)
     # The idle time after each wait. Steps repeat, so what precedes the first (index -1) follows the last.
-    after: dict[int, list[tuple[int, float]]] = defaultdict(list)
-    for gaps, weight in zip(timeline.idle_by_step, attribution.steps.weights, strict=True):
-        for gap in subtract(gaps, timeline.stalled) if waits else ():
-            for index, ns in split(gap, starts):
-                after[index].append((ns, weight))
+    after: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
+    for step, weight in enumerate(attribution.steps.weights):
+        for (start, _), queued in zip(
+            timeline.idle_by_step[step], timeline.queued_by_step[step], strict=True
+        ):
+            for index, ns in split((start, queued), starts):
+                after[index].append((start, ns, weight))
+                start += ns
     if attribution.trace.steps:
         after[len(waits) - 1] += after.pop(-1, [])
-    leads: list[tuple[_Wait, int]] = []
+    leads: list[tuple[Wait, int]] = []
     for index, wait in enumerate(waits):
-        if wait.library or _is_timing_fence(wait.span):
+        if not wait.is_users:
             leads.clear()
-        leads.append((wait, wait.blocked_ns))
-        for ns, weight in after[index]:
+        if not wait.is_closing:
+            leads.append((wait, wait.blocked_ns))
+        for start, ns, weight in after[index]:
             while leads and ns:
                 cause, lead = leads.pop()
                 used = min(lead, ns)
                 cause.idle_ns += used * weight
-                ns -= used
+                cause.idle.append((start, start + used))
+                start, ns = start + used, ns - used
                 if lead > used:
                     leads.append((cause, lead - used))
 
@@ -130,7 +166,12 @@ class _Libraries:
         operators = attribution.trace.by_kind[Kind.OPERATOR]
         self._scales_loss = any(span.name == _AFTER_OVERFLOW_CHECK[1] for span in operators)
 
-    def owner_of(self, span: Span) -> str | None:
+    def owner_of(self, wait: Wait) -> str | None:
+        span = wait.span
+        if library := vendor_library(span):
+            return library
+        if "Free" in span.name and span.parent is not None and span.parent.name.startswith("aten::"):
+            return "torch's allocator"  # it ran out of memory, and gives back its cache
         around: Span | None = span
         while around is not None and around.kind is not Kind.MODULE:
             if library := names.library_of(around.name):
@@ -157,10 +198,23 @@ class _Libraries:
         return following < len(spans) and spans[following].name.startswith(_AFTER_OVERFLOW_CHECK)
 
 
+def vendor_library(span: Span) -> str | None:
+    """cuDNN and MIOpen wait for the GPU and free memory while they try out their algorithms."""
+    around: Span | None = span
+    while around is not None and around.kind >= Kind.OPERATOR:
+        if _VENDOR_OPERATOR.match(around.name):
+            return "MIOpen" if "miopen" in around.name else "cuDNN"
+        around = around.parent
+    return None
+
+
+def _is_device_wide(span: Span) -> bool:
+    return span.kind is Kind.RUNTIME and span.name.endswith(("DeviceSynchronize", "CtxSynchronize"))
+
+
 def _is_timing_fence(span: Span) -> bool:
     """A device-wide wait outside all operators and modules: the profiler's own, or a benchmark's."""
-    device_wide = span.kind is Kind.RUNTIME and ("Device" in span.name or "Ctx" in span.name)
-    return device_wide and span.operator is None and span.owner.module is None
+    return _is_device_wide(span) and span.operator is None and span.owner.module is None
 
 
 def _culprit(span: Span) -> str:

@@ -1,7 +1,5 @@
 """One line on each operator name that people cannot find in their own code."""
 
-import re
-
 _EXPLANATIONS = {
     "aten::_local_scalar_dense": "reads one value out of a tensor: .item(), float(t), or `if t:`",
     "aten::item": "reads one value out of a tensor; on a GPU it waits for all queued work",
@@ -47,6 +45,4 @@ def explain(operator: str) -> str | None:
         return "one operation over many tensors at once, as optimizers do"
     if operator.startswith(("triton_", "cpp_fused")):
         return "a kernel that torch.compile generated; its name lists the fused operators"
-    if node := re.fullmatch(r"(\w+)Backward\d*", operator):
-        return f"the gradient of {node[1]}"
     return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from lt_modprof.analysis.folding import fold, top
 from lt_modprof.reporters.budget import budget_lines
+from lt_modprof.reporters.lost_time import bound_sentence, gain_text, idle_sentence, idle_table, kind_table
 from lt_modprof.reporters.notes import clock_summary, heading, notes
 from lt_modprof.reporters.operator_text import operator_table
 from lt_modprof.reporters.range_text import host_time_of, range_line, range_table
@@ -53,6 +54,8 @@ def report(profile: ProfileData, top_k: int = 10) -> str:
         _step(profile, top_k, callbacks, _prefix(profile, top_k)),
         _remarks(profile, callbacks, notes(profile)),
         _findings(profile.findings),
+        idle_table(profile, top_k),
+        kind_table(profile),
         range_table(profile, profile.ranges, top_k)
         if profile.modules
         else operator_table(profile, profile.operators, top_k),
@@ -79,8 +82,9 @@ def _summary(profile: ProfileData, limits: _Limits) -> str:
         return sentence.replace(prefix, PREFIX_MARK) if prefix else sentence
 
     all_notes = list(map(shortened, notes(profile)))
-    costly = [f for f in profile.findings if f.code == "untypical-window"]  # it qualifies every figure
-    costly += [f for f in profile.findings if f.cost_ms >= _MIN_SHARE_IN_SUMMARY * profile.wall_ms]
+    caveats = [f for f in profile.findings if f.is_caveat]
+    gains = [f for f in profile.findings if f.cost_ms >= _MIN_SHARE_IN_SUMMARY * profile.wall_ms]
+    costly = caveats[:1] + gains + caveats[1:]  # a caveat qualifies every figure
     findings = [paragraph(shortened(_finding(finding)), first="* ") for finding in costly[: limits.findings]]
     left_out = {"finding": len(costly) - limits.findings, "note": len(all_notes) - limits.notes}
     if more := [f"{n} more {what}{'s' * (n > 1)}" for what, n in left_out.items() if n > 0]:
@@ -119,7 +123,7 @@ def _step(
     else:
         tables = sections(range_table(profile, profile.ranges, top_k, width), phase_table(profile, callbacks))
     legend = f"\nIn names, {PREFIX_MARK} stands for {printable(prefix)}" if prefix else ""
-    return f"{printable(heading(profile))}{legend}\n{tables}"
+    return "\n".join(filter(None, [bound_sentence(profile), printable(heading(profile)) + legend, tables]))
 
 
 def _remarks(profile: ProfileData, callbacks: Sequence[CallbackRow], shown_notes: Sequence[str]) -> str:
@@ -127,8 +131,7 @@ def _remarks(profile: ProfileData, callbacks: Sequence[CallbackRow], shown_notes
     remarks = [clock_summary(profile)]
     if profile.device == "cuda":
         remarks.insert(0, host_time_of(callbacks))
-    if totals.gpu_idle:
-        remarks.append(f"GPU idle: {totals.gpu_idle.total_ms:,.2f} ms a step.")
+    remarks.append(idle_sentence(profile))
     if totals.no_launch_cuda_ms:
         remarks.append(f"Not counted: {ms(totals.no_launch_cuda_ms)} ms a step with no launch in the trace.")
     if totals.communication_ms:
@@ -144,7 +147,7 @@ def _findings(findings: Sequence[Finding]) -> str:
 
 
 def _finding(finding: Finding) -> str:
-    cost = f" ({finding.cost_ms:,.2f} ms)" if finding.cost_ms else ""
+    cost = f" ({gain_text(finding)})" if finding.cost_ms else ""
     return f"{finding.code}{cost}: {finding.message}"
 
 

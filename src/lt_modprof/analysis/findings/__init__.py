@@ -1,39 +1,92 @@
-"""Advice. Each rule reads a finished profile, so it can run again once ranks or the clock are added."""
+"""Advice, one rule to a file.
+
+A rule's `causes` picks events out of a GPU trace, and says what a fix would change. The step is replayed
+without each cause. Its `find` reads only the finished profile, so it can run again once ranks or the clock
+are added.
+"""
 
 from msgspec.structs import replace
 
+from lt_modprof.analysis.bound import find_bound
+from lt_modprof.analysis.dependencies import find_dependencies
 from lt_modprof.analysis.findings import (
+    allocator,
+    attention_fallback,
+    buffer_broadcast,
+    channels_last,
     cold_step,
+    double_precision,
     exposed_communication,
     host_sync,
+    idle_gpu,
     incomplete_trace,
     input_bound,
     launch_bound,
+    mixed_precision,
+    needless_copy,
+    optimizer_loop,
     outlier_instance,
     outside_model,
     recompiles,
+    slow_host,
     straggler,
+    unbucketed_all_reduce,
     untypical_window,
 )
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.what_if import StepReplay
 from lt_modprof.schema import ProfileData
+from lt_modprof.trace.names import Kind
 
-_RULES = (
-    cold_step,
+_REPLAYED_RULES = (
+    allocator,
+    attention_fallback,
+    buffer_broadcast,
+    channels_last,
+    double_precision,
     exposed_communication,
     host_sync,
-    incomplete_trace,
     input_bound,
     launch_bound,
+    mixed_precision,
+    needless_copy,
+    optimizer_loop,
     outlier_instance,
+    slow_host,
+    unbucketed_all_reduce,
+)
+_RULES = (
+    *_REPLAYED_RULES,
+    cold_step,
+    incomplete_trace,
     outside_model,
     recompiles,
     straggler,
     untypical_window,
 )
+
+
+def with_what_ifs(profile: ProfileData, evidence: GpuEvidence) -> ProfileData:
+    """Each rule yields a few causes at most, so the time this takes grows only with the trace's length."""
+    attribution, what_ifs = evidence.attribution, []
+    rules = () if profile.lacks_kernels else _REPLAYED_RULES
+    if causes := [cause for rule in rules for cause in rule.causes(profile, evidence)]:
+        replay = StepReplay(attribution, find_dependencies(attribution, evidence.waits), evidence.one_offs)
+        what_ifs = [
+            replace(each, before_ms=replay.before_ms, after_ms=replay.step_ms(fix)) for each, fix in causes
+        ]
+    from_workers = any("MultiProcessing" in span.name for span in attribution.trace.by_kind[Kind.FETCH])
+    return replace(profile, what_ifs=tuple(what_ifs), batches_from_workers=from_workers)
 
 
 def with_findings(profile: ProfileData) -> ProfileData:
+    """One list, the largest gain first. Gains do not add up: two fixes may save the same time."""
     # Lost kernels look like idle time.
     rules = (incomplete_trace, outside_model) if profile.lacks_kernels else _RULES
     findings = [finding for rule in rules for finding in rule.find(profile)]
-    return replace(profile, findings=tuple(sorted(findings, key=lambda finding: -finding.cost_ms)))
+    if profile.what_ifs is None and not profile.lacks_kernels:  # release 0.1.0's cannot be found again
+        findings += [each for each in profile.findings if each.code in (host_sync.CODE, launch_bound.CODE)]
+    if not profile.lacks_kernels:
+        findings += idle_gpu.find(profile, tuple(findings))
+    findings.sort(key=lambda finding: -finding.cost_ms)
+    return replace(profile, findings=tuple(findings), bound=find_bound(profile))

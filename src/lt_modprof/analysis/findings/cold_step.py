@@ -24,14 +24,14 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             module=worst.module,
             op=worst.op,
             count=len(profile.start_ups) / profile.steps,
-            cost_ms=start_up,
+            cost_ms=0.0,
             message=f"The window holds one-off start-up work: {worst.op}{place} took "
             f"{worst.duration_ms:,.1f} ms{kernel}. {_ADVICE}",
         )
     elif later and _is_far_above(first, max(later) * _growth(profile)) and not _does_more(profile):
         yield Finding(
             code="cold-step",
-            cost_ms=(first - median(later)) * profile.step_rows[0].weight,
+            cost_ms=0.0,
             message=f"The window's first step took {first:,.1f} ms, and the others {median(later):,.1f} ms. "
             f"{_ADVICE}",
         )

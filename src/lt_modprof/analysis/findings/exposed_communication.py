@@ -2,20 +2,41 @@
 
 from collections.abc import Iterator
 
-from lt_modprof.schema import Finding, ProfileData
+from lt_modprof.analysis.findings import unbucketed_all_reduce
+from lt_modprof.analysis.findings.gain import Cause, gains
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, ProfileData, WhatIf
 
+CODE = "exposed-communication"
 MIN_SHARE = 0.1
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    exposed_ms = profile.totals.exposed_communication_ms
+    if exposed_ms > MIN_SHARE * profile.totals.wall_ms:
+        on_host = evidence.host.in_phases(["communication"]) if evidence.attribution.collectives else []
+        fix = Fix(host=on_host, events=dict.fromkeys(evidence.by_kind["communication"], 0.0))
+        yield WhatIf(code=CODE, spent_ms=exposed_ms), fix
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
     totals = profile.totals
-    if totals.exposed_communication_ms > MIN_SHARE * totals.wall_ms:
+    gain = totals.exposed_communication_ms  # on a CPU, all of it is the step's
+    if profile.what_ifs is not None:
+        gain = max((gain for _, gain in gains(profile, CODE)), default=0.0)
+    if any(each.cost_ms > gain / 2 for each in unbucketed_all_reduce.find(profile)):
+        return
+    # The last rank to arrive waits for nobody. No quicker exchange saves more than its time.
+    gain = min([gain, *(row.totals.exposed_communication_ms for row in profile.ranks)])
+    if gain > MIN_SHARE * min(totals.wall_ms, profile.wall_ms):
         ways = (
             "gradient accumulation, or a larger batch" if profile.run.stage == "train" else "a larger batch"
         )
         yield Finding(
-            code="exposed-communication",
-            cost_ms=totals.exposed_communication_ms,
+            code=CODE,
+            cost_ms=gain,
+            up_to=True,
             message=f"{totals.exposed_communication_ms:.3g} ms of {totals.communication_ms:.3g} ms of "
             "communication a step is not hidden behind compute; waiting for a slower rank counts too. "
             f"Try more work between exchanges: {ways}.",

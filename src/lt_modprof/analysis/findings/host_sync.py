@@ -1,49 +1,124 @@
 """The host waits for the GPU, and cannot queue work meanwhile."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from math import fsum
 
-from lt_modprof.schema import Finding, Phase, ProfileData, Sync, label
+from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
+from lt_modprof.analysis.findings.incomplete_trace import has_unrecorded_work
+from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.steps import to_ms
+from lt_modprof.analysis.syncs import Wait
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf
 
-# Every loop moves a batch and logs a loss, so a wait outside the model must cost something to be named.
+CODE = "host-sync"
+# Every loop moves a batch and logs a loss, so a wait outside the model must be long to be named.
 MIN_SHARE_OUTSIDE_MODULES = 0.02
+MIN_SHARE_TOGETHER = 0.02  # more than the best single fix
+HARMLESS_SHARE = 0.01
+MAX_PLACES = 6
+_COPIES = ("aten::to", "aten::copy_", "aten::_to_copy")
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    places: dict[tuple[str | None, Phase, str, str | None], list[Wait]] = defaultdict(list)
+    for wait in evidence.waits:
+        if wait.is_users:
+            owner = wait.span.owner
+            places[evidence.groups.get(owner.module), owner.phase, wait.op, wait.source].append(wait)
+    ranked = sorted(places.items(), key=lambda item: -_blocked_ms(evidence, item[1]))
+    for (module, phase, op, source), waits in ranked[:MAX_PLACES]:
+        what_if = WhatIf(
+            code=CODE,
+            module=module,
+            phase=phase,
+            op=op,
+            source=source,
+            count=evidence.count(wait.span for wait in waits),
+            spent_ms=_blocked_ms(evidence, waits),
+            detail=_direction(waits),
+        )
+        yield what_if, _without(evidence, waits)
+    if len(ranked) > 1:  # with one of them gone, the host may only wait the longer at the next
+        waits = [wait for _, some in ranked for wait in some]
+        named = [f"{op} in {place(module, phase)}" for (module, phase, op, _), _ in ranked[:3]]
+        what_if = WhatIf(
+            code=CODE,
+            count=evidence.count(wait.span for wait in waits),
+            spent_ms=_blocked_ms(evidence, waits),
+            detail=f"{len(ranked)} places ({', '.join(named)}{', ...' if len(ranked) > 3 else ''})",
+        )
+        yield what_if, _without(evidence, waits)
+
+
+def _blocked_ms(evidence: GpuEvidence, waits: list[Wait]) -> float:
+    weights = evidence.attribution.steps.weights
+    return to_ms(fsum(wait.blocked_ns * weights[wait.span.step] for wait in waits))
+
+
+def _direction(waits: list[Wait]) -> str:
+    """Of the copies that blocked the longest: DtoH, HtoD, or empty."""
+    blocked = Counter[str]()
+    for wait in waits:
+        for way in ("DtoH", "HtoD"):
+            if any(way in copy.name for copy in wait.copies):
+                blocked[way] += wait.blocked_ns
+    return blocked.most_common(1)[0][0] if blocked else ""
+
+
+def _without(evidence: GpuEvidence, waits: list[Wait]) -> Fix:
+    calls = [call for wait in waits for call in wait.calls]
+    # What `empty_cache()` gives back has to be allocated again.
+    refills = evidence.allocations if any("Free" in call.name for call in calls) else []
+    copies = {copy: 1.0 for wait in waits for copy in wait.copies}  # they stay, but are not staged first
+    return Fix(host=times_of(calls + refills), waits=calls, events=copies)
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
+    found = list(gains(profile, CODE, up_to=False))
+    best = max((gain for what_if, gain in found if what_if.op), default=0.0)
+    for what_if, gain in found:
+        waits = f"wait for the GPU {what_if.count:.3g}x a step, {what_if.spent_ms:.3g} ms in all"
+        if what_if.op is None:
+            if gain - best >= MIN_SHARE_TOGETHER * profile.wall_ms:
+                message = (
+                    f"{what_if.detail} make the host {waits}. Remove them all: alone, the best saves "
+                    f"{best:.3g} ms. The profile's `syncs` lists them."
+                )
+                yield finding(what_if, gain, message, up_to=False)
+        elif (
+            what_if.module is not None
+            or what_if.spent_ms >= MIN_SHARE_OUTSIDE_MODULES * profile.totals.wall_ms
+        ):
+            # The replay takes unrecorded stretches for work. Should they be idle, more could be saved.
+            up_to = has_unrecorded_work(profile)
+            gain = max(gain, _idle_after_ms(profile, what_if)) if up_to else gain
+            where = place(what_if.module, what_if.phase) + (f" at {what_if.source}" if what_if.source else "")
+            if gain < HARMLESS_SHARE * profile.wall_ms:
+                effect = "Removing only this would save next to nothing."
+            else:
+                effect = "It costs only the GPU's idle time that follows."
+            message = f"{what_if.op} in {where} makes the host {waits}. {effect} {_advice(what_if)}"
+            yield finding(what_if, gain, message, up_to)
+
+
+def _idle_after_ms(profile: ProfileData, what_if: WhatIf) -> float:
     groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
-    places: dict[tuple[str | None, Phase, str, str | None], list[Sync]] = defaultdict(list)
-    for sync in profile.syncs:
-        if not sync.in_library:
-            places[groups.get(sync.module), sync.phase, sync.op, sync.source].append(sync)
-    for (module, phase, op, source), syncs in places.items():
-        count, blocked = sum(sync.count for sync in syncs), sum(sync.blocked_ms for sync in syncs)
-        if module is None and blocked < MIN_SHARE_OUTSIDE_MODULES * profile.totals.wall_ms:
-            continue
-        cost = _idle_caused(profile, syncs)
-        place = f"the {phase} phase" if module is None else f"{label(module)} ({phase})"
-        yield Finding(
-            code="host-sync",
-            module=module,
-            op=op,
-            count=count,
-            cost_ms=cost,
-            message=f"{op} in {place}{f' at {source}' if source else ''} makes the host wait for the GPU "
-            f"{count:.3g}x a step, {blocked:.3g} ms in all, which leaves the GPU idle for {cost:.3g} ms. "
-            f"{_advice(op)}",
-        )
+    wanted = what_if.module, what_if.phase, what_if.op, what_if.source
+    syncs = [
+        each
+        for each in profile.syncs
+        if (groups.get(each.module), each.phase, each.op, each.source) == wanted
+    ]
+    return sum(sync.idle_ms or 0.0 for sync in syncs)
 
 
-def _idle_caused(profile: ProfileData, syncs: list[Sync]) -> float:
-    """Waiting for a busy GPU costs nothing. Only the idle time that follows does."""
-    idle = profile.totals.gpu_idle.total_ms if profile.totals.gpu_idle else 0.0
-    caused = min(sum(sync.blocked_ms if sync.idle_ms is None else sync.idle_ms for sync in syncs), idle)
-    # Recording slows the host. What the unprofiled steps do not show is our doing.
-    stretch = min(max(profile.totals.wall_ms - profile.wall_ms, 0.0), idle)
-    return caused * (1 - stretch / idle) if idle else 0.0
-
-
-def _advice(op: str) -> str:
-    if op in ("aten::to", "aten::copy_", "aten::_to_copy"):
+def _advice(what_if: WhatIf) -> str:
+    op = what_if.op or ""
+    if op in _COPIES and what_if.detail == "DtoH":
+        return "The copies go from the device to the host: keep the values on the GPU, or read them later."
+    if op in _COPIES:
         return "Copy from pinned memory with non_blocking=True, or make the tensor on the GPU."
     if op in ("aten::nonzero", "aten::index", "aten::masked_select", "aten::index_put_"):
         return "The result's size depends on the data: use torch.where or multiply by the mask."

@@ -18,21 +18,19 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     totals = profile.totals
     if profile.run.untraced_device:
         yield _finding(
-            totals.wall_ms,
             f"The model runs on {profile.run.untraced_device}, whose kernels are not recorded. These are "
             "the host's times: a module's time is how long it took to queue its work, or to wait for "
             "earlier work.",
         )
     if totals.cuda_ms is None:
         if profile.run.gpu_in_use:
-            yield _finding(totals.wall_ms, NO_KERNELS)
+            yield _finding(NO_KERNELS)
         return
     if profile.lacks_kernels:
-        yield _lost_kernels(profile, totals.cuda_ms)
+        yield _lost_kernels(profile)
         return
     if totals.skipped_steps:
         yield _finding(
-            0.0,
             "The profiler lost GPU records in some steps. Those are left out, and only whole steps count. "
             + _FULL_BUFFER,
         )
@@ -44,31 +42,31 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             else "It was queued earlier: call torch.cuda.synchronize() before recording begins."
         )
         yield _finding(
-            early,
             f"{early:.3g} ms of GPU work a step has no launch in the trace, and is not counted. {cause}",
         )
-    stalled = totals.stalled_cuda_ms or 0.0
-    if stalled > MIN_STALLED_SHARE * totals.wall_ms:
+    if has_unrecorded_work(profile):
+        stalled = totals.stalled_cuda_ms
         yield _finding(
-            stalled,
             f"For {stalled:.3g} ms a step, work was queued and the trace shows the GPU idle. It was probably "
             "busy with something unrecorded, such as a CUDA graph or another process: profile once without "
             "those.",
         )
 
 
-def _lost_kernels(profile: ProfileData, cuda_ms: float) -> Finding:
+def has_unrecorded_work(profile: ProfileData) -> bool:
+    return (profile.totals.stalled_cuda_ms or 0.0) > MIN_STALLED_SHARE * profile.totals.wall_ms
+
+
+def _lost_kernels(profile: ProfileData) -> Finding:
     launches, lost = profile.totals.launches or 0.0, profile.totals.lost_launches or 0.0
     effect = f"GPU times are too low, so they are not logged. {_FULL_BUFFER}"
     if not lost:
-        return _finding(profile.totals.wall_ms, f"The GPU's records stop before the window's end. {effect}")
+        return _finding(f"The GPU's records stop before the window's end. {effect}")
     return _finding(
-        cuda_ms * lost / max(launches - lost, 1),
-        f"{lost:.3g} of {launches:.0f} launches a step have no kernel in the trace (the cost is an "
-        f"estimate). {effect}",
+        f"{lost:.3g} of {launches:.0f} launches a step have no kernel in the trace. {effect}",
         count=lost,
     )
 
 
-def _finding(cost_ms: float, message: str, count: float | None = None) -> Finding:
-    return Finding(code="incomplete-trace", count=count, cost_ms=cost_ms, message=message)
+def _finding(message: str, count: float | None = None) -> Finding:
+    return Finding(code="incomplete-trace", count=count, cost_ms=0.0, message=message)

@@ -1,46 +1,82 @@
 """The GPU finishes small kernels faster than the host launches them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
-from lt_modprof.analysis.folding import fold
-from lt_modprof.schema import Finding, ProfileData, label
+from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.intervals import subtract, union
+from lt_modprof.analysis.steps import to_ms
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf, label
+from lt_modprof.trace.names import is_compiled_shell, is_graph_launch
 
+CODE = "launch-bound"
 MIN_SHARE = 0.2
 MIN_KERNELS = 20
-SMALL_KERNEL_MS = 0.1
+MAX_GAP_MS = 1.0  # on average
+_PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute", "optimizer")
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    # All idle time in the model but that of slow code. After a sync, fewer launches would close the gaps too.
+    places: dict[tuple[str | None, Phase], float] = defaultdict(float)
+    for row in profile.idle:
+        if row.cause in ("launches", "host", "sync") and row.phase in _PHASES:
+            places[row.module, row.phase] += row.ms
+    for start, end, step, owner, _ in evidence.slow_code:
+        if owner.phase in _PHASES:
+            places[owner.module, owner.phase] -= to_ms(
+                (end - start) * evidence.attribution.steps.weights[step]
+            )
+    idle_ms, launches = sum(places.values()), profile.totals.launches or 0
+    if launches < MIN_KERNELS or not MIN_SHARE * profile.totals.wall_ms < idle_ms < launches * MAX_GAP_MS:
+        return
+    by_module: dict[str | None, float] = defaultdict(float)
+    for (name, _), ms in places.items():
+        if name is not None:
+            by_module[evidence.groups[name]] += ms
+    module = max(by_module, key=by_module.__getitem__, default=None)
+    in_optimizer = places[None, "optimizer"]
+    if in_optimizer > max(idle_ms / 2, by_module[module]):
+        module, detail = (
+            None,
+            f"{in_optimizer / idle_ms:.0%} of that is in the optimizer. Try its fused=True.",
+        )
+    else:
+        where = f"The largest part ({by_module[module] / idle_ms:.0%}) is in {label(module)}. "
+        detail = ("" if module is None else where) + _advice(profile, evidence)
+    other_causes = [
+        *((piece.start, piece.end) for piece in evidence.slow_code),
+        *times_of(evidence.allocations),
+        *evidence.buffer_broadcasts,
+    ]
+    what_if = WhatIf(code=CODE, module=module, count=profile.totals.launches, spent_ms=idle_ms, detail=detail)
+    yield what_if, Fix(host=subtract(evidence.host.in_phases(_PHASES), union(other_causes)))
+
+
+def _advice(profile: ProfileData, evidence: GpuEvidence) -> str:
+    if any(map(is_graph_launch, {call.name for call in evidence.attribution.launches.made})):
+        return "Capture more of the step in CUDA graphs, or try a larger batch."
+    if profile.run.eager:
+        return "Compiled code ran eagerly in this window, so go by one in which it does not."
+    is_compiled = (
+        any(row.compiled for row in profile.modules)
+        or any(map(is_compiled_shell, {span.name for span in evidence.attribution.spans}))
+        or any(part.name.startswith("triton_") for row in profile.operators for part in row.kernels)
+    )
+    if is_compiled:
+        return "The code is compiled already: try CUDA graphs (mode='reduce-overhead'), or a larger batch."
+    return "Try torch.compile, CUDA graphs or a larger batch."
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
-    totals, idle = profile.totals, profile.totals.gpu_idle
-    if idle is None or totals.cuda is None or (totals.launches or 0) < MIN_KERNELS:
-        return
-    start_up = sum(start_up.duration_ms for start_up in profile.start_ups) / profile.steps
-    recorded = idle.forward_ms + idle.backward_ms + idle.optimizer_ms
-    in_model = recorded - start_up
-    # Recording slows the host. What the unprofiled steps do not show is our doing.
-    cost = in_model - max(totals.wall_ms - profile.wall_ms, 0)
-    kernel_ms = (totals.cuda.total_ms - totals.cuda.communication_ms) / (totals.launches or 1)
-    if cost <= MIN_SHARE * profile.wall_ms or kernel_ms > SMALL_KERNEL_MS:
-        return
-    scale = cost / recorded  # so that the parts shrink with their whole
-    rows = [row for row in fold(profile.modules) if row.kernels]
-    worst = max(rows, key=lambda row: row.gpu_idle_ms or 0, default=None)
-    where, advice = "", "Try torch.compile, CUDA graphs or a larger batch."
-    if any(operator.name == "CompiledFunctionBackward" for operator in profile.operators):
-        advice = "Try CUDA graphs (mode='reduce-overhead'), compiling more of the step, or a larger batch."
-    if idle.optimizer_ms > max(in_model / 2, (worst.gpu_idle_ms or 0) if worst else 0):
-        worst, where = None, f" Most of it ({idle.optimizer_ms * scale:.3g} ms) is in the optimizer."
-        advice = "Try the optimizer's fused=True."
-    elif worst:
-        where = (
-            f" The largest part ({(worst.gpu_idle_ms or 0) * scale:.3g} ms) is in {label(worst.name)}, "
-            f"around {worst.kernels:.3g} kernels."
+    phases = profile.phases
+    for what_if, gain in gains(profile, CODE, MIN_SHARE):
+        kernel_us = (phases.total_ms - phases.communication_ms) / (what_if.count or 1) * 1e3
+        yield finding(
+            what_if,
+            gain,
+            f"The GPU idles while the host makes {what_if.count:.0f} launches a step, of {kernel_us:.0f} us "
+            f"on average. {what_if.detail}",
         )
-    yield Finding(
-        code="launch-bound",
-        module=worst.name if worst else None,
-        count=totals.launches,
-        cost_ms=cost,
-        message=f"The GPU idles {cost:.3g} ms a step while the host makes {totals.launches:.0f} launches "
-        f"of {kernel_ms * 1e3:.0f} us on average.{where} {advice}",
-    )

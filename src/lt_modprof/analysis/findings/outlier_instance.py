@@ -3,15 +3,56 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
+from typing import NamedTuple
 
-from lt_modprof.schema import Finding, ModuleRow, ProfileData
+from lt_modprof.analysis.findings.gain import Cause, gains
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, ModuleRow, ProfileData, WhatIf
 
+CODE = "outlier-instance"
+MAX_REPLAYED = 4
 MIN_BLOCKS = 3
 MIN_RATIO = 1.5
 MIN_SHARE = 0.03
 
 
+class _Outlier(NamedTuple):
+    module: str
+    blocks: int
+    ms: float
+    usual_ms: float
+    usual_on_host: float  # as a share of this block's time there
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    for outlier in sorted(_outliers(profile), key=lambda each: each.usual_ms - each.ms)[:MAX_REPLAYED]:
+        inside: set[str | None] = {outlier.module}
+        for row in profile.modules:
+            if row.parent in inside:
+                inside.add(row.name)
+        events = (event for event in evidence.attribution.launched if event.owner.module in inside)
+        host = [(a, b - round((b - a) * outlier.usual_on_host)) for a, b in evidence.host.in_modules(inside)]
+        fix = Fix(host=host, events=dict.fromkeys(events, outlier.usual_ms / outlier.ms))
+        yield WhatIf(code=CODE, module=outlier.module, spent_ms=outlier.ms), fix
+
+
 def find(profile: ProfileData) -> Iterator[Finding]:
+    replayed = {what_if.module: gain for what_if, gain in gains(profile, CODE, up_to=False)}
+    for module, blocks, ms, usual_ms, _ in _outliers(profile):
+        yield Finding(
+            code=CODE,
+            module=module,
+            count=blocks,
+            cost_ms=replayed.get(module, ms - usual_ms),
+            up_to=profile.device == "cuda" and module not in replayed,
+            message=f"{module} takes {ms:.3g} ms a step, and the {blocks - 1} blocks equal to it take "
+            f"{usual_ms:.3g} ms. Compare their operators and input shapes with record_shapes=True and "
+            "`lt-modprof report --module`.",
+        )
+
+
+def _outliers(profile: ProfileData) -> Iterator[_Outlier]:
     siblings: dict[tuple[str | None, str], list[ModuleRow]] = defaultdict(list)
     for row in profile.modules:
         # Without parameters, "equal" says nothing about size: two ReLUs may see very different inputs.
@@ -27,15 +68,8 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         )
         best, typical = min(by_step[slowest.name]), median(by_step[slowest.name])
         if best > MIN_RATIO * usual and best - usual > MIN_SHARE * profile.phases.total_ms:
-            yield Finding(
-                code="outlier-instance",
-                module=slowest.name,
-                count=len(rows),
-                cost_ms=typical - usual,
-                message=f"{slowest.name} takes {typical:.3g} ms a step, and the {len(rows) - 1} blocks equal "
-                f"to it take {usual:.3g} ms. Compare their operators and input shapes with "
-                "record_shapes=True and `lt-modprof report --module`.",
-            )
+            on_host = median(row.cpu.total_ms for row in rows) / (slowest.cpu.total_ms or 1.0)
+            yield _Outlier(slowest.name, len(rows), typical, usual, min(on_host, 1.0))
 
 
 def _calls(row: ModuleRow) -> float:

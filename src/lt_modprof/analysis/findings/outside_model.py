@@ -71,6 +71,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             code=CODE,
             op=row.name or row.kind,
             cost_ms=row.seconds * 1e3 / profile.budget_steps,
+            up_to=True,
             message=f"{subject.format(name=row.name)} took {row.seconds:,.1f} s, "
             f"{row.seconds / total:.0%} of the run. {advice}",
         )

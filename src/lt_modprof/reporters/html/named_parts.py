@@ -1,12 +1,14 @@
-"""The page's lines for the run's budget, the user's ranges, and callbacks and loggers."""
+"""The page's lines for the run's budget, the user's ranges, callbacks, idle time and kinds of kernels."""
 
 from lt_modprof.analysis.folding import fold_ranges
 from lt_modprof.reporters.budget import budget_parts, duration
-from lt_modprof.reporters.html.view import Budget, BudgetLine, CallbackLine, RangeLine, short
-from lt_modprof.reporters.terminal import printable
+from lt_modprof.reporters.html.view import Budget, BudgetLine, CallbackLine, RangeLine, ShareLine, short
+from lt_modprof.reporters.lost_time import CAUSES, KINDS, idle_lines
+from lt_modprof.reporters.terminal import count, printable
 from lt_modprof.schema import ProfileData
 
 _RANGES_SHOWN = 100
+_IDLE_SHOWN = 9
 _MIN_BUDGET_SHARE = 0.002
 
 
@@ -48,6 +50,27 @@ def callbacks(profile: ProfileData) -> list[CallbackLine]:
             gpu_idle_ms=row.gpu_idle_ms,
         )
         for row in profile.callbacks
+    ]
+
+
+def idle(profile: ProfileData) -> list[ShareLine]:
+    lines, wall_ms = idle_lines(profile), profile.totals.wall_ms or 1.0
+    shown = [(line.place, line.module, CAUSES[line.cause], line.ms) for line in lines[:_IDLE_SHOWN]]
+    if rest := lines[_IDLE_SHOWN:]:
+        shown.append((f"({len(rest)} more)", None, "", sum(line.ms for line in rest)))
+    return [
+        ShareLine(name=place, module=module, detail=cause, ms=short(ms), share=short(ms / wall_ms))
+        for place, module, cause, ms in shown
+    ]
+
+
+def kernel_kinds(profile: ProfileData) -> list[ShareLine]:
+    total = profile.phases.total_ms or 1.0
+    return [
+        ShareLine(
+            name=KINDS[row.kind], detail=count(row.calls), ms=short(row.ms), share=short(row.ms / total)
+        )
+        for row in profile.kernel_kinds
     ]
 
 

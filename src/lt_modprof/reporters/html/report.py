@@ -7,6 +7,7 @@ from lt_modprof.reporters.html import named_parts, tree
 from lt_modprof.reporters.html.step import DEVICE_NAMES, measure, step_bar
 from lt_modprof.reporters.html.view import Advice, Node, RankLine, Trend, View, short
 from lt_modprof.reporters.html.work import WorkIndex
+from lt_modprof.reporters.lost_time import bound_sentence
 from lt_modprof.reporters.notes import notes, setting
 from lt_modprof.reporters.terminal import size
 from lt_modprof.schema import Device, ModuleRow, ProfileData, RankRow, label
@@ -32,7 +33,13 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
         notes=[*notes(profile), *more_notes],
         measures=[measure(profile, device, device, DEVICE_NAMES[device]) for device in devices],
         advice=[
-            Advice(code=each.code, cost_ms=each.cost_ms, message=each.message, module=each.module)
+            Advice(
+                code=each.code,
+                cost_ms=None if each.is_caveat else each.cost_ms,
+                up_to=each.up_to,
+                message=each.message,
+                module=each.module,
+            )
             for each in profile.findings
         ],
         folded=folded,
@@ -46,6 +53,9 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
             ("training process" if r.loader is None else f"loader {r.loader} workers", r.name, r.calls, r.ms)
             for r in profile.loader_ranges[:_LOADER_RANGES_SHOWN]
         ],
+        bound=bound_sentence(profile),
+        idle=named_parts.idle(profile),
+        kernel_kinds=named_parts.kernel_kinds(profile),
         budget=named_parts.budget(profile),
         ranges=named_parts.ranges(profile),
         callbacks=named_parts.callbacks(profile),

@@ -121,7 +121,8 @@ class Measure(Struct, frozen=True, kw_only=True):
 
 class Advice(Struct, frozen=True, kw_only=True):
     code: str | None = None
-    cost_ms: float
+    cost_ms: float | None  # None for a caveat about the measurement
+    up_to: bool = False
     message: str
     module: str | None = None
 
@@ -182,6 +183,14 @@ class CallbackLine(Struct, frozen=True, kw_only=True):
     gpu_idle_ms: float | None
 
 
+class ShareLine(Struct, frozen=True, kw_only=True):
+    name: str
+    module: str | None = None  # folded
+    detail: str
+    ms: float
+    share: float
+
+
 class View(Struct, frozen=True, kw_only=True):
     kind: Literal["report", "diff"]
     title: str
@@ -198,6 +207,9 @@ class View(Struct, frozen=True, kw_only=True):
     work: list[Work] = []
     phase_work: dict[str, int] = {}
     loaders: list[tuple[str, str, float, float]] = []  # where, name, calls, ms per batch
+    bound: str = ""
+    idle: list[ShareLine] = []  # shares of the step
+    kernel_kinds: list[ShareLine] = []  # shares of all kernel time
     budget: Budget | None = None
     ranges: list[RangeLine] = []
     callbacks: list[CallbackLine] = []

@@ -62,6 +62,38 @@ function callbackCard(store) {
   });
 }
 
+function shareCard(store, { name, title, lines, columns, remark }) {
+  const rows = lines.map((line) => [
+    line.module === null ? line.name : moduleLink(store, line.module),
+    line.detail,
+    time(line.ms),
+    percent(line.share),
+    h("span", { class: "meter" }, h("i", { class: "other", style: { width: percentOf(line.share, 1) } })),
+  ]);
+  const heads = [...columns, ["ms", "number strong"], ["Share", "number"], ["", "wide"]];
+  return card(name, title, null, scroller(title, table(heads, rows)), h("p", { class: "remark" }, remark));
+}
+
+function idleCard(store) {
+  return shareCard(store, {
+    name: "idle-time",
+    title: "Why the GPU idles",
+    lines: store.view.idle,
+    columns: [["The host is in"], ["Cause"]],
+    remark: "Shares of the profiled step. Recording slows the host, so unprofiled steps can idle less.",
+  });
+}
+
+function kernelKindCard(store) {
+  return shareCard(store, {
+    name: "kernel-kinds",
+    title: "Kernels by kind",
+    lines: store.view.kernel_kinds,
+    columns: [["Kind"], ["Calls", "number"]],
+    remark: "Shares of all kernel time. A kernel's kind is told from its name and its operator's.",
+  });
+}
+
 function loaderCard({ view: { loaders } }) {
   const longest = Math.max(...loaders.map((range) => range[3]));
   const rows = loaders.map(([where, name, calls, cost]) => [

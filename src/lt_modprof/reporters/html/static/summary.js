@@ -72,6 +72,7 @@ function stepCard(store) {
     const { bar, device, remarks, wall_ms } = store.measure;
     put(
       body,
+      store.view.bound && h("p", { class: "bound" }, store.view.bound),
       h(
         "p",
         { class: "headline" },
@@ -119,8 +120,9 @@ function stepChangeCard({ view }) {
   return card("step", title, null, pair, table(columns, rows), h("p", { class: "remark" }, remark));
 }
 
-function adviceItem(store, { code, cost_ms, message, module }) {
-  const cost = store.view.kind === "diff" ? `${signedTime(cost_ms)} ms` : ms(cost_ms);
+function adviceItem(store, { code, cost_ms, up_to, message, module }) {
+  const gain = cost_ms === null ? "Caution" : `Saves ${up_to ? "up to " : ""}${ms(cost_ms)}`;
+  const cost = store.view.kind === "diff" ? `${signedTime(cost_ms)} ms` : gain;
   const link = store.knows(module) && moduleLink(store, module);
   return h(
     "li",

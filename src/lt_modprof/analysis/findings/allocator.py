@@ -1,0 +1,63 @@
+"""The host sits in the runtime's allocation calls, which torch's cache should make rare."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
+from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.syncs import vendor_library
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf
+from lt_modprof.trace.reader import Span
+
+CODE = "allocator"
+MIN_SHARE = 0.03
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    calls = evidence.allocations
+    empties_cache = any(wait.is_users and "Free" in wait.op for wait in evidence.waits)  # see host_sync
+    if empties_cache or evidence.ms(calls) < MIN_SHARE * profile.totals.wall_ms:
+        return
+    places, names = Counter[tuple[str | None, Phase]](), Counter[str]()
+    for call in calls:
+        places[evidence.groups.get(call.owner.module), call.owner.phase] += call.end - call.start
+        names[call.name] += call.end - call.start
+    (((module, phase), _),), ((name, _),) = places.most_common(1), names.most_common(1)
+    what_if = WhatIf(
+        code=CODE,
+        module=module,
+        phase=phase,
+        op=name,
+        count=evidence.count(calls),
+        spent_ms=evidence.ms(calls),
+        detail=_advice(evidence, calls, name),
+    )
+    yield what_if, Fix(host=times_of(calls), waits=calls)
+
+
+def _advice(evidence: GpuEvidence, calls: list[Span], slowest: str) -> str:
+    if "Host" in slowest:
+        return "That is pinned memory: reuse one buffer, or leave pinning to the DataLoader."
+    frees = [call for call in calls if "Free" in call.name]
+    if frees and evidence.ms(filter(vendor_library, frees)) > evidence.ms(frees) / 2:
+        return (
+            "Convolutions give memory back, as they do when they search for an algorithm or lack workspace. "
+            "If input shapes vary, turn torch.backends.cudnn.benchmark off. Otherwise use less memory."
+        )
+    cause = "The allocator runs out of memory, empties its cache and retries" if frees else "Its cache grows"
+    return (
+        f"{cause}. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, fewer different shapes, "
+        "or a smaller batch."
+    )
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    for what_if, gain in gains(profile, CODE, MIN_SHARE, up_to=False):
+        yield finding(
+            what_if,
+            gain,
+            f"torch's allocator spends {what_if.spent_ms:.3g} ms a step in {what_if.count:.3g} calls such as "
+            f"{what_if.op}, most of all in {place(what_if.module, what_if.phase)}. {what_if.detail}",
+            up_to=False,
+        )

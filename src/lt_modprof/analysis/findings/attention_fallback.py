@@ -1,0 +1,52 @@
+"""scaled_dot_product_attention found no fused kernel for its inputs, and builds the whole matrix."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.kernel_kinds import least_share_in_half
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, ProfileData, WhatIf, label
+from lt_modprof.trace.names import Kind
+from lt_modprof.trace.reader import Span
+
+CODE = "attention-fallback"
+MIN_SHARE = 0.03
+_MATH = "aten::_scaled_dot_product_attention_math"
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    operators = evidence.attribution.trace.by_kind[Kind.OPERATOR]
+    calls = [span for span in operators if span.name == _MATH and span.owner is not None]
+    # A fused kernel keeps only the products, and does not upcast them as the fallback does.
+    shares = {
+        event: least_share_in_half(event.name, kind) if kind == "matmul" else 0.0
+        for kind, events in (evidence.by_kind.items() if calls else ())
+        for event in events
+        if kind != "communication" and _is_in_fallback(event)
+    }
+    if shares and (ms := evidence.ms(shares)) >= MIN_SHARE * profile.totals.wall_ms:
+        ((module, _),) = Counter(evidence.groups.get(call.owner.module) for call in calls).most_common(1)
+        what_if = WhatIf(code=CODE, module=module, op=_MATH, count=evidence.count(calls), spent_ms=ms)
+        yield what_if, Fix(events=shares)
+
+
+def _is_in_fallback(event: Span) -> bool:
+    """Or in the backward of one of its operators."""
+    span = event.parent
+    while span is not None and span.name != _MATH:
+        span = span.forward if span.kind is Kind.NODE else span.parent
+    return span is not None
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    for what_if, gain in gains(profile, CODE, MIN_SHARE):
+        where = "" if what_if.module is None else f" in {label(what_if.module)}"
+        yield finding(
+            what_if,
+            gain,
+            f"Attention{where} runs on the math fallback, for {what_if.spent_ms:.3g} ms a step. Fused "
+            "kernels need 4-D inputs and a head size that is a multiple of 8. To see why they refuse, call "
+            "it under torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION).",
+        )

@@ -1,0 +1,37 @@
+"""DDP broadcasts the model's buffers before each forward, while the GPU has nothing to do."""
+
+from collections.abc import Iterator
+
+from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.gpu import LONG_GAP_NS
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.intervals import intersect, union
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, ProfileData, WhatIf
+
+CODE = "buffer-broadcast"
+MIN_SHARE = 0.03
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    times, steps = union(evidence.buffer_broadcasts), evidence.attribution.steps
+    gaps = intersect(times, evidence.timeline.idle) if times else []
+    if gaps and (idle_ms := steps.mean_ms(steps.spread(gaps))) >= MIN_SHARE * profile.totals.wall_ms:
+        by_step: list[list[int]] = [[] for _ in steps.bounds]
+        for start, end in gaps:
+            by_step[steps.index(start)] += [end - start] * (end - start > LONG_GAP_NS)
+        longest_ms = steps.mean_ms([sum(sorted(each)[-2:]) for each in by_step])
+        detail = f", {longest_ms:.3g} ms of it in the two largest gaps" if min(map(len, by_step)) > 2 else ""
+        yield WhatIf(code=CODE, spent_ms=idle_ms, detail=detail), Fix(host=times)
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    for what_if, gain in gains(profile, CODE, MIN_SHARE, up_to=False):
+        yield finding(
+            what_if,
+            gain,
+            f"The GPU idles {what_if.spent_ms:.3g} ms a step around DDP's buffer broadcast{what_if.detail}. "
+            "Pass broadcast_buffers=False (forward_sync_buffers in newer torch), unless the ranks' buffers, "
+            "such as BatchNorm's statistics, must stay equal.",
+            up_to=False,
+        )

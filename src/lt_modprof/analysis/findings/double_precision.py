@@ -1,0 +1,41 @@
+"""Kernels run in float64, which is seldom meant."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.kernel_kinds import PRODUCTS, precision_of
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, ProfileData, WhatIf, label
+
+CODE = "double-precision"
+MIN_SHARE = 0.03
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    names = {part.name for row in profile.operators for part in row.kernels}
+    in_double = {name for name in names if precision_of(name) == "fp64"}
+    # Most GPUs multiply doubles 64 times slower than floats. Other kernels move twice the bytes.
+    shares = {
+        event: 1 / 64 if kind in PRODUCTS else 1 / 2
+        for kind, events in (evidence.by_kind.items() if in_double else ())
+        for event in events
+        if event.name in in_double and kind != "communication"
+    }
+    if shares and (ms := evidence.ms(shares)) >= MIN_SHARE * profile.totals.wall_ms:
+        modules = Counter[str | None]()
+        for event in shares:
+            modules[evidence.groups.get(event.owner.module)] += event.end - event.start
+        yield WhatIf(code=CODE, module=modules.most_common(1)[0][0], spent_ms=ms), Fix(events=shares)
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    for what_if, gain in gains(profile, CODE, MIN_SHARE):
+        where = "" if what_if.module is None else f", most of all in {label(what_if.module)}"
+        yield finding(
+            what_if,
+            gain,
+            f"Kernels in float64 take {what_if.spent_ms:.3g} ms a step{where}. One float64 tensor, such as "
+            "one from numpy, upcasts all that it meets. Unless you need that, cast it with .float().",
+        )

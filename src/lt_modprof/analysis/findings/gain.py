@@ -1,0 +1,75 @@
+"""What a fix would save in unprofiled steps, from its replays and the step clock."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from lt_modprof.analysis.coverage import untypical_size
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf, label
+
+Cause = tuple[WhatIf, Fix]
+
+MIN_INPUT_SHARE = 0.1
+_NOISE = 0.01  # of a step's time
+
+
+def gains(
+    profile: ProfileData, code: str, min_share: float = 0.0, up_to: bool = True
+) -> Iterator[tuple[WhatIf, float]]:
+    """A rule's causes whose fix saves at least that share of the step, each with the ms that it saves."""
+    for what_if in profile.what_ifs or ():
+        if what_if.code == code:
+            gain = 0.0 if _waits_for_workers(profile) else saved_ms(profile, what_if, up_to)
+            if gain >= min_share * profile.wall_ms and (gain or not min_share):
+                yield what_if, gain
+
+
+def saved_ms(profile: ProfileData, what_if: WhatIf, up_to: bool = False) -> float:
+    """Recording slows the host. The replay to go by is the one whose step is as long as the clock's."""
+    replays = [(b, max(b - a, 0.0)) for b, a in zip(what_if.before_ms, what_if.after_ms, strict=False)]
+    if not replays or not replays[0][0]:
+        return 0.0
+    (before, gain), true_ms = replays[0], profile.wall_ms
+    if profile.clock is None:  # the replay's own error must not make a gain longer than the step
+        return round(gain * min(true_ms / before, 1.0), 6)
+    if untypical_size(profile):  # the clock's steps differ for another reason
+        return round(gain * true_ms / before, 6)
+    target = min(true_ms, before)
+    if len(replays) == 1:  # another tool's trace was not replayed for a clock
+        return round(max(gain - (before - target), 0.0), 6)
+    if up_to:  # where the GPU sets the pace, the clock fits several
+        gain = max([gain, *(each for ms, each in replays[:-1] if ms >= before * (1 - _NOISE))])
+    if before > target * (1 + (_NOISE if up_to else 0.0)):
+        gain = _interpolate(replays, target)
+    return round(gain, 6)
+
+
+def _interpolate(replays: list[tuple[float, float]], step_ms: float) -> float:
+    for (longer, gain), (shorter, next_gain) in pairwise(replays):
+        if shorter <= step_ms < longer:
+            return gain + (next_gain - gain) * (longer - step_ms) / (longer - shorter)
+    shortest, gain = replays[-1]
+    return gain * step_ms / shortest if shortest else 0.0
+
+
+def _waits_for_workers(profile: ProfileData) -> bool:
+    """Then the loader sets the pace, and a quicker step would only wait longer for it."""
+    return profile.batches_from_workers and (profile.data_wait_ms or 0) >= MIN_INPUT_SHARE * profile.wall_ms
+
+
+def finding(what_if: WhatIf, gain_ms: float, message: str, up_to: bool = True) -> Finding:
+    return Finding(
+        code=what_if.code,
+        module=what_if.module,
+        op=what_if.op,
+        count=what_if.count,
+        cost_ms=gain_ms,
+        up_to=up_to,
+        message=message,
+    )
+
+
+def place(module: str | None, phase: Phase | None) -> str:
+    if module is not None:
+        return f"{label(module)} ({phase})"
+    return "code outside the model" if phase in ("other", None) else f"the {phase} phase"

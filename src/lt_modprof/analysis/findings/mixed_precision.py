@@ -1,0 +1,57 @@
+"""Matrix products and convolutions run in fp32 or TF32."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.kernel_kinds import PRODUCTS, Precision, least_share_in_half, precision_of
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.trace.reader import Span
+
+CODE = "mixed-precision"
+MIN_SPENT_SHARE = 0.2
+MIN_SHARE = 0.1
+MAX_HALF_SHARE = 0.02  # of the products' time. With more, what is left in fp32 was chosen
+_WITHOUT_TENSOR_CORES = re.compile(r"GTX|Tesla [KMP]\d|Quadro [KMP]\d|TITAN X")
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    if profile.totals.wall_ms * MIN_SPENT_SHARE >= sum(
+        row.ms for row in profile.kernel_kinds if row.kind in PRODUCTS
+    ):
+        return
+    products: dict[Precision | None, list[Span]] = defaultdict(list)
+    for kind in PRODUCTS:
+        for event in evidence.by_kind[kind]:
+            products[precision_of(event.name)].append(event)
+    fp32_ms, tf32_ms = evidence.ms(products["fp32"]), evidence.ms(products["tf32"])
+    spent_ms = fp32_ms + tf32_ms
+    if (
+        spent_ms <= MIN_SPENT_SHARE * profile.totals.wall_ms
+        or evidence.ms(products["half"]) > MAX_HALF_SHARE * spent_ms
+        or _WITHOUT_TENSOR_CORES.search(profile.run.gpu or "")
+    ):
+        return
+    shares = {
+        event: least_share_in_half(event.name, kind)
+        for kind, events in evidence.by_kind.items()
+        if kind not in ("communication", "other")
+        for event in events
+        if event.owner.phase in ("forward", "backward", "recompute")
+    }
+    detail = "/".join(name for name, ms in (("fp32", fp32_ms), ("TF32", tf32_ms)) if ms)
+    yield WhatIf(code=CODE, spent_ms=spent_ms, detail=detail), Fix(events=shares)
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    for what_if, gain in gains(profile, CODE, MIN_SHARE):
+        yield finding(
+            what_if,
+            gain,
+            f"Matrix products and convolutions take {what_if.spent_ms:.3g} ms a step in {what_if.detail}. "
+            "Try mixed precision: torch.autocast, or the Trainer's precision='bf16-mixed' ('16-mixed' on "
+            "GPUs before the A100).",
+        )

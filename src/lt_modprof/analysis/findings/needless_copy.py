@@ -1,0 +1,56 @@
+"""One module spends much of the step copying or casting tensors on the GPU."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.trace.reader import Span
+
+CODE = "needless-copy"
+MIN_SHARE = 0.05
+MAX_PLACES = 3
+_CAST = "If it upcasts, as .float() does, stay in the narrower dtype, or cast only the part that needs it."
+_LAYOUT = "Drop it if the next operator takes strided input, or make the tensor in the layout that it needs."
+# Only as outermost operators: autocast's own casts lie inside the operator that needs them.
+_ADVICE = {
+    "aten::to": _CAST,
+    "aten::type_as": _CAST,
+    "aten::contiguous": _LAYOUT,
+    "aten::reshape": _LAYOUT,
+    "aten::flatten": _LAYOUT,
+    "aten::clone": "Drop it unless the tensor is then changed in place.",
+    "aten::repeat": "Use expand or broadcasting, which copy nothing.",
+}
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    places: dict[tuple[str | None, str], list[Span]] = defaultdict(list)
+    copies = evidence.by_kind["copy"]
+    for event in copies if evidence.ms(copies) >= MIN_SHARE * profile.totals.wall_ms else ():
+        operator = event.parent.operator if event.parent else None
+        operator = operator.forward or operator if operator else None
+        operator = operator.operator or operator if operator else None
+        in_model = event.owner.phase in ("forward", "backward", "recompute")
+        if operator and operator.name in _ADVICE and in_model and not _crosses_devices(event):
+            places[evidence.groups.get(event.owner.module), operator.name].append(event)
+    for (module, op), events in sorted(places.items(), key=lambda item: -evidence.ms(item[1]))[:MAX_PLACES]:
+        if (ms := evidence.ms(events)) >= MIN_SHARE * profile.totals.wall_ms:
+            what_if = WhatIf(code=CODE, module=module, op=op, count=evidence.count(events), spent_ms=ms)
+            yield what_if, Fix(events=dict.fromkeys(events, 0.0))
+
+
+def _crosses_devices(event: Span) -> bool:
+    return event.name.startswith("Memcpy") and "DtoD" not in event.name
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    for what_if, gain in gains(profile, CODE, MIN_SHARE):
+        yield finding(
+            what_if,
+            gain,
+            f"{what_if.op} in {place(what_if.module, 'forward')} only copies, for {what_if.spent_ms:.3g} ms "
+            f"a step with its backward. {_ADVICE.get(what_if.op or '', '')}",
+        )

@@ -1,0 +1,52 @@
+"""The optimizer launches kernels for one parameter after another."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.trace.reader import Span
+
+CODE = "optimizer-loop"
+MIN_PARAMETERS = 32
+MIN_SHARE = 0.02
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    events = [event for event in evidence.attribution.launched if event.owner.phase == "optimizer"]
+    calls: dict[tuple[int, str], set[Span]] = defaultdict(set)
+    looped = []
+    for event in events:
+        operator = event.parent.operator if event.parent else None
+        if operator and operator.name.startswith("aten::") and not operator.name.startswith("aten::_f"):
+            calls[event.step, operator.name].add(operator)  # neither _foreach_ nor _fused_
+            looped.append(event)
+    counts = {key: len(each) for key, each in calls.items() if len(each) >= MIN_PARAMETERS}
+    if not counts:
+        return
+    names = {name for _, name in counts}
+    advice = ["Pass foreach=True or fused=True, or use an optimizer that has them."] * (
+        names != {"aten::zero_"}
+    )
+    advice += ["Call zero_grad(set_to_none=True)."] * ("aten::zero_" in names)
+    what_if = WhatIf(
+        code=CODE,
+        phase="optimizer",
+        count=float(min(counts.values())),  # each operator runs once or more for each parameter
+        spent_ms=profile.totals.cpu.optimizer_ms,
+        detail=" ".join(advice),
+    )
+    # One fused kernel reads each value once, which is at least a part of what the loop's kernels move.
+    yield what_if, Fix(host=evidence.host.in_phases(["optimizer"]), events=dict.fromkeys(looped, 0.25))
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    for what_if, gain in gains(profile, CODE, MIN_SHARE):
+        yield finding(
+            what_if,
+            gain,
+            f"The optimizer loops over {what_if.count:.0f} parameters with kernels for each, which takes the "
+            f"host {what_if.spent_ms:.3g} ms a step. {what_if.detail}",
+        )

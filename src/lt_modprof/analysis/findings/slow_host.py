@@ -1,0 +1,75 @@
+"""The host runs for a long time without launching anything, and the GPU runs out of work."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+
+from lt_modprof.analysis.autograd import node_name
+from lt_modprof.analysis.findings import outside_model
+from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
+from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.idle import IdlePiece
+from lt_modprof.analysis.intervals import innermost, start_of
+from lt_modprof.analysis.steps import to_ms
+from lt_modprof.analysis.what_if import Fix
+from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf
+from lt_modprof.trace.names import DDP_RANGE, OUR_PREFIX, Kind
+
+CODE = "slow-host"
+MIN_SHARE = 0.1
+MIN_MS = 1.0
+MAX_PLACES = 3
+
+
+def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
+    weights = evidence.attribution.steps.weights
+    places: dict[tuple[str | None, Phase], list[IdlePiece]] = defaultdict(list)
+    for piece in evidence.slow_code:
+        places[evidence.groups.get(piece.owner.module), piece.owner.phase].append(piece)
+    idle_ms = {
+        key: to_ms(sum((piece.end - piece.start) * weights[piece.step] for piece in pieces))
+        for key, pieces in places.items()
+    }
+    for module, phase in sorted(places, key=lambda key: -idle_ms[key])[:MAX_PLACES]:
+        if idle_ms[module, phase] >= max(MIN_SHARE * profile.totals.wall_ms, MIN_MS):
+            pieces = places[module, phase]
+            op = _running(evidence, max(pieces, key=lambda piece: piece.end - piece.start))
+            what_if = WhatIf(code=CODE, module=module, phase=phase, op=op, spent_ms=idle_ms[module, phase])
+            yield what_if, Fix(host=[(_began(evidence, piece), piece.end) for piece in pieces])
+
+
+def _began(evidence: GpuEvidence, piece: IdlePiece) -> int:
+    """The work began while the GPU was still busy: when its owner got the host, or after the last call."""
+    times, calls = evidence.host.times, evidence.attribution.launches.runtime
+    change, call = bisect_right(times, piece.start), bisect_right(calls, piece.start, key=start_of)
+    since = [*times[change - 1 : change], *(each.end for each in calls[call - 1 : call])]
+    return min(max(since, default=piece.start), piece.start)
+
+
+def _running(evidence: GpuEvidence, piece: IdlePiece) -> str | None:
+    """The callback, operator or user's range that covers most of a gap."""
+    if piece.owner.callback:
+        return piece.owner.callback[1]
+    for spans in evidence.attribution.trace.threads:
+        span, _ = innermost(spans, (piece.start + piece.end) // 2)
+        if span is None or span.owner is not piece.owner:
+            continue
+        span = span.operator or span
+        is_named = span.kind >= Kind.RANGE and not span.name.startswith((OUR_PREFIX, DDP_RANGE))
+        if is_named and span.end - span.start > (piece.end - piece.start) / 2:
+            return node_name(span)
+    return None
+
+
+def find(profile: ProfileData) -> Iterator[Finding]:
+    for what_if, gain in gains(profile, CODE, MIN_SHARE):
+        if any(each.op == what_if.op for each in outside_model.find(profile)):
+            continue
+        longest = f", the longest in {what_if.op}" if what_if.op else ""
+        yield finding(
+            what_if,
+            gain,
+            f"The GPU idles {what_if.spent_ms:.3g} ms a step in long gaps while the host is in "
+            f"{place(what_if.module, what_if.phase)}{longest}. Move that work to the GPU or into the "
+            "DataLoader's workers, or do it less often.",
+        )

@@ -1,0 +1,267 @@
+"""The rules that read kernels and runtime calls: each fires on its mistake alone."""
+
+import itertools
+
+import pytest
+from device_model import ADD, record
+from recorded import recorded_profile
+
+from lt_modprof.reporters.glossary import explain
+from lt_modprof.reporters.text import summary
+from lt_modprof.trace import names
+
+COPY = "void at::native::elementwise_kernel<128, 2, at::native::direct_copy_kernel_cuda>"
+
+
+def found(profile, code):
+    (finding,) = [each for each in profile.findings if each.code == code]
+    return finding
+
+
+def codes(profile):
+    return [finding.code for finding in profile.findings]
+
+
+def healthy(device):
+    """GPU-bound, in half precision, with a little of everything that the rules look for."""
+    device.fetch(3)
+    with device.range(names.DDP_RANGE):
+        broadcast(device, 0.05)
+        for index in range(4):
+            with device.module(f"layers.{index}"):
+                device.kernel(10)
+                device.kernel(0.1, "nchwToNhwcKernel", "aten::cudnn_convolution")
+                device.kernel(0.2, COPY, "aten::contiguous")
+                device.kernel(
+                    2, "pytorch_flash::flash_fwd_kernel<bfloat16_t>", "aten::scaled_dot_product_attention"
+                )
+                device.kernel(0.1, "ampere_sgemm_32x32")
+            device.all_reduce(2)
+    device.kernel(5)
+    device.join()
+    with device.range(names.OPTIMIZER_RANGE):
+        for _ in range(40):
+            device.kernel(0.05, "multi_tensor_apply_kernel<float>", "aten::_foreach_add_")
+
+
+def broadcast(device, unpack_ms):
+    for name in ("aten::flatten_dense_tensors", "c10d::broadcast_"):
+        device.kernel(0.01, COPY, name)
+    with device.op("aten::unflatten_dense_tensors"):
+        device.work(unpack_ms)
+    device.kernel(0.01, COPY, "aten::copy_")
+
+
+def planted(mistake, folder, **run):
+    def program(device):
+        healthy(device)
+        with device.module("bad"):
+            mistake(device)
+
+    return record(program, **run).load(folder)
+
+
+def test_a_healthy_run_gets_no_advice(tmp_path):
+    profile = record(healthy).load(tmp_path)
+    assert (profile.findings, profile.bound) == ((), "gpu")
+    assert "*" not in summary(profile, 10)
+
+
+def math_attention(device):
+    with (
+        device.op("aten::scaled_dot_product_attention"),
+        device.op("aten::_scaled_dot_product_attention_math"),
+    ):
+        device.kernel(4, op="aten::bmm")
+        device.kernel(16, "softmax_warp_forward<float>", "aten::_softmax")
+
+
+def retry(device):
+    with device.op("aten::empty"):
+        device.call("cudaMalloc", 5)
+        device.sync("cudaFree")
+        device.call("cudaMalloc", 15)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "code", "gain", "words"),
+    [
+        (
+            lambda d: d.kernel(20, "nhwcToNchwKernel", "aten::cudnn_convolution"),
+            "channels-last",
+            20.4,
+            "_last",
+        ),
+        (lambda d: d.kernel(20, COPY, "aten::contiguous"), "needless-copy", 20, "strided"),
+        (lambda d: d.kernel(20, COPY, "aten::to"), "needless-copy", 20, "upcasts"),
+        (
+            lambda d: d.kernel(20, ADD.replace("c10::BFloat16", "double"), "aten::add"),
+            "double-precision",
+            10,
+            "numpy",
+        ),
+        (math_attention, "attention-fallback", 16, "in bad runs on the math"),
+        (retry, "allocator", 18.1, "retries"),
+        (lambda d: d.work(80), "slow-host", 26.8, "bad (forward)"),
+    ],
+)
+def test_each_mistake_gets_its_own_finding_and_no_other(tmp_path, mistake, code, gain, words):
+    (finding,) = planted(mistake, tmp_path).findings
+    assert (finding.code, finding.cost_ms) == (code, pytest.approx(gain, abs=1))
+    assert finding.up_to == (code != "allocator")
+    assert words in finding.message
+
+
+def test_a_copy_inside_another_operator_is_not_the_users(tmp_path):
+    def autocast(device):
+        with device.op("aten::linear"):
+            device.kernel(20, COPY, "aten::to")
+
+    assert planted(autocast, tmp_path).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "gpu", "host_ms", "gain"),
+    [
+        ("ampere_sgemm_128x64_nn", "A100", 0, 30),
+        ("sm90_xmma_gemm_f32f32_tf32f32_f32", "H100", 0, 16),
+        ("Cijk_Alik_Bljk_SB_Bias", "MI250", 0, 30),
+        ("Cijk_Alik_Bljk_BBS_BH_Bias", "MI250", 0, None),
+        ("nvjet_tst_128x256", "H100", 0, None),
+        ("sgemm_128x64_nn", "GeForce GTX 1080", 0, None),
+        ("ampere_sgemm_128x64_nn", "A100", 31, None),  # the host would set the same pace
+    ],
+)
+def test_mixed_precision(tmp_path, kernel, gpu, host_ms, gain):
+    def program(device):
+        with device.module("a"):
+            device.kernel(32, kernel, host_ms=host_ms)
+
+    profile = record(program, gpu=gpu).load(tmp_path)
+    assert [each.cost_ms for each in profile.findings] == ([pytest.approx(gain, abs=0.05)] if gain else [])
+
+
+def test_a_wait_inside_cudnn_is_not_the_users(tmp_path):
+    def search(device):
+        with device.op("aten::conv2d"), device.op("aten::cudnn_convolution"):
+            device.sync("cudaEventSynchronize")
+            device.call("cudaFree", 0.01)
+
+    profile = planted(search, tmp_path)
+    assert {(sync.source, sync.in_library) for sync in profile.syncs} == {("cuDNN", True)}
+    assert "host-sync" not in codes(profile)
+
+
+def test_a_gpu_that_idles_in_allocation_calls_in_every_step(tmp_path):
+    def program(device):
+        for index in range(10):
+            with device.module(f"layers.{index}"), device.op("aten::miopen_convolution"):
+                device.call("hipMalloc", 6)
+                device.launch(1)
+                device.call("hipFree", 2, until=device.ends[-1])
+
+    profile = record(program).load(tmp_path)
+    (finding,) = profile.findings
+    assert profile.totals.gpu_idle.total_ms / profile.wall_ms == pytest.approx(0.89, abs=0.01)
+    assert (finding.code, finding.module, finding.op) == ("allocator", "layers.N", "hipMalloc")
+    assert finding.cost_ms == pytest.approx(80, abs=0.5)
+
+
+def test_a_large_loss_with_no_known_cause_says_where_it_lies(tmp_path):
+    def program(device):
+        for index in range(15):
+            with device.module(f"part{index}"):
+                device.kernel(1, host_ms=5 if index == 3 else 4)
+
+    (finding,) = record(program).load(tmp_path).findings
+    assert (finding.code, finding.module, finding.up_to) == ("idle-gpu", "part3", True)
+    assert finding.cost_ms == pytest.approx(46, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("shell", "kernel", "call", "advice"),
+    [
+        ("aten::add", ADD, "cudaLaunchKernel", "Try torch.compile"),
+        ("Torch-Compiled Region: 0/0", ADD, "cudaLaunchKernel", "compiled already"),
+        ("triton_poi_fused_add_0", "triton_poi_fused_add_0", "cuLaunchKernel", "compiled already"),
+        ("aten::add", ADD, "cudaGraphLaunch", "Capture more"),
+    ],
+)
+def test_compiled_code_is_not_told_to_compile(tmp_path, shell, kernel, call, advice):
+    def program(device):
+        for index in range(40):
+            with device.module("a" if index < 30 else "b"), device.op(shell):
+                device.work(0.5)
+                device.launch(0.01, kernel, call=call)
+
+    finding = found(record(program).load(tmp_path), "launch-bound")
+    assert "largest part (75%) is in a" in finding.message
+    assert advice in finding.message
+    assert ("torch.compile" in finding.message) == (advice == "Try torch.compile")
+
+
+@pytest.mark.parametrize(
+    ("in_forward", "expected"), [(False, "unbucketed-all-reduce"), (True, "exposed-communication")]
+)
+def test_all_reduces_of_activations_cannot_be_bucketed(tmp_path, in_forward, expected):
+    def program(device):
+        for _ in range(40):
+            with device.module("a") if in_forward else device.range(names.BACKWARD_RANGE):
+                device.kernel(1)
+                device.all_reduce(0.5)
+                device.join()
+
+    (finding,) = record(program).load(tmp_path).findings
+    assert (finding.code, finding.cost_ms) == (expected, pytest.approx(20, abs=0.1))
+
+
+def test_vgg13_on_an_h100():
+    profile = recorded_profile("h100_vgg13")
+    assert (profile.bound, codes(profile)) == ("gpu", ["mixed-precision", "channels-last"])
+    assert all(finding.up_to for finding in profile.findings)
+    assert "fp32/TF32" in profile.findings[0].message
+    assert "68.5 of the GPU's 346 ms" in profile.findings[1].message
+    assert profile.findings[1].cost_ms == pytest.approx(68.5, abs=0.5)
+
+
+def test_unbucketed_gradients_on_a_v100():
+    profile = recorded_profile("v100_memory")
+    assert codes(profile) == ["launch-bound", "unbucketed-all-reduce", "optimizer-loop"]
+    assert profile.findings[1].message.startswith(
+        "404 unbucketed all-reduces take 71.5 ms a step, with no overlap"
+    )
+    assert profile.findings[2].count == 404
+    # The host sets the pace, so the optimizer's time there is all saved, and the time on the wire is not.
+    assert profile.findings[2].cost_ms == pytest.approx(profile.totals.cpu.optimizer_ms, rel=0.02)
+    assert profile.findings[1].cost_ms == pytest.approx(profile.totals.cpu.communication_ms, rel=0.02)
+
+
+def test_ddps_buffer_broadcast_on_an_a100():
+    profile = recorded_profile("a100_ddp")
+    assert codes(profile) == ["launch-bound", "buffer-broadcast"]
+    assert "23.2 ms of it in the two largest gaps" in profile.findings[1].message
+
+
+def test_copies_to_the_host_on_an_a100():
+    profile = recorded_profile("a100_compile")
+    finding = found(profile, "host-sync")
+    assert "from the device to the host" in finding.message
+    assert "pinned" not in finding.message
+    assert 0 < finding.cost_ms == profile.syncs[0].idle_ms < profile.syncs[0].blocked_ms / 5
+    assert finding.up_to  # the trace lacks part of the GPU's work
+
+
+def test_the_glossary_does_not_repeat_a_name():
+    assert explain("ReluBackward0") is None
+    assert "two matrix products" in explain("AddmmBackward0")
+
+
+def test_a_core_that_is_taken_away_here_and_there_is_no_slow_code(tmp_path):
+    launched = itertools.count()
+
+    def program(device):
+        with device.module("a"):
+            for _ in range(100):
+                device.kernel(0.002, ADD, "aten::add", host_ms=0.02 if next(launched) % 23 else 4)
+
+    assert codes(record(program).load(tmp_path)) == ["launch-bound"]
