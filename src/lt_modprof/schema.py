@@ -83,8 +83,13 @@ class ModuleRow(Struct, frozen=True, kw_only=True):
     gpu_idle_ms: float | None = None  # the GPU had nothing to do while the host was in this module
     allocated_bytes: float | None = None  # during forward, children included
     held_bytes: float | None = None  # of those, still alive when forward returned
-    flops: float | None = None  # partial: own operators with a known formula
+    # Of its own operators with a known formula, in all phases (analysis/flops.py).
+    flops: float | None = None
     flops_ms: float | None = None  # the time of those operators
+    moved_bytes: float | None = None  # an estimate: the least that they can do with
+    dtype: str | None = None
+    flops_at_peak_ms: float | None = None  # what those FLOPs would take at the GPU's peak
+    bytes_at_peak_ms: float | None = None
     slowest_rank: int | None = None
     slowest_rank_ms: float | None = None
 
@@ -103,6 +108,20 @@ class ModuleRow(Struct, frozen=True, kw_only=True):
     @property
     def flops_per_second(self) -> float | None:
         return self.flops / self.flops_ms * 1e3 if self.flops and self.flops_ms else None
+
+    @property
+    def bound(self) -> Literal["compute", "memory"] | None:
+        """The peak that it would reach first."""
+        if self.flops_at_peak_ms is None or self.bytes_at_peak_ms is None:
+            return None
+        return "compute" if self.flops_at_peak_ms >= self.bytes_at_peak_ms else "memory"
+
+    @property
+    def share_of_peak(self) -> float | None:
+        """Of the peak that bounds it."""
+        if self.flops_at_peak_ms is None or self.bytes_at_peak_ms is None or not self.flops_ms:
+            return None
+        return max(self.flops_at_peak_ms, self.bytes_at_peak_ms) / self.flops_ms
 
 
 class Part(Struct, frozen=True):
@@ -212,6 +231,9 @@ class Totals(Struct, frozen=True, kw_only=True):
     skipped_steps: float | None = None
     partial_steps: float | None = None
     graph_cuda_ms: float | None = None  # replayed from CUDA graphs of unknown phase; part of `other_ms`
+    flops: float | None = None  # of forward and backward, without recompute
+    flops_at_peak_ms: float | None = None
+    uncounted_products_ms: float | None = None  # matrix products of unknown size, for which `flops` is absent
     cpu: Breakdown
     cuda: Breakdown | None = None
     gpu_idle: Breakdown | None = None  # by what the host was doing meanwhile
@@ -501,6 +523,23 @@ class ProfileData(Struct, frozen=True, kw_only=True):
         if self.clock and self.clock.data_wait_ms is not None:
             return self.clock.data_wait_ms
         return self.totals.data_wait_ms
+
+    @property
+    def flops_per_second(self) -> float | None:
+        return self._per_wall_ms(self.totals.flops and self.totals.flops * 1e3)
+
+    @property
+    def mfu(self) -> float | None:
+        """Model FLOPs utilisation: the share of the step that its FLOPs would take at the GPU's peak."""
+        return self._per_wall_ms(self.totals.flops_at_peak_ms)
+
+    def _per_wall_ms(self, amount: float | None) -> float | None:
+        """The window's batches may be larger or smaller than those that the clock timed."""
+        if not amount or not self.wall_ms or self.lacks_kernels:
+            return None
+        recorded = sum(row.batch.elements * row.weight for row in self.step_rows if row.batch)
+        usual = self.clock.batch_elements if self.clock else None
+        return amount / self.wall_ms * (usual / recorded if usual and recorded else 1.0)
 
     @property
     def throughput(self) -> dict[str, float]:

@@ -209,20 +209,6 @@ def test_memory(tmp_path):
     assert "1.0 MiB" in str(result)
 
 
-def test_flops_agree_with_torchs_count(tmp_path):
-    convolution = nn.Conv2d(4, 6, 3, padding=1, groups=2)
-    net = Net(lambda n, x: n.fc(n.conv(x).flatten(1)), conv=convolution, fc=nn.Linear(6 * 8 * 8, 5))
-    image = torch.ones(2, 4, 8, 8)
-    with torch.profiler.profile(with_flops=True) as theirs:
-        net(image)
-    counted = {event.key: event.flops for event in theirs.key_averages()}
-    result = profile_steps(tmp_path, net, lambda: net(image), with_flops=True)
-    found = rows(result)
-    assert (found["conv"].flops, found["fc"].flops) == (counted["aten::conv2d"], counted["aten::addmm"])
-    assert 0 < found["fc"].flops_ms <= found["fc"].cpu.forward_ms
-    assert "partial" in str(result)
-
-
 def test_what_was_not_recorded_is_none(tmp_path):
     result = run(tmp_path, Net(lambda n, x: n.fc(x), fc=linear()))
     row = rows(result)["fc"]

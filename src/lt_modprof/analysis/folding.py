@@ -21,6 +21,9 @@ _SUMMED = (
     "held_bytes",
     "flops",
     "flops_ms",
+    "moved_bytes",
+    "flops_at_peak_ms",
+    "bytes_at_peak_ms",
 )
 
 

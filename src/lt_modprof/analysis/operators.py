@@ -1,11 +1,11 @@
 """Each module's operators, with the inner operators and kernels they ran."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.autograd import node_name
-from lt_modprof.analysis.flops import COUNTED, count_flops
 from lt_modprof.analysis.owners import Callback
 from lt_modprof.analysis.stacks import Stacks
 from lt_modprof.analysis.steps import to_ms
@@ -35,7 +35,13 @@ class _Tally:
 
 
 class OperatorTable:
-    def __init__(self, attribution: Attribution, stacks: Stacks, ranges: UserRanges) -> None:
+    def __init__(
+        self,
+        attribution: Attribution,
+        stacks: Stacks,
+        ranges: UserRanges,
+        flops: Iterable[tuple[Span, float]],
+    ) -> None:
         self._ranges = ranges
         self._attribution = attribution
         self._stacks = stacks
@@ -43,8 +49,8 @@ class OperatorTable:
         self._tally_of: dict[Span, _Tally] = {}
         self._add_host_time()
         self._add_kernels()
-        # For each module: FLOPs, and the ns that the counted operators took.
-        self.flops = self._add_flops() if attribution.trace.with_flops else {}
+        for span, count in flops:
+            self._tally(span.operator or span).flops += count * attribution.steps.weights[span.step]
 
     def rows(self) -> tuple[OperatorRow, ...]:
         on_gpu = self._attribution.on_gpu
@@ -130,24 +136,6 @@ class OperatorTable:
             part = tally.kernels[event.name]
             part[0] += weights[event.step] * (share.part if share else 1)
             part[1] += (event.end - event.start) * weights[event.step]
-
-    def _add_flops(self) -> dict[str | None, list[float]]:
-        attribution, weights = self._attribution, self._attribution.steps.weights
-        by_module: dict[str | None, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        counted: set[Span] = set()  # with everything inside them
-        for span in attribution.timed:
-            if span.parent in counted:
-                counted.add(span)
-            elif span.name in COUNTED and (flops := count_flops(span)):
-                counted.add(span)
-                self._tally(span.operator or span).flops += flops * weights[span.step]
-                by_module[span.owner.module][0] += flops * weights[span.step]
-                if not attribution.on_gpu:
-                    by_module[span.owner.module][1] += (span.end - span.start) * weights[span.step]
-        for event in attribution.launched:
-            if event.parent in counted:
-                by_module[event.owner.module][1] += (event.end - event.start) * weights[event.step]
-        return by_module
 
 
 def _part_rows(parts: _Parts, leave_out: str | None = None) -> tuple[Part, ...]:

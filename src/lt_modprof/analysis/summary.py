@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.callbacks import callback_rows
 from lt_modprof.analysis.data_loading import loader_ranges
+from lt_modprof.analysis.efficiency import Efficiency
 from lt_modprof.analysis.findings import with_what_ifs
 from lt_modprof.analysis.gpu import gpu_timeline
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
@@ -51,7 +52,8 @@ def summarise(attribution: Attribution) -> ProfileData:
     timeline = gpu_timeline(attribution) if on_gpu else None
     ranges = UserRanges(attribution)
     stacks = Stacks(attribution, ranges.spans)
-    operators = OperatorTable(attribution, stacks, ranges)
+    efficiency = Efficiency(attribution)
+    operators = OperatorTable(attribution, stacks, ranges, efficiency.flops())
     memory, memory_peak = measure_memory(attribution)
     runtime = attribution.of_kind(Kind.RUNTIME)
     waits = find_waits(attribution, stacks, runtime, timeline)
@@ -110,7 +112,7 @@ def summarise(attribution: Attribution) -> ProfileData:
             device="cuda" if on_gpu else "cpu",
             steps=len(steps),
             totals=totals,
-            modules=module_rows(attribution, memory, operators.flops),
+            modules=module_rows(attribution, memory),
             run=replace(
                 run,
                 step=steps.first_number if run.step is None else run.step,
@@ -134,6 +136,7 @@ def summarise(attribution: Attribution) -> ProfileData:
             stacks=stacks.tree(),
         ),
     )
+    profile = efficiency.add_to(profile)
     return with_what_ifs(profile, evidence) if evidence else profile
 
 

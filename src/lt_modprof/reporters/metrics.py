@@ -53,6 +53,10 @@ def _under_training_keys(
     device = profile.device
     values = {f"modprof/step/{name}_ms": value for name, value in step_quantities(profile).items()}
     values |= {f"modprof/step/{unit}_per_s": rate for unit, rate in profile.throughput.items()}
+    if rate := profile.flops_per_second:
+        values["modprof/step/tflops"] = rate / 1e12
+    if profile.mfu:
+        values["modprof/step/mfu"] = profile.mfu
     if profile.overhead_ms is not None:
         values["modprof/overhead_ms"] = profile.overhead_ms
     if profile.lacks_kernels:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from lt_modprof.reporters.efficiency_text import step_rate
 from lt_modprof.schema import OpaqueReason, ProfileData, label
 
 NO_MODULES = (
@@ -124,7 +125,7 @@ def clock_summary(profile: ProfileData) -> str:
         f"{rate:,.{0 if rate >= 100 else 1}f} {unit}/s" for unit, rate in profile.throughput.items()
     ]:
         text += f" Throughput{' per rank' * (profile.run.world_size > 1)}: {', '.join(rates)}."
-    return text
+    return f"{text} {step_rate(profile)}".rstrip()
 
 
 def _runs(numbers: tuple[int, ...]) -> str:

@@ -22,6 +22,11 @@ _MODULE_EXTRAS = (
     "slowest_rank",
     "slowest_rank_ms",
     "fused_ms",
+    "flops_ms",
+    "moved_bytes",
+    "dtype",
+    "bound",
+    "share_of_peak",
 )
 _TIME_COLUMNS = [(device, name) for device in ("cpu", "cuda") for name in Times.__struct_fields__]
 _OPERATOR_FACTS = (
@@ -64,7 +69,7 @@ def _modules(profile: ProfileData) -> Iterator[Record]:
         times = {
             f"{device}_{name}": getattr(getattr(row, device), name, None) for device, name in _TIME_COLUMNS
         }
-        yield asdict(row) | times
+        yield asdict(row) | times | {"bound": row.bound, "share_of_peak": row.share_of_peak}
 
 
 def to_csv(profile: ProfileData) -> str:

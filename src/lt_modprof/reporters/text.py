@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from lt_modprof.analysis.folding import fold, top
 from lt_modprof.reporters.budget import budget_lines
+from lt_modprof.reporters.efficiency_text import efficiency_table
 from lt_modprof.reporters.lost_time import bound_sentence, gain_text, idle_sentence, idle_table, kind_table
 from lt_modprof.reporters.notes import clock_summary, heading, notes
 from lt_modprof.reporters.operator_text import operator_table
@@ -62,7 +63,7 @@ def report(profile: ProfileData, top_k: int = 10) -> str:
         _ranks(profile),
         _loader_ranges(profile, top_k),
         _memory(profile, top_k),
-        _flops(profile, top_k),
+        efficiency_table(profile, top_k),
     )
 
 
@@ -183,12 +184,3 @@ def _memory(profile: ProfileData, top_k: int) -> str:
     if peak := profile.memory_peak:
         parts.append(paragraph(f"Peak: {size(peak.bytes)}, in {label(peak.module)} ({peak.phase})."))
     return "\n".join(parts)
-
-
-def _flops(profile: ProfileData, top_k: int) -> str:
-    rows = sorted((row for row in fold(profile.modules) if row.flops), key=lambda row: -(row.flops or 0))
-    lines = [
-        [label(row.name), f"{(row.flops or 0) / 1e9:,.3f}", f"{(row.flops_per_second or 0) / 1e9:,.1f}"]
-        for row in rows[:top_k]
-    ]
-    return table(["FLOPs (partial: counted operators only)", "GFLOP", "GFLOP/s"], lines) if lines else ""

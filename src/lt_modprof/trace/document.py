@@ -26,6 +26,7 @@ class Args(Struct, gc=False, frozen=True):
     forward_thread: int | None = field(name="Fwd thread id", default=None)
     external_id: int | None = field(name="External id", default=None)
     dims: Raw = field(name="Input Dims", default=Raw())
+    types: Raw = field(name="Input type", default=Raw())
     concrete_inputs: Raw = field(name="Concrete Inputs", default=Raw())
     size: int | None = field(name="Bytes", default=None)
     address: int | None = field(name="Addr", default=None)
@@ -61,7 +62,6 @@ class Document(Struct, Generic[_EventT]):
     base_ns: int = field(name="baseTimeNanoseconds", default=0)
     gpus: list[_Gpu] | None = field(name="deviceProperties", default=None)
     distributed: _Distributed | None = field(name="distributedInfo", default=None)
-    with_flops: int = 0
     with_stack: int = 0
     record_shapes: int = 0
     profile_memory: int = 0

@@ -56,7 +56,6 @@ class Span(Struct, eq=False):
 class Trace:
     run: Run
     metadata: metadata.Metadata | None
-    with_flops: bool
     origin_us: int = 0  # the file's `ts` at our time zero
     base_ns: int = 0  # the file's `ts` 0, since the Unix epoch
     by_kind: dict[Kind, list[Span]] = field(default_factory=lambda: defaultdict(list))
@@ -79,7 +78,7 @@ def read_trace(document: Document[Event], content: Content) -> Trace:
         described = metadata.decode(document.modprof) if document.modprof else None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"its modprof metadata is damaged ({error})") from None
-    trace = Trace(_run(document, described), described, bool(document.with_flops), base_ns=document.base_ns)
+    trace = Trace(_run(document, described), described, base_ns=document.base_ns)
     trace.origin_us = int(next((event.ts for event in events if event.ph == "X" and event.ts), 0))
     stamps = None
     if trace.origin_us > _FLOAT_LIMIT_US and _has_fractions(events):

@@ -15,6 +15,7 @@ _SCRIPTS = (
     "charts",
     "details",
     "sections",
+    "roofline",
     "app",
 )
 _STYLES = ("base", "summary", "icicle", "modules")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lt_modprof.analysis.folding import fold, top
 from lt_modprof.reporters.html import named_parts, tree
+from lt_modprof.reporters.html.roofline import roofline
 from lt_modprof.reporters.html.step import DEVICE_NAMES, measure, step_bar
 from lt_modprof.reporters.html.view import Advice, Node, RankLine, Trend, View, short
 from lt_modprof.reporters.html.work import WorkIndex
@@ -63,6 +64,7 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
         memory_peak=f"Peak memory: {size(peak.bytes)}, in {label(peak.module)} ({peak.phase})."
         if peak
         else None,
+        roofline=roofline(profile),
         trend=trend,
     )
 

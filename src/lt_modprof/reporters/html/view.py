@@ -191,6 +191,24 @@ class ShareLine(Struct, frozen=True, kw_only=True):
     share: float
 
 
+class RooflinePoint(Struct, frozen=True, kw_only=True):
+    name: str  # folded
+    dtype: str | None
+    ms: float
+    flops_per_byte: float | None
+    flops_per_second: float | None
+    moved_bytes: float
+    bound: str | None
+    share_of_peak: float | None
+
+
+class Roofline(Struct, frozen=True):
+    points: list[RooflinePoint]
+    roofs: dict[str, float]  # FLOP/s by dtype
+    bytes_per_second: float | None
+    remarks: list[str]
+
+
 class View(Struct, frozen=True, kw_only=True):
     kind: Literal["report", "diff"]
     title: str
@@ -215,5 +233,6 @@ class View(Struct, frozen=True, kw_only=True):
     callbacks: list[CallbackLine] = []
     ranks: list[RankLine] = []
     memory_peak: str | None = None
+    roofline: Roofline | None = None
     trend: Trend | None = None
     step_changes: list[StepChange] = []

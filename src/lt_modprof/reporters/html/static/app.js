@@ -56,6 +56,7 @@ function mount(element, view, earlier) {
       h("div", { class: tree ? "pair second" : null }, tree?.element, detailsCard(store)),
     view.kernel_kinds.length &&
       h("div", { class: view.idle.length ? "pair even" : null }, view.idle.length && idleCard(store), kernelKindCard(store)),
+    view.roofline && rooflineCard(store),
     hasModules && ranges,
     view.callbacks.length && callbackCard(store),
     view.loaders.length && loaderCard(store),

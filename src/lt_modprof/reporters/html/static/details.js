@@ -19,7 +19,7 @@ function moduleFacts(node) {
     ["GPU idle", given(node.gpu_idle_ms, ms), "The GPU had nothing to do while the host was in this module"],
     ["Allocated", given(node.allocated_bytes, bytes), "During forward, children included"],
     ["Still held", given(node.held_bytes, bytes), "Allocated during forward and alive when it returned"],
-    ["Counted", node.flops && flops(node.flops), "Partial: its own operators with a known formula"],
+    ["Counted", node.flops && flops(node.flops), "Its own matrix products, convolutions and attention"],
     ["Rate", node.flops_per_second && `${flops(node.flops_per_second)}/s`],
     ["Slowest rank", given(node.slowest_rank, (rank) => `${rank} (${ms(node.slowest_rank_ms)})`)],
   ]);
