@@ -318,7 +318,7 @@ def test_the_page_says_what_bounds_the_step_and_what_a_fix_saves(report):
     page = report(recorded_profile("h100_vgg13"))
     expect(page.locator(".bound")).to_contain_text("The step is bound by the GPU")
     expect(page.locator(".advice-head").last).to_have_text("Saves up to 68.64 mschannels-last")
-    expect(page.locator(".kernel-kinds tr", has_text="layout")).to_contain_text("68.5")
+    expect(page.locator(".kernel-kinds tr", has_text="layout")).to_contain_text("68.48")
 
     page = report(recorded_profile("h100_bert"))
     expect(page.locator(".idle-time tbody tr").first).to_contain_text("small launches")

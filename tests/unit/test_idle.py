@@ -77,9 +77,9 @@ def test_the_parts_of_merged_ranks_add_up(tmp_path):
     ("load_ms", "host_ms", "wire_ms", "bound", "words"),
     [
         (10, 10, 2, "gpu", "the GPU, which computes for 95%"),
-        (60, 0, 0, "input", "input: the GPU waits for that for 33%"),
-        (0, 80, 0, "host", "the host: the GPU waits for that for 50%"),
-        (0, 0, 60, "communication", "communication: the GPU waits for that for 60%"),
+        (60, 0, 0, "input", "input: the GPU waits for it 33%"),
+        (0, 80, 0, "host", "the host: the GPU waits for it 50%"),
+        (0, 0, 60, "communication", "communication: the GPU waits for it 60%"),
     ],
 )
 def test_the_text_opens_with_what_bounds_the_step(tmp_path, load_ms, host_ms, wire_ms, bound, words):

@@ -52,9 +52,9 @@ def bound_sentence(profile: ProfileData) -> str:
         return f"The step is bound by the GPU, which computes for {busy:.0%} of the time."
     if bound not in losses:
         return ""
-    waits = f"the {'GPU' if profile.device == 'cuda' else 'CPU'} waits for that"
+    waits = f"the {'GPU' if profile.device == 'cuda' else 'CPU'} waits for it"
     part = min(losses[bound] / profile.wall_ms, 1.0)
-    return f"The step is bound by {_WAITS_FOR[bound]}: {waits} for {part:.0%} of the time."
+    return f"The step is bound by {_WAITS_FOR[bound]}: {waits} {part:.0%} of the time."
 
 
 def gain_text(finding: Finding) -> str:
@@ -77,7 +77,9 @@ def idle_lines(profile: ProfileData) -> list[IdleLine]:
     summed: dict[tuple[str | None, str, IdleCause], float] = defaultdict(float)
     for row in profile.idle:
         module = groups.get(row.module)
-        summed[module, f"({row.phase} phase)" if module is None else label(module), row.cause] += row.ms
+        outside = "(outside the model)" if row.phase == "other" else f"({row.phase} phase)"
+        place = outside if module is None else label(module)
+        summed[module, place, row.cause] += row.ms
     return sorted((IdleLine(*key, value) for key, value in summed.items()), key=lambda line: -line.ms)
 
 
