@@ -1,4 +1,4 @@
-"""`lt-modprof report` and `lt-modprof diff`. Exit status: 0 fine, 1 regression, 2 bad input or usage."""
+"""`lt-modprof report` and `lt-modprof diff`. Exit status: 0 fine, 1 regression, 2 any failure."""
 
 import argparse
 import gc
@@ -6,6 +6,8 @@ import os
 import re
 import shlex
 import sys
+import traceback
+from contextlib import suppress
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import get_args
@@ -13,7 +15,8 @@ from typing import get_args
 import msgspec
 from msgspec.structs import replace
 
-from lt_modprof.errors import InputError
+from lt_modprof import cli_output
+from lt_modprof.errors import InputError, describe
 from lt_modprof.profile_reader import Progress, load_path, newest_window
 from lt_modprof.regression.diff import compare
 from lt_modprof.reporters import operator_text, text
@@ -28,6 +31,7 @@ from lt_modprof.trace import layout, storage
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES
 
 FINE, REGRESSION, BAD_INPUT = 0, 1, 2
+_TRACE_FORMATS = ("tensorboard", "trace")
 _PATH_HELP = "a trace, a saved profile, or a folder (its newest window, ranks merged)"
 
 
@@ -41,25 +45,27 @@ def run() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    writes_folder = options.format in _TRACE_FORMATS
+    sources = [getattr(options, name) for name in ("path", "before", "after") if name in options]
     try:
-        for name in ("path", "before", "after"):
-            _refuse_to_replace(getattr(options, name, None), options.output)
+        cli_output.check_target(options.output, sources, writes_folder)
         with status_line(sys.stderr) as progress:
             output, status = options.run(options, progress)
-        _write(output, None if options.format == "tensorboard" else options.output)
+        cli_output.write(output, None if writes_folder else options.output)
+        return int(status)
     except InputError as error:
-        print(f"lt-modprof: {printable(str(error))}", file=sys.stderr)
-        return BAD_INPUT
+        problem = str(error)
     except OSError as error:
-        where = options.output or "standard output"
-        print(printable(f"lt-modprof: cannot write {where}: {error.strerror or error}"), file=sys.stderr)
-        return BAD_INPUT
-    return int(status)
-
-
-def _refuse_to_replace(source: str | None, target: str | None) -> None:
-    if source and target and os.path.isfile(source) and os.path.realpath(source) == os.path.realpath(target):
-        raise InputError(f"{source}: the result would replace it; choose another place with -o")
+        problem = f"cannot write {options.output or 'standard output'}: {error.strerror or error}"
+    except MemoryError:
+        problem = "out of memory: reading a trace takes about four times its unpacked size"
+    except Exception as error:  # Python would exit with 1, which means a regression
+        with suppress(OSError, AttributeError):
+            traceback.print_exc()
+        problem = f"this is a fault of ours ({describe(error)})"
+    with suppress(OSError, AttributeError):  # standard error may be closed too
+        sys.stderr.write(f"lt-modprof: {printable(problem)}\n")
+    return BAD_INPUT
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -68,8 +74,8 @@ def _parser() -> argparse.ArgumentParser:
 
     report = commands.add_parser("report", help="where the time of a step goes")
     report.set_defaults(run=_report)
-    report.add_argument("path", metavar="PATH", help=_PATH_HELP)
-    formats = ["text", "json", "csv", "html", "stacks", "tensorboard"]
+    report.add_argument("path", type=_path, metavar="PATH", help=_PATH_HELP)
+    formats = ["text", "json", "csv", "html", "stacks", *_TRACE_FORMATS]
     report.add_argument("--format", choices=formats, default="text")
     focus = report.add_mutually_exclusive_group()
     focus.add_argument("--module", metavar="GLOB", help="show these modules' operators and kernels")
@@ -78,15 +84,15 @@ def _parser() -> argparse.ArgumentParser:
 
     diff = commands.add_parser("diff", help="what changed between two runs")
     diff.set_defaults(run=_diff)
-    diff.add_argument("before", metavar="BEFORE", help=_PATH_HELP)
-    diff.add_argument("after", metavar="AFTER")
+    diff.add_argument("before", type=_path, metavar="BEFORE", help=_PATH_HELP)
+    diff.add_argument("after", type=_path, metavar="AFTER")
     diff.add_argument("--format", choices=["text", "json", "html"], default="text")
     diff.add_argument(
         "--fail-above", type=_percent, metavar="PCT", help="exit 1 on a significant slowdown above this"
     )
 
     for command in (report, diff):
-        command.add_argument("-o", "--output", metavar="OUT", help="a file, or for tensorboard a folder")
+        command.add_argument("-o", "--output", type=_path, metavar="OUT", help="a file, or a folder for a format of traces")
         command.add_argument("--stage", choices=get_args(Stage), help="of a folder's windows (train)")
         command.add_argument(
             "--top", type=_positive, default=10, metavar="K", help="rows in text tables (10)"
@@ -99,6 +105,12 @@ def _parser() -> argparse.ArgumentParser:
             help="largest unpacked file (4GiB)",
         )
     return parser
+
+
+def _path(value: str) -> str:
+    if not value:
+        raise argparse.ArgumentTypeError("it is empty")
+    return os.path.expanduser(value)
 
 
 def _percent(value: str) -> float:
@@ -128,8 +140,8 @@ def _report(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
     ):
         if getattr(options, flag) is not None and options.format not in formats:
             raise InputError(f"--{flag} goes only with --format {' or '.join(formats)}")
-    if options.format == "tensorboard":
-        return _convert_for_tensorboard(options, progress), FINE
+    if options.format in _TRACE_FORMATS:
+        return _convert_traces(options, progress), FINE
     profile = load_path(options.path, options.max_size, progress, options.stage)
     progress("writing the report")
     if options.format == "text":
@@ -154,25 +166,27 @@ def _report(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
     return (to_csv(profile) if options.format == "csv" else _json(profile)), FINE
 
 
-def _convert_for_tensorboard(options: argparse.Namespace, progress: Progress) -> str:
+def _convert_traces(options: argparse.Namespace, progress: Progress) -> str:
     if not options.output:
-        raise InputError("--format tensorboard needs -o FOLDER")
+        raise InputError(f"--format {options.format} needs -o FOLDER")
     paths = [options.path]
     if storage.is_folder(options.path):
         window = newest_window(options.path, options.stage)
-        newest = {each.worker: each.trace for each in reversed(window.recordings)}
+        newest = {(each.folder, each.worker): each.trace for each in reversed(window.recordings)}
         paths = [path for path in newest.values() if path]
         if not paths:
             raise InputError(f"{options.path}: its newest window has a saved profile but no trace")
-    for path in paths:
+    stems = [re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?$", "", PurePath(path).name) for path in paths]
+    for path, stem in zip(paths, stems, strict=True):
         progress(f"converting {os.path.basename(path)}")
         trace = OpenTrace.read(path, options.max_size)
-        stem = re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?$", "", PurePath(path).name)
+        if len({each.partition(".")[0] for each in stems}) < len(stems):  # ranks that only their folders tell apart
+            stem = f"{PurePath(path).parent.name}-{stem}"
         target = storage.join(options.output, stem + layout.TRACE_SUFFIX)
-        _refuse_to_replace(path, target)
+        cli_output.refuse_to_replace(target, paths)
         with storage.write_whole(target) as file:
-            trace.write_for_tensorboard(file)
-    return f"tensorboard --logdir {shlex.quote(options.output)}"
+            (trace.write_plain if options.format == "trace" else trace.write_for_tensorboard)(file)
+    return options.output if options.format == "trace" else f"tensorboard --logdir {shlex.quote(options.output)}"
 
 
 def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
@@ -192,17 +206,5 @@ def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
 
 
 def _json(data: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(data)).decode()
-
-
-def _write(output: str, path: str | None) -> None:
-    content = (output if output.endswith("\n") else f"{output}\n").encode(errors="backslashreplace")
-    if path is not None:
-        with storage.write_whole(path) as file:
-            file.write(content)
-        return
-    try:
-        sys.stdout.buffer.write(content)
-        sys.stdout.flush()
-    except BrokenPipeError:  # `| head` has what it wanted; keep the flush at exit quiet too
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    text = msgspec.json.format(msgspec.json.encode(data)).decode()
+    return re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)  # a terminal would obey these

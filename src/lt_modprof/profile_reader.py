@@ -3,6 +3,9 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
+
+from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution import attribute
 from lt_modprof.analysis.findings import with_findings
@@ -62,9 +65,11 @@ def load_window(
     """Merge the ranks, holding one trace at a time."""
 
     profiles = _profiles(window, max_bytes, progress)
-    newest = next(profiles)
+    path, newest = next(profiles)
     if newest.ranks:  # merged already
         return newest
+    if not window.name and newest.run.world_size == 1:
+        return _by_file_names(window, path, newest, profiles)
 
     def identity(run: Run) -> tuple[object, ...]:
         return run.world_size, run.expected_ranks, run.step, run.torch_version
@@ -72,7 +77,8 @@ def load_window(
     def ranks() -> Iterator[ProfileData]:
         seen = {newest.run.rank}
         yield newest
-        while len(seen) < newest.run.world_size and (profile := next(profiles, None)):
+        while len(seen) < newest.run.world_size and (found := next(profiles, None)):
+            profile = found[1]
             if (
                 not profile.ranks
                 and profile.run.rank not in seen
@@ -85,8 +91,26 @@ def load_window(
     return with_findings(merged) if merged.ranks else merged
 
 
-def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iterator[ProfileData]:
-    """The newest of each process, newest first. There is at least one."""
+def _by_file_names(
+    window: layout.Window, path: str, newest: ProfileData, others: Iterator[tuple[str, ProfileData]]
+) -> ProfileData:
+    """Of traces that do not say which rank they are. Names such as `rank1_trace.json` may."""
+    latest = {(each.folder, each.worker): each.path for each in reversed(window.recordings)}
+    numbers = {each: layout.rank_in_name(each) for each in latest.values()}
+    ranks = [rank for rank in numbers.values() if rank is not None]
+    if numbers[path] is None or len(ranks) < 2 or len(set(ranks)) < len(ranks):
+        unread = sorted(os.path.relpath(each, window.run_folder) for each in numbers if each != path)
+        return replace(newest, run=replace(newest.run, unread_files=tuple(unread)))
+    ranked = (
+        replace(profile, run=replace(profile.run, rank=rank, world_size=max(ranks) + 1))
+        for each, profile in chain([(path, newest)], others)
+        if (rank := numbers.get(each)) is not None and not profile.ranks
+    )
+    return with_findings(merge(ranked))
+
+
+def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iterator[tuple[str, ProfileData]]:
+    """The newest of each process with its path, newest first. There is at least one."""
     workers: set[tuple[str, str]] = set()
     newest: layout.Recording | None = None
     others: list[NotATrace] = []  # such as a config.json beside rank0.json
@@ -103,7 +127,7 @@ def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iter
             others.append(error)
             continue
         newest = newest or recording
-        yield profile
+        yield recording.path, profile
     if newest is None:
         raise others[0]
 

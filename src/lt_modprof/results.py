@@ -51,7 +51,7 @@ class Profile(ProfileData, frozen=True):
 
     def save(self, path: PathLike) -> None:
         """Write JSON that `load` reads back, gzipped if the name ends in `.gz`."""
-        save_profile(self, os.fspath(path))
+        save_profile(self, os.path.expanduser(path))
 
     def __str__(self) -> str:
         return text.report(self)
@@ -96,7 +96,7 @@ def load(
     if isinstance(path, Profile):
         check_stage("the profile", path, chosen)
         return path
-    return as_profile(load_path(os.fspath(path), max_bytes, stage=chosen))
+    return as_profile(load_path(os.path.expanduser(path), max_bytes, stage=chosen))
 
 
 def diff(before: PathLike | Profile, after: PathLike | Profile) -> Diff:

@@ -3,6 +3,7 @@
 Times are in ms and, like counts, are means per step. None means "not measured".
 """
 
+from math import floor, isfinite, log10
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ Phase = Literal["forward", "backward", "recompute", "optimizer", "communication"
 OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
 Stage = Literal["train", "validate", "test", "predict"]
 Framework = Literal["lightning", "huggingface"]
+StepSource = Literal["loader", "optimizer", "unknown"]
 BudgetKind = Literal[
     "train", "data", "validation", "checkpoint", "callback", "logger", "start_up", "profiler", "other"
 ]
@@ -41,6 +43,14 @@ KernelKind = Literal[
 def label(module: str | None) -> str:
     """A module's name as people read it."""
     return "(no module)" if module is None else module or "(root)"
+
+
+def figure(value: float, digits: int = 3) -> str:
+    """With so many significant digits or all the whole ones, and never with an exponent."""
+    if not isfinite(value) or value == 0:
+        return f"{value:g}"
+    text = f"{value:,.{max(digits - 1 - floor(log10(abs(value))), 0)}f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 class Times(Struct, frozen=True):
@@ -149,6 +159,7 @@ class OperatorRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fuses: tuple[str | None, ...] = ()  # the modules that share this kernel. The time is this one's share
     ranges: tuple[RangeKey, ...] = ()  # the user's ranges that it counts towards, outermost first
     callback: str | None = None  # the callback or logger that ran it
+    other_thread: bool = False  # it ran beside the training thread, so its CPU time is no part of the step's
     inner: tuple[Part, ...] = ()
     kernels: tuple[Part, ...] = ()
 
@@ -455,6 +466,9 @@ class Run(Struct, frozen=True, kw_only=True):
     gpu_in_use: bool = False
     untraced_device: str | None = None  # such as "mps": the model ran there, and only the host was recorded
     on_other_threads: tuple[str, ...] = ()  # the outermost modules that were called there
+    steps_from: StepSource | None = None  # in a trace that marks none; if "unknown", all of it is one step
+    unread_categories: tuple[str, ...] = ()  # of events that we cannot read, such as another accelerator's
+    unread_files: tuple[str, ...] = ()  # that lie beside this trace, and may be other ranks'
     cold: bool = False  # the run's very first step was measured
     eager: bool = False  # compiled code was made to run eagerly
     repeat: Repeat | None = None  # what the window was placed and weighted to cover

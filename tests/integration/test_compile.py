@@ -73,7 +73,7 @@ def test_force_eager_sees_inside(tmp_path, compile_model):
     assert owners_of(result, "AddmmBackward0") == {"net.0.fc", "net.1.fc"}
     assert rows(result)["net.0"].calls == 1
     assert not any(row.compiled for row in result.modules)
-    assert "eager" in str(result).splitlines()[0]
+    assert any("ms per step (" in line and "eager" in line for line in str(result).splitlines())
 
 
 def test_a_pattern_that_only_another_backend_hides_is_warned_of(tmp_path):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+import time
 
 import pytest
 from recorded import FOLDER, TRACES, expected, recorded_profile, trace_path
@@ -113,6 +114,23 @@ def test_windows_written_after_tensorboard_started(board):
         assert costs["DataLoader"] > 0
         operators = view(board, run, "operation/table", group_by="Operation")["data"]
         assert not [row for row in operators if "modprof" in row["name"]]
+
+
+@pytest.mark.xdist_group("board")
+def test_the_distributed_view_shows_a_runs_ranks_together(board, tmp_path):
+    for rank in (0, 1):  # as two hosts of one name would write them
+        trace = json.loads(gzip.decompress(simulated_path("ddp").read_bytes()))
+        trace["distributedInfo"]["rank"] = trace["modprof"]["run"]["rank"] = rank
+        (folder := tmp_path / f"epoch0000-step000005-rank{rank}").mkdir()
+        (folder / f"host_1.{time.time_ns()}.pt.trace.json.gz").write_bytes(gzip.compress(json.dumps(trace).encode()))
+    assert main(["report", str(tmp_path), "--format", "tensorboard", "-o", str(tmp_path / "both")]) == 0
+    (tmp_path / "both").rename(board.logdir / "both")
+    wait_for(lambda: "both" in board.json(f"{PLUGIN}/runs")["runs"])
+    assert "Distributed" in board.json(f"{PLUGIN}/views", run="both")
+    span = board.json(f"{PLUGIN}/spans", run="both", worker="All")[0]
+    steps = board.json(f"{PLUGIN}/distributed/overlap", run="both", worker="All", span=span)["data"]
+    assert len(steps["all"]) == 2
+    assert all(overlapping + alone > 0 for _, overlapping, alone, _ in steps["all"].values())
 
 
 @pytest.mark.parametrize("trace", [name for name in TRACES if name != "v100_memory"])

@@ -62,7 +62,7 @@ def test_csv(tmp_path, train):
     assert {
         key: [(int(row["step"]), float(row[key])) for row in rows if row[key]] for key in wanted
     } == wanted
-    assert [row["epoch"] for row in rows] == ["0", "1", "2"]
+    assert [row["epoch"] for row in rows] == ["0", "0", "1", "1", "2", "2"]  # the window, then the budget
 
 
 def test_mlflow(tmp_path, train):

@@ -45,6 +45,20 @@ class Attribution:
     def on_gpu(self) -> bool:
         return bool(self.launched)
 
+    def on_other_threads(self) -> list[Span]:
+        """Operators, and what they ran, of threads that neither train nor run backward nor communicate."""
+        training = {self.steps.main_thread, *(node.thread for node in self.trace.by_kind[Kind.NODE])}
+        others = [span for number, spans in enumerate(self.trace.threads) if number not in training for span in spans]
+        timed = set(self.timed) if others else set()
+        return [
+            span
+            for span in others
+            if span.owner is not None
+            and (span.operator or span).kind is Kind.OPERATOR
+            and span.owner.phase != "communication"
+            and span not in timed
+        ]
+
     def of_kind(self, kind: Kind) -> list[Span]:
         """Those within the steps, in order of start."""
         return sorted((span for span in self.trace.by_kind[kind] if span.owner is not None), key=start_of)

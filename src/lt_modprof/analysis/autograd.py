@@ -1,14 +1,24 @@
 """Ties each backward node to the forward operator that made it, by sequence number."""
 
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 
 from lt_modprof.trace.names import NODE_PREFIX, Kind
 from lt_modprof.trace.reader import Span, Trace
 
+_CPP_NODE = re.compile(r"CppNode<(.+)>")
+
 
 def node_name(node: Span) -> str:
     return node.name.removeprefix(NODE_PREFIX)
+
+
+def maker_of(node: Span) -> tuple[Span | None, str | None]:
+    """The forward operator that a node comes from, and its name."""
+    if function := _CPP_NODE.search(node.name):  # it has no event, and those with its number are others'
+        return None, function[1]
+    return node.forward, node.forward.name if node.forward else None
 
 
 class ForwardIndex:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from math import fsum
 
 from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.analysis.equal_modules import groups_by_behaviour
 from lt_modprof.analysis.folding import group_names
 from lt_modprof.analysis.owners import Call, Owner
 from lt_modprof.analysis.steps import to_ms
@@ -25,7 +26,7 @@ def module_rows(attribution: Attribution, memory: dict[str, list[float]]) -> tup
     cpu = _times(attribution, lambda owner: owner.cpu_ns)
     cuda = _times(attribution, lambda owner: owner.cuda_ns) if on_gpu else None
     regions = _region_times(attribution, cuda or cpu)
-    groups = group_names(infos.values())
+    groups = group_names(infos.values()) if attribution.trace.metadata else groups_by_behaviour(attribution)
     listed = {call.module for call in attribution.owners.calls.values()}
     for info in reversed(infos.values()):
         if info.name in listed and info.parent is not None:

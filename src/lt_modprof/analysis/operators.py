@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lt_modprof.analysis.attribution import Attribution
-from lt_modprof.analysis.autograd import node_name
+from lt_modprof.analysis.autograd import maker_of, node_name
 from lt_modprof.analysis.owners import Callback
 from lt_modprof.analysis.stacks import Stacks
 from lt_modprof.analysis.steps import to_ms
@@ -30,6 +30,7 @@ class _Tally:
     calls: float = 0.0
     own_ns: float = 0.0
     flops: float = 0.0
+    other_thread: bool = False
     inner: _Parts = field(default_factory=_parts)
     kernels: _Parts = field(default_factory=_parts)
 
@@ -46,8 +47,11 @@ class OperatorTable:
         self._attribution = attribution
         self._stacks = stacks
         self._tallies: dict[_Key, _Tally] = defaultdict(_Tally)
+        self._beside: dict[_Key, _Tally] = defaultdict(lambda: _Tally(other_thread=True))
         self._tally_of: dict[Span, _Tally] = {}
-        self._add_host_time()
+        beside = attribution.on_other_threads()
+        self._elsewhere = set(beside)
+        self._add_host_time([*attribution.timed, *beside])
         self._add_kernels()
         for span, count in flops:
             self._tally(span.operator or span).flops += count * attribution.steps.weights[span.step]
@@ -67,6 +71,7 @@ class OperatorTable:
                 forward_op=forward_op,
                 flops=tally.flops or None,
                 fuses=fuses,
+                other_thread=tally.other_thread,
                 ranges=ranges,
                 callback=callback[1] if callback else None,
                 inner=_part_rows(tally.inner, leave_out=name),
@@ -82,7 +87,7 @@ class OperatorTable:
                 fuses,
                 ranges,
                 callback,
-            ), tally in self._tallies.items()
+            ), tally in (*self._tallies.items(), *self._beside.items())
         ]
         return tuple(sorted(rows, key=lambda row: (-row.ms, -row.cpu_ms, row.name, row.module or "")))
 
@@ -90,7 +95,7 @@ class OperatorTable:
         """Counts the call too, the first time an operator is seen."""
         if operator in self._tally_of:
             return self._tally_of[operator]
-        forward, owner = operator.forward, operator.owner
+        (forward, forward_name), owner = maker_of(operator), operator.owner
         dims = (forward or operator).args.dims
         key = (
             owner.module,
@@ -98,18 +103,18 @@ class OperatorTable:
             node_name(operator),
             bytes(dims).translate(None, b" \t\r\n") if dims else b"",
             self._stacks.source(operator) if self._stacks.recorded else None,
-            forward.name if forward else None,
+            forward_name,
             operator.share.modules if operator.share else (),
             self._ranges.around(operator),
             owner.callback,
         )
-        tally = self._tally_of[operator] = self._tallies[key]
+        tally = self._tally_of[operator] = (self._beside if operator in self._elsewhere else self._tallies)[key]
         tally.calls += self._attribution.steps.weights[operator.step]
         return tally
 
-    def _add_host_time(self) -> None:
+    def _add_host_time(self, spans: list[Span]) -> None:
         weights, tally_of, first_operator_kind = self._attribution.steps.weights, self._tally_of, Kind.NODE
-        for span in self._attribution.timed:
+        for span in spans:
             weight = weights[span.step]
             if span.operator is not None:
                 part = (tally_of.get(span.operator) or self._tally(span.operator)).inner[span.name]

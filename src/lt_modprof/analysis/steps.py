@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from lt_modprof.analysis.inferred_steps import infer_steps
 from lt_modprof.analysis.intervals import Interval, start_of
 from lt_modprof.errors import InputError
-from lt_modprof.schema import ROOT
+from lt_modprof.schema import ROOT, StepSource
 from lt_modprof.trace.names import STEP_PREFIX, Kind
 from lt_modprof.trace.reader import Span, Trace
 
@@ -30,6 +31,7 @@ class Steps:
     gpu_bounds: list[Interval] = field(default_factory=list)  # empty where they cannot be known
     skipped: frozenset[int] = frozenset()  # the places of recorded steps that lost records, and are left out
     partial: int = 0  # how many such steps are among these, for want of whole ones
+    source: StepSource | None = None  # if they are inferred
 
     def __post_init__(self) -> None:
         self._later_starts = [start for start, _ in self.bounds[1:]]
@@ -67,9 +69,8 @@ class Steps:
 
 def find_steps(trace: Trace) -> Steps:
     if not trace.steps:
-        spans = [span for thread in trace.threads for span in thread]
-        whole = (min(span.start for span in spans), max(span.end for span in spans))
-        return Steps([whole], [1.0], _likeliest_main_thread(trace))
+        bounds, source = infer_steps(trace, main_thread := _likeliest_main_thread(trace))
+        return Steps(bounds, [1 / len(bounds)] * len(bounds), main_thread, source=source)
     main_thread = Counter(step.thread for step in trace.steps).most_common(1)[0][0]
     marks = [step for step in trace.steps if step.thread == main_thread]
     if not trace.threads[main_thread]:

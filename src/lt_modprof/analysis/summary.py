@@ -116,6 +116,7 @@ def summarise(attribution: Attribution) -> ProfileData:
             run=replace(
                 run,
                 step=steps.first_number if run.step is None else run.step,
+                steps_from=steps.source,
                 gpu_in_use=run.gpu_in_use
                 or bool(attribution.trace.by_kind[Kind.GPU])
                 or bool(attribution.launches.made),

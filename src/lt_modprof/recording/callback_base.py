@@ -36,7 +36,7 @@ class CallbackBase:
         top_k: int = 10,
         every_n_epochs: int = 1,
         every_n_train_steps: int | None = None,
-        watch: Sequence[str] = (),
+        watch: str | Sequence[str] = (),
         ranks: Literal["all"] | Sequence[int] = (0,),
         keep_last: int | None = 5,
         record_shapes: bool = False,
@@ -48,7 +48,7 @@ class CallbackBase:
         alerts: Sequence[Alert] = (),
         baseline: str | os.PathLike | Profile | None = None,  # type: ignore[type-arg]
         profile_slowdowns: bool = False,
-        stages: Sequence[str] = ("train",),
+        stages: str | Sequence[str] = ("train",),
     ) -> None:
         """
         Args:

@@ -20,6 +20,10 @@ _LEAST_SHARED, _LEAST_UNSETTLED = log(1.05), log(1.1)
 _PACE_SERIES = 6  # fewer cannot outvote a module that changed
 _WORTH_A_NOTE = 0.02
 _FIXED = 1e-4  # as a slope's leeway
+UNKNOWN_LENGTH = (
+    "A trace marks no steps and has no optimizer or DataLoader to tell them by, so the sides may hold "
+    "different amounts of work. Call step() on the profiler after each batch."
+)
 
 
 class Conditions:
@@ -42,6 +46,9 @@ class Conditions:
         if samples.device == "cpu":
             self._allow_for_waits()
         self._allow_for_lost_kernels()
+        if any(each.run.steps_from == "unknown" for each in samples.profiles):
+            self.doubts.append(UNKNOWN_LENGTH)
+            self.excused_ms = inf
         if samples.device == "cpu" or self.unknowns:  # the pace also stands in for sizes that are unknown
             self._allow_for_pace(self_times.reshape(-1, len(samples.rows)))
         if samples.without_extra_work:

@@ -1,9 +1,9 @@
 """The sentences that every report shows about how far its numbers can be trusted."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from lt_modprof.reporters.efficiency_text import step_rate
-from lt_modprof.schema import OpaqueReason, ProfileData, label
+from lt_modprof.schema import OpaqueReason, ProfileData, StepSource, figure, label
 
 NO_MODULES = (
     "This trace has no module ranges. To get modules, record with ModuleProfiler, lt_modprof.profile(), "
@@ -24,7 +24,13 @@ _OPAQUE: dict[OpaqueReason, str] = {
     "unmatched": "a CUDA graph's kernels did not match its code. To see the modules inside, compile without "
     "CUDA graphs.",
 }
+_STEPS_FROM: dict[StepSource, str] = {
+    "loader": "The trace marks no steps. They are inferred from the DataLoader's batches.",
+    "optimizer": "The trace marks no steps. They are inferred from the optimizer's.",
+    "unknown": "The trace marks no steps and none can be inferred, so times are for all of it.",
+}
 _REGIONS_NAMED = 3
+_MIN_OTHER_THREADS_SHARE = 0.01
 
 
 def notes(profile: ProfileData) -> list[str]:
@@ -37,6 +43,13 @@ def notes(profile: ProfileData) -> list[str]:
         )
     elif not profile.modules:
         found.append(NEVER_CALLED if profile.run.torch_version else NO_MODULES)
+    if profile.run.steps_from:
+        found.append(_STEPS_FROM[profile.run.steps_from])
+    if unread := profile.run.unread_categories:
+        found.append(f"Events of an unknown device or tool are left out: {_some(unread)}.")
+    if unread := profile.run.unread_files:
+        found.append(f"Only the newest file was read. Nothing says that these are other ranks: {_some(unread)}.")
+    found += _other_threads(profile)
     if profile.run.untraced_device:
         found.append(f"These are the host's times: work on {profile.run.untraced_device} is not recorded.")
     if profile.lacks_kernels:
@@ -44,11 +57,8 @@ def notes(profile: ProfileData) -> list[str]:
     elif totals.skipped_steps:
         found.append("Steps that lost GPU records are left out.")
     if elsewhere := profile.run.on_other_threads:
-        names = ", ".join(map(label, elsewhere[:3])) + (
-            f" and {len(elsewhere) - 3} more" * bool(elsewhere[3:])
-        )
         found.append(
-            f"{names} ran on other threads, where torch.profiler records no operators. "
+            f"{_some([label(name) for name in elsewhere])} ran on other threads, where torch.profiler records no operators. "
             + (
                 "Kernels there have their module's row, unless two different modules ran side by side: "
                 "then their backward is in the remainder."
@@ -72,6 +82,19 @@ def notes(profile: ProfileData) -> list[str]:
     if profile.missing_ranks:
         found.append(f"Missing ranks: {_runs(profile.missing_ranks)}.")
     return found
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * bool(names[3:])
+
+
+def _other_threads(profile: ProfileData) -> list[str]:
+    rows = sorted((row for row in profile.operators if row.other_thread), key=lambda row: -row.cpu_ms)
+    total_ms = sum(row.cpu_ms for row in rows)
+    if not rows or total_ms < _MIN_OTHER_THREADS_SHARE * profile.totals.wall_ms:
+        return []
+    names = _some([f"{row.name} ({figure(row.cpu_ms)} ms)" for row in rows])
+    return [f"Other threads run operators for {figure(total_ms)} ms beside the step's CPU time: {names}."]
 
 
 def _opaque_regions(profile: ProfileData) -> list[str]:

@@ -60,17 +60,20 @@ def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
         return any(fnmatchcase(each, pattern) for each in (name, name.rpartition("::")[2])) or name == pattern
 
     groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
-    sums: dict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    sums: dict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     estimated = set()
     for row in profile.operators:
-        found = [(part.name, part.calls) for part in (*row.inner, *row.kernels) if is_match(part.name)]
-        for name, calls in [(row.name, row.calls)] if is_match(row.name) else found:
+        # Only a kernel's own time is known on the profile's device: an inner operator's leaves out its parts.
+        found = [(part.name, part.calls, 0.0) for part in row.inner if is_match(part.name)]
+        found += [(part.name, part.calls, part.ms) for part in row.kernels if is_match(part.name)]
+        for name, calls, own_ms in [(row.name, row.calls, row.ms)] if is_match(row.name) else found:
             key = name, _owner(row, groups), row.phase, _shorten(_title(row)), row.source or "", _range(row)
             if row.fuses:
                 estimated.add(key)
             place = sums[key]
             place[0] += calls
-            place[1] += row.ms
+            place[1] += own_ms
+            place[2] += row.ms
     ranges = [row for row in profile.ranges if is_match(row.name)]
     callbacks = {row.name for row in profile.callbacks if row.name == pattern}
     if not sums and not ranges and not callbacks:
@@ -79,12 +82,14 @@ def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
     inside = [
         row for row in profile.operators if row.callback in callbacks or not keys.isdisjoint(row.ranges)
     ]
-    ordered = sorted(sums.items(), key=lambda item: -item[1][1])[:top_k]
+    ordered = sorted(sums.items(), key=lambda item: -(item[1][1] or item[1][2]))[:top_k]
     lines = [
-        [_shorten(key[0]), *key[1:4], count(calls), "~" * (key in estimated) + ms(time), key[5], key[4]]
-        for key, (calls, time) in ordered
+        [_shorten(key[0]), *key[1:4], count(calls)]
+        + ["~" * (key in estimated) + ms(time) if is_shown else "" for time, is_shown in ((own, own or not outer), (outer, outer != own))]
+        + [key[5], key[4]]
+        for key, (calls, own, outer) in ordered
     ]
-    headers = ["name", "module", "phase", "outermost operator", "calls", "its time", "range", "source"]
+    headers = ["name", "module", "phase", "outermost operator", "calls", "time", "outermost's time", "range", "source"]
     places = _without_empty_columns(headers, lines, text_columns=4, trailing=2) if lines else ""
     tables = sections(range_table(profile, ranges, top_k), operator_table(profile, inside, top_k), places)
     return sections(
@@ -147,7 +152,8 @@ def _range(row: OperatorRow) -> str:
 
 
 def _title(row: OperatorRow) -> str:
-    return f"{row.name} <- {row.forward_op}" if row.forward_op else row.name
+    name = f"{row.name} <- {row.forward_op}" if row.forward_op else row.name
+    return name + " (other thread)" * row.other_thread
 
 
 def _shorten(text: str) -> str:

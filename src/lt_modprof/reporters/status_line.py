@@ -13,7 +13,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 @contextmanager
-def status_line(stream: TextIO) -> Iterator[Callable[[str], None]]:
+def status_line(stream: TextIO | None) -> Iterator[Callable[[str], None]]:
     """Yields the function that sets the activity. Shows nothing unless the stream is a terminal."""
     activity = ["working"]
     finished = threading.Event()
@@ -29,7 +29,7 @@ def status_line(stream: TextIO) -> Iterator[Callable[[str], None]]:
         print(_CLEAR_LINE, end="", file=stream, flush=True)
 
     thread = threading.Thread(target=show, daemon=True)
-    if stream.isatty():
+    if stream is not None and stream.isatty():
         thread.start()
     try:
         yield lambda text: activity.__setitem__(0, text)

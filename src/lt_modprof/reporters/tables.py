@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec.structs import asdict
 
 from lt_modprof.errors import InputError
+from lt_modprof.reporters.terminal import printable
 from lt_modprof.schema import ProfileData, Times, label
 
 Table = Literal["modules", "operators", "steps"]
@@ -84,6 +85,7 @@ def to_csv(profile: ProfileData) -> str:
 
 def _as_text(cell: object) -> object:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    if isinstance(cell, str) and (cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r"))):
-        return f"'{cell}"
-    return cell
+    if not isinstance(cell, str):
+        return cell
+    text = "\n".join(map(printable, cell.split("\n")))  # a line break is safe inside quotes
+    return f"'{text}" if cell.lstrip().startswith(_FORMULA_STARTS) else text

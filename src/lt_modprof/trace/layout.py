@@ -26,6 +26,7 @@ _FOLDER = re.compile(
 )
 _FILE = re.compile(r"(?P<worker>.*?)(?:\.(?P<stamp>\d+))?\.(?P<kind>pt\.trace|modprof)\.json(?:\.gz)?")
 _RANK_FOLDER = re.compile(r"rank[-_]?\d+")
+_RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _LIGHTNING_STAGE = re.compile(r"\[Strategy\].*\.(training|validation|test|predict)_step")
 
 
@@ -54,6 +55,13 @@ class Window:
     name: str  # empty in a folder that another tool wrote
     recordings: tuple[Recording, ...]
     stage: Stage = "train"
+
+
+def rank_in_name(path: str) -> int | None:
+    """From the file's own name, or else from its folder's."""
+    folder, name = os.path.split(path)
+    match = _RANK_IN_NAME.search(name) or _RANK_IN_NAME.fullmatch(os.path.basename(folder))
+    return int(match[1]) if match else None
 
 
 def new_stem() -> str:

@@ -57,7 +57,12 @@ class Kind(IntEnum):
 
 
 _GPU_CATEGORIES = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}
-_RUNTIME_CATEGORIES = {"cuda_runtime", "cuda_driver", "runtime"}
+_RUNTIME_CATEGORIES = {"cuda_runtime", "cuda_driver", "runtime", "xpu_runtime", "xpu_driver"}
+# Those of torch's and ours that hold no work of their own.
+_SKIPPED_CATEGORIES = {
+    "", "ac2g", "cpu_instant_event", "cuda_event", "cuda_profiler_range", "cuda_sync", "dataloader_worker",
+    "external_correlation", "fwdbwd", "gpu_user_annotation", "overhead", "user_annotation", "xpu_sync",
+}  # fmt: skip
 OPERATOR_CATEGORIES = {"cpu_op", "operator"}
 _FSDP_HOOKS = ("FSDP::", "FullyShardedDataParallel._", "FullyShardedDataParallel.rate_limiter")
 _DDP_HOOKS = ("torch::distributed::reducer", "torch.distributed.ddp.reducer")
@@ -99,7 +104,13 @@ _NOT_THE_USERS = re.compile(
     r"|(aten|autograd|torch)::|TorchDynamo |## process_group:|graph_\d+_inductor_wrapper_call$"
     r"|fused_(all_gather_(scaled_)?matmul|(scaled_)?matmul_reduce_scatter)$"
 )
-_COLLECTIVE_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl)", re.IGNORECASE)
+# By library, or by the function's own name: template arguments and fused kernels name collectives too.
+_COLLECTIVE_KERNEL = re.compile(
+    r"(void )?(nccl|rccl|msccl|hccl|oneccl|deep_ep::|(nv|roc)shmem|pplx::"
+    r"|(?!triton_|[^<]*(gemm|matmul|norm))[^<(]*(\(anonymous namespace\)[^<(]*)?"
+    r"(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce))",
+    re.IGNORECASE,
+)
 
 
 def escape(text: str) -> str:
@@ -145,6 +156,10 @@ def classify(category: str, name: str) -> Kind:
     if name.endswith("(dynamo_timed)"):
         return Kind.COMPILE
     return Kind.RANGE if category == "user_annotation" else Kind.OPERATOR
+
+
+def is_unknown_category(category: str) -> bool:
+    return classify(category, "") is Kind.IGNORED and category.lower() not in _SKIPPED_CATEGORIES
 
 
 def module_of(kind: Kind, name: str) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from lt_modprof.errors import InputError
+from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.schema import Run
 from lt_modprof.trace import metadata, names
 from lt_modprof.trace.content import Content
@@ -83,8 +83,13 @@ def read_trace(document: Document[Event], content: Content) -> Trace:
     stamps = None
     if trace.origin_us > _FLOAT_LIMIT_US and _has_fractions(events):
         stamps = [float(ts - trace.origin_us) if ts is not None else 0.0 for ts in exact_times(content)]
-    _sort_events(trace, events, stamps)
+    categories = _sort_events(trace, events, stamps)
+    unread = tuple(sorted(filter(names.is_unknown_category, categories)))
+    trace.run = msgspec.structs.replace(trace.run, unread_categories=unread)
     if not any(trace.threads):
+        if events and all(kind is Kind.IGNORED for kind, spans in trace.by_kind.items() if spans):
+            named = f": its events are of {', '.join(unread[:3])}" if unread else ""
+            raise NotATrace(f"it is a Chrome trace, but not one of torch.profiler's{named}")
         raise InputError("it holds no torch.profiler events from the host; record with ProfilerActivity.CPU")
     _choose_module_ranges(trace)
     _promote_bare_nodes(trace)
@@ -129,8 +134,8 @@ def _has_fractions(events: list[Event]) -> bool:
     return any((event.ts or 0) % 1 or (event.dur or 0) % 1 for event in events[:: len(events) // 1000 + 1])
 
 
-def _sort_events(trace: Trace, events: list[Event], stamps: list[float] | None) -> None:
-    """The hottest loop of all, hence the look-ups that it keeps from one event to the next."""
+def _sort_events(trace: Trace, events: list[Event], stamps: list[float] | None) -> set[str]:
+    """Returns their categories. The hottest loop of all, hence the look-ups that it keeps from one event to the next."""
     numbers = _ThreadNumbers(trace)
     known: dict[tuple[str | None, str | None], tuple[Kind, str, list[Span], float]] = {}
     flow_starts: dict[object, int] = {}
@@ -172,6 +177,7 @@ def _sort_events(trace: Trace, events: list[Event], stamps: list[float] | None) 
         elif category == "fwdbwd":
             flow_ends[event.id] = (thread, start)
     trace.flows = {end: flow_starts[flow] for flow, end in flow_ends.items() if flow in flow_starts}
+    return {category or "" for category, _ in known}
 
 
 def _choose_module_ranges(trace: Trace) -> None:

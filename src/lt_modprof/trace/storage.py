@@ -2,6 +2,7 @@
 
 import io
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
@@ -33,6 +34,20 @@ def join(folder: str, name: str) -> str:
 def absolute(path: str) -> str:
     """The same place, also after the working directory has changed."""
     return path if is_remote(path) else os.path.abspath(path)
+
+
+def canonical(path: str) -> str:
+    """The same text for any two ways to name one file."""
+    if (local := local_path(path)) is not None:
+        return os.path.realpath(local)
+    filesystem, inner = _filesystem(path)
+    return str(filesystem.unstrip_protocol(inner))
+
+
+def is_stream(local: str) -> bool:
+    """A device, a pipe or an open descriptor, which must not be replaced."""
+    is_descriptor = os.path.abspath(local).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/"))
+    return is_descriptor or (os.path.exists(local) and not os.path.isfile(local))
 
 
 def shortest(path: str) -> str:
@@ -77,8 +92,8 @@ def write_whole(path: str, partial: str | None = None) -> Iterator[IO[bytes]]:
         yield (content := io.BytesIO())
         _upload(path, content.getvalue(), partial or _beside(path))
         return
-    if os.path.exists(local) and not os.path.isfile(local):
-        with open(local, "wb") as device:  # /dev/stdout or a pipe must not be replaced
+    if is_stream(local):
+        with open(local, "ab") as device:  # it may stand for a log that the shell appends to
             yield device
         return
     local = os.path.realpath(local)
@@ -88,6 +103,11 @@ def write_whole(path: str, partial: str | None = None) -> Iterator[IO[bytes]]:
         with open(partial, "wb") as file:
             yield file
         os.makedirs(os.path.dirname(local), exist_ok=True)
+        with suppress(OSError):  # a file that is replaced keeps its mode and, if we may, its owner
+            former = os.stat(local)
+            os.chmod(partial, stat.S_IMODE(former.st_mode))
+            if hasattr(os, "chown"):
+                os.chown(partial, former.st_uid, former.st_gid)
         os.replace(partial, local)
     except BaseException:
         with suppress(OSError):

@@ -23,7 +23,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             "earlier work.",
         )
     if totals.cuda_ms is None:
-        if profile.run.gpu_in_use:
+        if profile.run.gpu_in_use and not profile.run.unread_categories:  # else a note names the cause
             yield _finding(NO_KERNELS)
         return
     if profile.lacks_kernels:

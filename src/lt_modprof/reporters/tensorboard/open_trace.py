@@ -7,7 +7,7 @@ from lt_modprof.analysis.attribution import Attribution, attribute
 from lt_modprof.analysis.summary import without_gc
 from lt_modprof.errors import InputError
 from lt_modprof.profile_reader import reading
-from lt_modprof.reporters.tensorboard.stock_events import write_trace
+from lt_modprof.reporters.tensorboard.stock_events import split_trace, write_events, write_trace
 from lt_modprof.trace import content, document
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES, Content
 from lt_modprof.trace.document import Document, Event
@@ -42,3 +42,10 @@ class OpenTrace:
     def write_for_tensorboard(self, file: IO[bytes]) -> None:
         with without_gc():
             write_trace(file, self.content, self.document, self.attribution)
+
+    def write_plain(self, file: IO[bytes]) -> None:
+        """Without the events that we added for that tab, which other tools count twice."""
+        with without_gc():
+            header, originals = split_trace(self.content)
+            events = zip(self.document.events or [], originals, strict=True)
+            write_events(file, header, [raw for event, raw in events if not (event.args and event.args.added)])

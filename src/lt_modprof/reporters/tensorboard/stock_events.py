@@ -30,24 +30,32 @@ _Json = dict[str, Any]
 def write_trace(
     file: IO[bytes], content: Content, document: Document[Event], attribution: Attribution
 ) -> None:
-    if not content.isascii():  # a stray byte in a field we never read would still stop the plugin
-        content = content.decode(errors="replace").encode()
-    header = {"traceEvents": Raw(content)} if is_bare_array(content) else _decode(content, dict[str, Raw])
-    originals = _decode(header.pop("traceEvents"), list[Raw])
+    header, originals = split_trace(content)
     header.pop("Framework", None)  # with it, the plugin ignores module events
     events = document.events or []
     # Additions go first: of two events that cover the same time, the plugin nests the later inside.
     added = msgspec.json.encode(list(_additions(events, document.base_ns, attribution)))[1:-1]
-    kept = list(_kept(events, originals, attribution))
+    write_events(file, header, [*filter(None, [added]), *_kept(events, originals, attribution)])
+
+
+def split_trace(content: Content) -> tuple[dict[str, Raw], list[Raw]]:
+    """Its other keys, and its events."""
+    if not content.isascii():  # a stray byte in a field we never read would still stop other tools
+        content = content.decode(errors="replace").encode()
+    header = {"traceEvents": Raw(content)} if is_bare_array(content) else _decode(content, dict[str, Raw])
+    return header, _decode(header.pop("traceEvents"), list[Raw])
+
+
+def write_events(file: IO[bytes], header: dict[str, Raw], events: list[Any]) -> None:
     with GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0) as packed:
         # HolisticTraceAnalysis looks for the rank line by line, with a space after the colon.
         lines = (
             msgspec.json.format(msgspec.json.encode({key: value}), indent=0)[1:-1]
             for key, value in header.items()
         )
-        packed.write(b"{\n" + b"".join(line + b",\n" for line in lines) + b'"traceEvents": [\n' + added)
-        for first in range(0, len(kept), 10_000):
-            packed.write((b",\n" if first or added else b"") + b",\n".join(kept[first : first + 10_000]))
+        packed.write(b"{\n" + b"".join(line + b",\n" for line in lines) + b'"traceEvents": [\n')
+        for first in range(0, len(events), 10_000):
+            packed.write((b",\n" if first else b"") + b",\n".join(events[first : first + 10_000]))
         packed.write(b"\n]}\n")
 
 

@@ -1,0 +1,57 @@
+"""Where the command line's result goes. It never replaces what was read."""
+
+import os
+import sys
+from collections.abc import Iterable
+
+from lt_modprof.errors import InputError
+from lt_modprof.trace import layout, storage
+
+STANDARD_OUTPUT = "-"
+
+
+def check_target(target: str | None, sources: Iterable[str], is_folder: bool) -> None:
+    if target is None or (target == STANDARD_OUTPUT and not is_folder):
+        return
+    if target == STANDARD_OUTPUT:
+        raise InputError("this format is written to a folder, not to standard output")
+    if not is_folder and (target.endswith(("/", os.sep)) or storage.is_folder(target)):
+        raise InputError(f"cannot write {target}: it is a folder; name a file in it")
+    refuse_to_replace(target, sources)
+
+
+def refuse_to_replace(target: str, sources: Iterable[str]) -> None:
+    place = storage.canonical(target)
+    for source in sources:
+        files = _recorded_files(source) if storage.is_folder(source) else [source]
+        if place in map(storage.canonical, files) and not storage.is_stream(place):
+            if source in files or not _is_an_earlier_result(target):
+                raise InputError(f"{target}: it is read, and the result would replace it; choose another place with -o")
+
+
+def write(output: str, target: str | None) -> None:
+    content = (output if output.endswith("\n") else f"{output}\n").encode(errors="backslashreplace")
+    if target not in (None, STANDARD_OUTPUT):
+        with storage.write_whole(str(target)) as file:
+            file.write(content)
+        return
+    if sys.stdout is None:
+        raise InputError("cannot write standard output: it is closed")
+    try:
+        sys.stdout.buffer.write(content)
+        sys.stdout.flush()
+    except OSError as error:  # keep the flush at exit from failing again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # `| head` has what it wanted
+            raise
+
+
+def _recorded_files(folder: str) -> list[str]:
+    recordings = [each for window in layout.find_windows(folder) for each in window.recordings]
+    return [path for each in recordings for path in (each.trace, each.profile) if path]
+
+
+def _is_an_earlier_result(path: str) -> bool:
+    """In a folder of another tool's traces, any JSON file counts as a recording."""
+    with storage.open_file(path) as file:
+        return path.endswith(".json") and not path.endswith(".modprof.json") and b'"schema_version"' in file.read(32)
