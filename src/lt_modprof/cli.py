@@ -7,8 +7,8 @@ import re
 import shlex
 import sys
 import traceback
-from contextlib import suppress
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import PurePath
 from typing import get_args
 
@@ -92,7 +92,9 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     for command in (report, diff):
-        command.add_argument("-o", "--output", type=_path, metavar="OUT", help="a file, or a folder for a format of traces")
+        command.add_argument(
+            "-o", "--output", type=_path, metavar="OUT", help="a file, or a folder for a format of traces"
+        )
         command.add_argument("--stage", choices=get_args(Stage), help="of a folder's windows (train)")
         command.add_argument(
             "--top", type=_positive, default=10, metavar="K", help="rows in text tables (10)"
@@ -180,13 +182,17 @@ def _convert_traces(options: argparse.Namespace, progress: Progress) -> str:
     for path, stem in zip(paths, stems, strict=True):
         progress(f"converting {os.path.basename(path)}")
         trace = OpenTrace.read(path, options.max_size)
-        if len({each.partition(".")[0] for each in stems}) < len(stems):  # ranks that only their folders tell apart
+        if len({each.partition(".")[0] for each in stems}) < len(
+            stems
+        ):  # ranks that only their folders tell apart
             stem = f"{PurePath(path).parent.name}-{stem}"
         target = storage.join(options.output, stem + layout.TRACE_SUFFIX)
         cli_output.refuse_to_replace(target, paths)
         with storage.write_whole(target) as file:
             (trace.write_plain if options.format == "trace" else trace.write_for_tensorboard)(file)
-    return options.output if options.format == "trace" else f"tensorboard --logdir {shlex.quote(options.output)}"
+    return (
+        options.output if options.format == "trace" else f"tensorboard --logdir {shlex.quote(options.output)}"
+    )
 
 
 def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
@@ -207,4 +213,6 @@ def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
 
 def _json(data: object) -> str:
     text = msgspec.json.format(msgspec.json.encode(data)).decode()
-    return re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)  # a terminal would obey these
+    return re.sub(
+        r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text
+    )  # a terminal would obey these

@@ -24,9 +24,9 @@ def refuse_to_replace(target: str, sources: Iterable[str]) -> None:
     place = storage.canonical(target)
     for source in sources:
         files = _recorded_files(source) if storage.is_folder(source) else [source]
-        if place in map(storage.canonical, files) and not storage.is_stream(place):
-            if source in files or not _is_an_earlier_result(target):
-                raise InputError(f"{target}: it is read, and the result would replace it; choose another place with -o")
+        is_read = place in map(storage.canonical, files) and not storage.is_stream(place)
+        if is_read and (source in files or not _is_an_earlier_result(target)):
+            raise InputError(f"{target}: it is read, and the result would replace it; choose another with -o")
 
 
 def write(output: str, target: str | None) -> None:
@@ -54,4 +54,8 @@ def _recorded_files(folder: str) -> list[str]:
 def _is_an_earlier_result(path: str) -> bool:
     """In a folder of another tool's traces, any JSON file counts as a recording."""
     with storage.open_file(path) as file:
-        return path.endswith(".json") and not path.endswith(".modprof.json") and b'"schema_version"' in file.read(32)
+        return (
+            path.endswith(".json")
+            and not path.endswith(".modprof.json")
+            and b'"schema_version"' in file.read(32)
+        )

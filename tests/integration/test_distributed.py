@@ -32,7 +32,7 @@ SCENARIOS = [
     "stop_after_uneven_epochs",
     "slowdown",
     "broken_export",
-    *["timed_validation"] * HAS_TIMED_VALIDATION,
+    *["timed_validation", "timed_validation:validate"] * HAS_TIMED_VALIDATION,
     *["fsdp2"] * HAS_FSDP2,
 ]
 TRANSITION_NAMES = [f"{a.name}-{b.name}" for a, targets in TRANSITIONS.items() for b in State if b in targets]
@@ -127,6 +127,10 @@ def test_rank_0_logs_what_another_rank_recorded_into_rank_0s_folder(outcomes):
 def test_ranks_that_validate_by_their_own_clocks(outcomes):
     result, seen = outcomes["timed_validation"].agreed()
     assert (seen["steps"], len(result.ranks)) == (50, 2)
+    # Such ranks do not validate together, so those windows reach them at different times.
+    for rank in (0, 1):
+        seen = outcomes["timed_validation:validate"].seen(rank)
+        assert seen["steps"] == 50 and "modprof/validate/step/wall_ms" in seen["metrics"]
 
 
 def test_epochs_of_different_lengths(outcomes):

@@ -122,7 +122,9 @@ def test_the_distributed_view_shows_a_runs_ranks_together(board, tmp_path):
         trace = json.loads(gzip.decompress(simulated_path("ddp").read_bytes()))
         trace["distributedInfo"]["rank"] = trace["modprof"]["run"]["rank"] = rank
         (folder := tmp_path / f"epoch0000-step000005-rank{rank}").mkdir()
-        (folder / f"host_1.{time.time_ns()}.pt.trace.json.gz").write_bytes(gzip.compress(json.dumps(trace).encode()))
+        (folder / f"host_1.{time.time_ns()}.pt.trace.json.gz").write_bytes(
+            gzip.compress(json.dumps(trace).encode())
+        )
     assert main(["report", str(tmp_path), "--format", "tensorboard", "-o", str(tmp_path / "both")]) == 0
     (tmp_path / "both").rename(board.logdir / "both")
     wait_for(lambda: "both" in board.json(f"{PLUGIN}/runs")["runs"])

@@ -277,7 +277,8 @@ trainer:
         dirpath: {tmp_path}/modprof
         active: 2
         ranks: all
-        watch: ["net.*"]
+        watch: net.*
+        stages: train
         alerts:
           - {{module: "net.*", increase_pct: 20}}
           - {{step: wall, above_ms: 0, action: stop}}

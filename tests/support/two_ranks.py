@@ -135,12 +135,12 @@ def only_rank_1_records(folder):
     train(folder, ModuleProfiler(ranks=[1]), logger=True)
 
 
-def timed_validation(folder):
+def timed_validation(folder, *more_stages):
     class Late(Model):
         def on_train_batch_end(self, *_):
             time.sleep(0.02 + 0.08 * self.global_rank)
 
-    profiler = ModuleProfiler(ranks="all", wait=0, warmup=1, stages=("train", "validate"))
+    profiler = ModuleProfiler(ranks="all", wait=0, warmup=1, stages=("train", *more_stages))
     train(folder, profiler, Late(), 25, validation=loader(1), val_check_interval={"seconds": 1})
 
 

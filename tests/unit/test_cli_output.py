@@ -20,7 +20,9 @@ def trace(tmp_path, monkeypatch):
     return training_trace([{"a\x1b[2J\x9b": (1, 2)}] * 2).save(tmp_path / "one/trace.json")
 
 
-@pytest.mark.parametrize("source", ["one", "one/trace.json", "file://{}/one/trace.json", "file://{}/one", "link", "~/one"])
+@pytest.mark.parametrize(
+    "source", ["one", "one/trace.json", "file://{}/one/trace.json", "file://{}/one", "link", "~/one"]
+)
 @pytest.mark.parametrize("target", ["one/trace.json", "file://{}/one/trace.json", "link/trace.json"])
 def test_the_input_is_never_replaced(trace, tmp_path, capsys, source, target):
     (tmp_path / "link").symlink_to("one")
@@ -71,7 +73,9 @@ def test_an_output_that_cannot_be_written_is_no_regression(trace, redirection):
     assert subprocess.run(["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, "one"]).returncode == 2
 
 
-@pytest.mark.parametrize(("error", "message"), [(MemoryError, "out of memory"), (KeyError, "a fault of ours")])
+@pytest.mark.parametrize(
+    ("error", "message"), [(MemoryError, "out of memory"), (KeyError, "a fault of ours")]
+)
 def test_no_failure_passes_for_a_regression(trace, monkeypatch, capsys, error, message):
     def failing(*_):
         raise error

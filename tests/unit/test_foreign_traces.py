@@ -50,7 +50,7 @@ def test_steps_are_inferred_and_said_to_be(tmp_path, options, source):
     assert (few.steps, many.steps, few.run.steps_from) == (5, 40, source)
     assert few.phases.forward_ms == many.phases.forward_ms == pytest.approx(6)
     assert "They are inferred from" in str(few)
-    assert diff(few, many).verdict == "not slower"
+    assert not diff(few, many).regressions and few.wall_ms == pytest.approx(many.wall_ms, rel=0.03)
     assert diff(unmarked(5, ms=3, **options).load(tmp_path), many).verdict == "slower"
 
 
@@ -105,10 +105,19 @@ def test_each_kernel_has_its_own_time(tmp_path):
     trace = TraceBuilder()
     trace.step(0, 30)
     trace.op("aten::mm", 3, 4)
-    for start, name, kernel in [(1, "quick", (2, 3)), (2, "slow", (3, 10)), (3.1, "gemm", (10, 12)), (3.6, "splitk", (12, 17))]:
+    for start, name, kernel in [
+        (1, "quick", (2, 3)),
+        (2, "slow", (3, 10)),
+        (3.1, "gemm", (10, 12)),
+        (3.6, "splitk", (12, 17)),
+    ]:
         trace.launch(start, start + 0.2, kernel, name=name)
     result = trace.load(tmp_path)
-    assert {row.name: row.cuda_ms for row in result.operators if row.cuda_ms} == {"quick": 1, "slow": 7, "aten::mm": 7}
+    assert {row.name: row.cuda_ms for row in result.operators if row.cuda_ms} == {
+        "quick": 1,
+        "slow": 7,
+        "aten::mm": 7,
+    }
     assert re.search(r"\ngemm .* aten::mm +1 +2\.000 +7\.000", operator_report(result, "gemm", 10))
     assert re.search(r"\nquick .* 1 +1\.000\n", operator_report(result, "quick", 10))
 
@@ -151,7 +160,9 @@ def test_xpu_is_read_and_an_unknown_device_is_named(tmp_path):
     assert "unknown device or tool are left out: mtia_runtime" in unknown and "CUPTI" not in unknown
 
 
-@pytest.mark.parametrize("trace", ["a100_ddp", "cuda_resnet50_legacy", "mi300_resnet_ckpt", "rocm_vllm", "a100_event"])
+@pytest.mark.parametrize(
+    "trace", ["a100_ddp", "cuda_resnet50_legacy", "mi300_resnet_ckpt", "rocm_vllm", "a100_event"]
+)
 def test_real_traces_have_nothing_unknown(trace):
     assert recorded_profile(trace).run.unread_categories == ()
 
@@ -168,7 +179,9 @@ def test_an_operator_on_a_second_thread_is_shown_beside_the_step(tmp_path):
     assert "Other threads run operators for 9 ms" in str(result)
 
 
-@pytest.mark.parametrize("names", [("rank0_trace.json", "rank1_trace.json"), ("rank_0/t.pt.trace.json", "rank_1/t.pt.trace.json")])
+@pytest.mark.parametrize(
+    "names", [("rank0_trace.json", "rank1_trace.json"), ("rank_0/t.pt.trace.json", "rank_1/t.pt.trace.json")]
+)
 def test_ranks_that_only_their_names_tell_are_merged(tmp_path, names):
     for name, ms in zip(names, (2, 6), strict=True):
         unmarked(3, optimizers=1, ms=ms).save(tmp_path / name)
@@ -186,13 +199,18 @@ def test_files_that_were_not_read_are_named(tmp_path):
 
 def test_a_cpp_functions_node_comes_from_that_function():
     nodes = [row for row in recorded_profile("v100_dlrm_rank0").operators if "CppNode" in row.name]
-    assert {row.forward_op for row in nodes} == {"SplitLookupFunction_adagrad_Op", "SplitLookupFunction_Dense_Op"}
+    assert {row.forward_op for row in nodes} == {
+        "SplitLookupFunction_adagrad_Op",
+        "SplitLookupFunction_Dense_Op",
+    }
 
 
 def test_a_chrome_trace_of_something_else(tmp_path):
     trace = TraceBuilder()
     trace.event("devtools.timeline", "Layout", 0, 1)
-    with pytest.raises(ValueError, match=r"not one of torch\.profiler's: its events are of devtools\.timeline"):
+    with pytest.raises(
+        ValueError, match=r"not one of torch\.profiler's: its events are of devtools\.timeline"
+    ):
         trace.load(tmp_path)
     trace.event("kernel", "gemm", 0, 1)
     with pytest.raises(ValueError, match=r"record with ProfilerActivity\.CPU"):
@@ -200,7 +218,14 @@ def test_a_chrome_trace_of_something_else(tmp_path):
 
 
 def test_figures_have_no_exponent(tmp_path):
-    assert [figure(each) for each in (16234.5, 999.6, 12.345, 0.00001234, 0, -2.5)] == ["16,234", "1,000", "12.3", "0.0000123", "0", "-2.5"]
+    assert [figure(each) for each in (16234.5, 999.6, 12.345, 0.00001234, 0, -2.5)] == [
+        "16,234",
+        "1,000",
+        "12.3",
+        "0.0000123",
+        "0",
+        "-2.5",
+    ]
     slow = training_trace([{"fc": (2e4, 3e4)}] * 3, data_wait=16200, communication=9000).load(tmp_path)
     assert "16,200" in " ".join(each.message for each in slow.findings)
     assert not re.search(r"\de[+-]\d", str(slow))

@@ -75,7 +75,8 @@ def test_json_is_the_saved_profile(tmp_path, report):
 def test_a_name_in_csv_is_no_formula(tmp_path, report, name):
     path = training_trace([{name: (1, 2)}]).save(tmp_path / "t.json")
     row = list(csv.DictReader(io.StringIO(report(path, "--format", "csv"))))[1]
-    assert (row["name"], row["group"], row["cuda_self_backward_ms"]) == (f"'{name}", f"'{name}", "2.0")
+    spelled = "'" + name.replace("\t", r"\t")
+    assert (row["name"], row["group"], row["cuda_self_backward_ms"]) == (spelled, spelled, "2.0")
 
 
 def test_a_name_cannot_steer_the_terminal(tmp_path):

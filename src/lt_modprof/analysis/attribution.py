@@ -48,7 +48,12 @@ class Attribution:
     def on_other_threads(self) -> list[Span]:
         """Operators, and what they ran, of threads that neither train nor run backward nor communicate."""
         training = {self.steps.main_thread, *(node.thread for node in self.trace.by_kind[Kind.NODE])}
-        others = [span for number, spans in enumerate(self.trace.threads) if number not in training for span in spans]
+        others = [
+            span
+            for number, spans in enumerate(self.trace.threads)
+            if number not in training
+            for span in spans
+        ]
         timed = set(self.timed) if others else set()
         return [
             span

@@ -27,7 +27,9 @@ def groups_by_behaviour(attribution: Attribution) -> dict[str, str]:
     kinds: dict[str, int] = {}
     for info in reversed(infos.values()):
         below = tuple(kinds[child.name] for child in children[info.name])
-        kinds[info.name] = numbers.setdefault((info.type, frozenset(operators[info.name]), below), len(numbers))
+        kinds[info.name] = numbers.setdefault(
+            (info.type, frozenset(operators[info.name]), below), len(numbers)
+        )
 
     def signature(info: ModuleInfo) -> str:
         is_known = children[info.name] or any(dims for _, dims in operators[info.name])
@@ -38,7 +40,7 @@ def groups_by_behaviour(attribution: Attribution) -> dict[str, str]:
 
 
 def _group_labels(infos: list[ModuleInfo], children: dict[str | None, list[ModuleInfo]]) -> dict[str, str]:
-    """torch's labels are no paths. `Block_0` to `Block_23` become `Block_N`, with `Block_N.Linear_0` inside."""
+    """torch's labels are no paths. `Block_0` to `Block_9` become `Block_N`, with `Block_N.Linear_0` in it."""
     equals: dict[object, list[ModuleInfo]] = defaultdict(list)
     for info in infos:
         equals[info.parent, info.signature or (info.name,)].append(info)

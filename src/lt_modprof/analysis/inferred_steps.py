@@ -13,7 +13,9 @@ def infer_steps(trace: Trace, main_thread: int) -> tuple[list[Interval], StepSou
     """They cover the whole trace: what lies before the first step or after the last is a part of it."""
     spans = [span for thread in trace.threads for span in thread]
     begin, end = min(map(start_of, spans)), max(span.end for span in spans)
-    fetches = union((span.start, span.end) for span in trace.by_kind[Kind.FETCH] if span.thread == main_thread)
+    fetches = union(
+        (span.start, span.end) for span in trace.by_kind[Kind.FETCH] if span.thread == main_thread
+    )
     updates = sorted(span.end for span in trace.by_kind[Kind.OPTIMIZER] if "zero_grad" not in span.name)
     # Each step holds some of these, so that two loaders or two optimizers in a row make one step.
     work = sorted(map(start_of, trace.by_kind[Kind.NODE])) or _outside(trace, main_thread, fetches)

@@ -108,7 +108,9 @@ class OperatorTable:
             self._ranges.around(operator),
             owner.callback,
         )
-        tally = self._tally_of[operator] = (self._beside if operator in self._elsewhere else self._tallies)[key]
+        tally = self._tally_of[operator] = (self._beside if operator in self._elsewhere else self._tallies)[
+            key
+        ]
         tally.calls += self._attribution.steps.weights[operator.step]
         return tally
 

@@ -9,7 +9,7 @@ from lt_modprof.analysis.folding import matches, select
 from lt_modprof.analysis.step_quantities import step_quantities
 from lt_modprof.regression.changes import STEP_QUANTITIES, Change, ModulePhase, StepQuantity
 from lt_modprof.regression.judge import Judgement
-from lt_modprof.schema import ProfileData, Times
+from lt_modprof.schema import ProfileData, Times, figure
 
 NEAR_LIMIT = 0.75  # of `increase_pct`
 
@@ -82,9 +82,11 @@ def check(rule: Alert, profile: ProfileData, judgement: Judgement | None) -> lis
     """What fires the rule, the worst first."""
     if rule.above_ms is not None:
         over = sorted(_above_limit(rule, profile, rule.above_ms), key=lambda change: -change.after_ms)
-        limit = f"above the limit of {rule.above_ms:g} ms"
+        limit = f"above the limit of {figure(rule.above_ms, 6)} ms"
         return [
-            replace(event(profile, c, f"{c.subject} takes {c.after_ms:.4g} ms, {limit}"), baseline_ms=None)
+            replace(
+                event(profile, c, f"{c.subject} takes {figure(c.after_ms, 4)} ms, {limit}"), baseline_ms=None
+            )
             for c in over
         ]
     if judgement is None:

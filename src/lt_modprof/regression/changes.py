@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
-from lt_modprof.schema import label
+from lt_modprof.schema import figure, label
 
 ModulePhase = Literal["forward", "backward", "all"]
 StepQuantity = Literal[
@@ -55,7 +55,9 @@ class Change(Struct, frozen=True, kw_only=True):
         return label(self.module) + ("" if self.quantity == "all" else f" {self.quantity}")
 
     def __str__(self) -> str:
-        before, after = (f"{ms:.3g}" if ms < 999.5 else f"{ms:.0f}" for ms in (self.before_ms, self.after_ms))
+        before, after = (
+            f"{figure(ms)}" if ms < 999.5 else f"{ms:.0f}" for ms in (self.before_ms, self.after_ms)
+        )
         if not self.before_ms:
             change = "new"
         elif not self.after_ms:

@@ -8,7 +8,7 @@ import numpy as np
 from lt_modprof.regression.busy import unplaced_wait_ms, was_busy
 from lt_modprof.regression.samples import Samples
 from lt_modprof.regression.t_test import Array, Covariate, Design, Fit, Noise
-from lt_modprof.schema import Device
+from lt_modprof.schema import Device, figure
 
 NOISE: dict[Device, Noise] = {"cuda": Noise(0.01, 0.01, 0.02), "cpu": Noise(0.03, 0.02, 0.1)}
 SIZE_MARGIN = 1.25  # how far a prediction may reach beyond the sizes that were seen
@@ -108,8 +108,8 @@ class Conditions:
         for side, profile in (("before", before[0]), ("after", after)):  # a busy window joins no others
             if was_busy(profile):
                 self.doubts.append(
-                    f"The machine was busy {side}: in steps of {profile.totals.wall_ms:.3g} ms, threads were "
-                    f"off their cores for {unplaced_wait_ms(profile):.3g} ms."
+                    f"The machine was busy {side}: in steps of {figure(profile.totals.wall_ms)} ms, threads "
+                    f"were off their cores for {figure(unplaced_wait_ms(profile))} ms."
                 )
                 self.excused_ms = unplaced_wait_ms(after)
 

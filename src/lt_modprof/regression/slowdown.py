@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from lt_modprof.regression.alerts import AlertEvent, event
 from lt_modprof.regression.changes import Change
-from lt_modprof.schema import ProfileData
+from lt_modprof.schema import ProfileData, figure
 
 SLOWER = 1.2
 BLOCKS_TO_LAST = 2
@@ -61,7 +61,9 @@ def explain(good: ProfileData, slow: ProfileData, usual_ms: float, slow_ms: floa
     ]
     conditions = [*comparison.conditions.doubts, *comparison.conditions.notes]
     step = Change(module=None, quantity="wall", before_ms=usual_ms, after_ms=slow_ms)
-    opening = f"steps slowed from {usual_ms:.4g} to {slow_ms:.4g} ms before step {slow.run.step}"
+    opening = (
+        f"steps slowed from {figure(usual_ms, 4)} to {figure(slow_ms, 4)} ms before step {slow.run.step}"
+    )
     culprit = max(suspects, key=lambda change: change.increase_ms, default=None)
     if culprit is None:
         nothing = f"{opening}, but no module, data loading or communication stands out."
@@ -86,8 +88,8 @@ def lasting_cost_of_profiling(
     if min(quantiles(after_ms)[0], quantiles(latest_ms)[0]) <= SLOWER_AFTER_FIRST_WINDOW * before:
         return None
     return (
-        f"steps took {before:.4g} ms before the first window and {median(latest_ms):.4g} ms since. CUPTI "
-        f"stays attached after profiling and may be the cause. This rests on {len(before_ms)} early "
-        "steps: confirm it with wait=25. If it holds, set TEARDOWN_CUPTI=1 (unsafe with CUDA graphs), or "
-        "profile short runs only; fewer windows will not help."
+        f"steps took {figure(before, 4)} ms before the first window and {figure(median(latest_ms), 4)} ms "
+        f"since. CUPTI stays attached after profiling and may be the cause. This rests on {len(before_ms)} "
+        "early steps: confirm it with wait=25. If it holds, set TEARDOWN_CUPTI=1 (unsafe with CUDA graphs), "
+        "or profile short runs only; fewer windows will not help."
     )

@@ -48,7 +48,9 @@ def notes(profile: ProfileData) -> list[str]:
     if unread := profile.run.unread_categories:
         found.append(f"Events of an unknown device or tool are left out: {_some(unread)}.")
     if unread := profile.run.unread_files:
-        found.append(f"Only the newest file was read. Nothing says that these are other ranks: {_some(unread)}.")
+        found.append(
+            f"Only the newest file was read. Nothing says that these are other ranks: {_some(unread)}."
+        )
     found += _other_threads(profile)
     if profile.run.untraced_device:
         found.append(f"These are the host's times: work on {profile.run.untraced_device} is not recorded.")
@@ -58,7 +60,8 @@ def notes(profile: ProfileData) -> list[str]:
         found.append("Steps that lost GPU records are left out.")
     if elsewhere := profile.run.on_other_threads:
         found.append(
-            f"{_some([label(name) for name in elsewhere])} ran on other threads, where torch.profiler records no operators. "
+            f"{_some([label(name) for name in elsewhere])} ran on other threads, where torch.profiler "
+            "records no operators. "
             + (
                 "Kernels there have their module's row, unless two different modules ran side by side: "
                 "then their backward is in the remainder."

@@ -85,11 +85,24 @@ def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
     ordered = sorted(sums.items(), key=lambda item: -(item[1][1] or item[1][2]))[:top_k]
     lines = [
         [_shorten(key[0]), *key[1:4], count(calls)]
-        + ["~" * (key in estimated) + ms(time) if is_shown else "" for time, is_shown in ((own, own or not outer), (outer, outer != own))]
+        + [
+            "~" * (key in estimated) + ms(time) if is_shown else ""
+            for time, is_shown in ((own, own or not outer), (outer, outer != own))
+        ]
         + [key[5], key[4]]
         for key, (calls, own, outer) in ordered
     ]
-    headers = ["name", "module", "phase", "outermost operator", "calls", "time", "outermost's time", "range", "source"]
+    headers = [
+        "name",
+        "module",
+        "phase",
+        "outermost operator",
+        "calls",
+        "time",
+        "outermost's time",
+        "range",
+        "source",
+    ]
     places = _without_empty_columns(headers, lines, text_columns=4, trailing=2) if lines else ""
     tables = sections(range_table(profile, ranges, top_k), operator_table(profile, inside, top_k), places)
     return sections(

@@ -135,7 +135,7 @@ def _has_fractions(events: list[Event]) -> bool:
 
 
 def _sort_events(trace: Trace, events: list[Event], stamps: list[float] | None) -> set[str]:
-    """Returns their categories. The hottest loop of all, hence the look-ups that it keeps from one event to the next."""
+    """Returns their categories. The hottest loop of all, hence the look-ups that it keeps between events."""
     numbers = _ThreadNumbers(trace)
     known: dict[tuple[str | None, str | None], tuple[Kind, str, list[Span], float]] = {}
     flow_starts: dict[object, int] = {}

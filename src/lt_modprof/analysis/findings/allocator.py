@@ -7,7 +7,7 @@ from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
 from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
 from lt_modprof.analysis.syncs import vendor_library
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf
+from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf, figure
 from lt_modprof.trace.reader import Span
 
 CODE = "allocator"
@@ -57,7 +57,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"torch's allocator spends {what_if.spent_ms:.3g} ms a step in {what_if.count:.3g} calls such as "
-            f"{what_if.op}, most of all in {place(what_if.module, what_if.phase)}. {what_if.detail}",
+            f"torch's allocator spends {figure(what_if.spent_ms)} ms a step in {figure(what_if.count)} calls "
+            f"such as {what_if.op}, most of all in {place(what_if.module, what_if.phase)}. {what_if.detail}",
             up_to=False,
         )

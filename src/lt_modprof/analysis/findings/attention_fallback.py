@@ -7,7 +7,7 @@ from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.kernel_kinds import least_share_in_half
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf, label
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure, label
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 
@@ -46,7 +46,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"Attention{where} runs on the math fallback, for {what_if.spent_ms:.3g} ms a step. Fused "
+            f"Attention{where} runs on the math fallback, for {figure(what_if.spent_ms)} ms a step. Fused "
             "kernels need 4-D inputs and a head size that is a multiple of 8. To see why they refuse, call "
             "it under torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION).",
         )

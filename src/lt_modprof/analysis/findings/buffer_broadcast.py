@@ -7,7 +7,7 @@ from lt_modprof.analysis.gpu import LONG_GAP_NS
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.intervals import intersect, union
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 
 CODE = "buffer-broadcast"
 MIN_SHARE = 0.03
@@ -21,7 +21,9 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
         for start, end in gaps:
             by_step[steps.index(start)] += [end - start] * (end - start > LONG_GAP_NS)
         longest_ms = steps.mean_ms([sum(sorted(each)[-2:]) for each in by_step])
-        detail = f", {longest_ms:.3g} ms of it in the two largest gaps" if min(map(len, by_step)) > 2 else ""
+        detail = (
+            f", {figure(longest_ms)} ms of it in the two largest gaps" if min(map(len, by_step)) > 2 else ""
+        )
         yield WhatIf(code=CODE, spent_ms=idle_ms, detail=detail), Fix(host=times)
 
 
@@ -30,8 +32,8 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"The GPU idles {what_if.spent_ms:.3g} ms a step around DDP's buffer broadcast{what_if.detail}. "
-            "Pass broadcast_buffers=False (forward_sync_buffers in newer torch), unless the ranks' buffers, "
-            "such as BatchNorm's statistics, must stay equal.",
+            f"The GPU idles {figure(what_if.spent_ms)} ms a step around DDP's buffer "
+            f"broadcast{what_if.detail}. Pass broadcast_buffers=False (forward_sync_buffers in newer torch), "
+            "unless the ranks' buffers, such as BatchNorm's statistics, must stay equal.",
             up_to=False,
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 
 CODE = "channels-last"
 MIN_SHARE = 0.03
@@ -23,7 +23,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"Layout transposes around convolutions take {what_if.spent_ms:.3g} of the GPU's "
-            f"{profile.phases.total_ms:.3g} ms a step. Convert the model and its inputs with "
+            f"Layout transposes around convolutions take {figure(what_if.spent_ms)} of the GPU's "
+            f"{figure(profile.phases.total_ms)} ms a step. Convert the model and its inputs with "
             ".to(memory_format=torch.channels_last), or channels_last_3d.",
         )

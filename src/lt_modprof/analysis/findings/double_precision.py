@@ -7,7 +7,7 @@ from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.kernel_kinds import PRODUCTS, precision_of
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf, label
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure, label
 
 CODE = "double-precision"
 MIN_SHARE = 0.03
@@ -36,6 +36,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"Kernels in float64 take {what_if.spent_ms:.3g} ms a step{where}. One float64 tensor, such as "
-            "one from numpy, upcasts all that it meets. Unless you need that, cast it with .float().",
+            f"Kernels in float64 take {figure(what_if.spent_ms)} ms a step{where}. One float64 tensor, such "
+            "as one from numpy, upcasts all that it meets. Unless you need that, cast it with .float().",
         )

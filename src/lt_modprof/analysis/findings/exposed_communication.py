@@ -6,7 +6,7 @@ from lt_modprof.analysis.findings import unbucketed_all_reduce
 from lt_modprof.analysis.findings.gain import Cause, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 
 CODE = "exposed-communication"
 MIN_SHARE = 0.1
@@ -37,7 +37,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             code=CODE,
             cost_ms=gain,
             up_to=True,
-            message=f"{totals.exposed_communication_ms:.3g} ms of {totals.communication_ms:.3g} ms of "
-            "communication a step is not hidden behind compute; waiting for a slower rank counts too. "
+            message=f"{figure(totals.exposed_communication_ms)} ms of {figure(totals.communication_ms)} ms "
+            "of communication a step is not hidden behind compute; waiting for a slower rank counts too. "
             f"Try more work between exchanges: {ways}.",
         )

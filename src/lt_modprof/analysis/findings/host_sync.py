@@ -10,7 +10,7 @@ from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.analysis.syncs import Wait
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf
+from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf, figure
 
 CODE = "host-sync"
 # Every loop moves a batch and logs a loss, so a wait outside the model must be long to be named.
@@ -79,12 +79,12 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     found = list(gains(profile, CODE, up_to=False))
     best = max((gain for what_if, gain in found if what_if.op), default=0.0)
     for what_if, gain in found:
-        waits = f"wait for the GPU {what_if.count:.3g}x a step, {what_if.spent_ms:.3g} ms in all"
+        waits = f"wait for the GPU {figure(what_if.count)}x a step, {figure(what_if.spent_ms)} ms in all"
         if what_if.op is None:
             if gain - best >= MIN_SHARE_TOGETHER * profile.wall_ms:
                 message = (
                     f"{what_if.detail} make the host {waits}. Remove them all: alone, the best saves "
-                    f"{best:.3g} ms. The profile's `syncs` lists them."
+                    f"{figure(best)} ms. The profile's `syncs` lists them."
                 )
                 yield finding(what_if, gain, message, up_to=False)
         elif (

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lt_modprof.schema import Finding, ProfileData
+from lt_modprof.schema import Finding, ProfileData, figure
 
 MIN_SHARE = 0.05
 MIN_STALLED_SHARE = 0.1
@@ -42,14 +42,14 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             else "It was queued earlier: call torch.cuda.synchronize() before recording begins."
         )
         yield _finding(
-            f"{early:.3g} ms of GPU work a step has no launch in the trace, and is not counted. {cause}",
+            f"{figure(early)} ms of GPU work a step has no launch in the trace, and is not counted. {cause}",
         )
     if has_unrecorded_work(profile):
         stalled = totals.stalled_cuda_ms
         yield _finding(
-            f"For {stalled:.3g} ms a step, work was queued and the trace shows the GPU idle. It was probably "
-            "busy with something unrecorded, such as a CUDA graph or another process: profile once without "
-            "those.",
+            f"For {figure(stalled)} ms a step, work was queued and the trace shows the GPU idle. It was "
+            "probably busy with something unrecorded, such as a CUDA graph or another process: profile once "
+            "without those.",
         )
 
 
@@ -63,7 +63,7 @@ def _lost_kernels(profile: ProfileData) -> Finding:
     if not lost:
         return _finding(f"The GPU's records stop before the window's end. {effect}")
     return _finding(
-        f"{lost:.3g} of {launches:.0f} launches a step have no kernel in the trace. {effect}",
+        f"{figure(lost)} of {launches:.0f} launches a step have no kernel in the trace. {effect}",
         count=lost,
     )
 

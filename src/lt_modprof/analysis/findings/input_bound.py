@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lt_modprof.analysis.findings.gain import MIN_INPUT_SHARE, Cause, saved_ms
 from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 from lt_modprof.trace.names import WORKER_BATCH, WORKER_ITEMS, Kind
 
 CODE = "input-bound"
@@ -45,7 +45,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         del ranges[0]
     if ranges:
         advice = (
-            f"The slowest range in loading is {ranges[0].name}, at {ranges[0].ms:.3g} ms a batch. "
+            f"The slowest range in loading is {ranges[0].name}, at {figure(ranges[0].ms)} ms a batch. "
             "Make it cheaper, or raise num_workers."
         )
     else:
@@ -54,5 +54,5 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         code=CODE,
         op=ranges[0].name if ranges else None,
         cost_ms=cost,
-        message=f"Each step waits {waited:.3g} ms of its {profile.wall_ms:.3g} ms for data. {advice}",
+        message=f"Each step waits {figure(waited)} ms of its {figure(profile.wall_ms)} ms for data. {advice}",
     )

@@ -8,7 +8,7 @@ from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.kernel_kinds import PRODUCTS, Precision, least_share_in_half, precision_of
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 from lt_modprof.trace.reader import Span
 
 CODE = "mixed-precision"
@@ -51,7 +51,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"Matrix products and convolutions take {what_if.spent_ms:.3g} ms a step in {what_if.detail}. "
-            "Try mixed precision: torch.autocast, or the Trainer's precision='bf16-mixed' ('16-mixed' on "
-            "GPUs before the A100).",
+            f"Matrix products and convolutions take {figure(what_if.spent_ms)} ms a step in "
+            f"{what_if.detail}. Try mixed precision: torch.autocast, or the Trainer's precision='bf16-mixed' "
+            "('16-mixed' on GPUs before the A100).",
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 from lt_modprof.trace.reader import Span
 
 CODE = "needless-copy"
@@ -51,6 +51,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"{what_if.op} in {place(what_if.module, 'forward')} only copies, for {what_if.spent_ms:.3g} ms "
-            f"a step with its backward. {_ADVICE.get(what_if.op or '', '')}",
+            f"{what_if.op} in {place(what_if.module, 'forward')} only copies, for {figure(what_if.spent_ms)} "
+            f"ms a step with its backward. {_ADVICE.get(what_if.op or '', '')}",
         )

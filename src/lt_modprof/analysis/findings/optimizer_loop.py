@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 from lt_modprof.trace.reader import Span
 
 CODE = "optimizer-loop"
@@ -48,5 +48,5 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             what_if,
             gain,
             f"The optimizer loops over {what_if.count:.0f} parameters with kernels for each, which takes the "
-            f"host {what_if.spent_ms:.3g} ms a step. {what_if.detail}",
+            f"host {figure(what_if.spent_ms)} ms a step. {what_if.detail}",
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lt_modprof.analysis.findings.gain import Cause, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ModuleRow, ProfileData, WhatIf
+from lt_modprof.schema import Finding, ModuleRow, ProfileData, WhatIf, figure
 
 CODE = "outlier-instance"
 MAX_REPLAYED = 4
@@ -46,8 +46,8 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             count=blocks,
             cost_ms=replayed.get(module, ms - usual_ms),
             up_to=profile.device == "cuda" and module not in replayed,
-            message=f"{module} takes {ms:.3g} ms a step, and the {blocks - 1} blocks equal to it take "
-            f"{usual_ms:.3g} ms. Compare their operators and input shapes with record_shapes=True and "
+            message=f"{module} takes {figure(ms)} ms a step, and the {blocks - 1} blocks equal to it take "
+            f"{figure(usual_ms)} ms. Compare their operators and input shapes with record_shapes=True and "
             "`lt-modprof report --module`.",
         )
 

@@ -12,7 +12,7 @@ from lt_modprof.analysis.idle import IdlePiece
 from lt_modprof.analysis.intervals import innermost, start_of
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf
+from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf, figure
 from lt_modprof.trace.names import DDP_RANGE, OUR_PREFIX, Kind
 
 CODE = "slow-host"
@@ -69,7 +69,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"The GPU idles {what_if.spent_ms:.3g} ms a step in long gaps while the host is in "
+            f"The GPU idles {figure(what_if.spent_ms)} ms a step in long gaps while the host is in "
             f"{place(what_if.module, what_if.phase)}{longest}. Move that work to the GPU or into the "
             "DataLoader's workers, or do it less often.",
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
-from lt_modprof.schema import Finding, ProfileData, label
+from lt_modprof.schema import Finding, ProfileData, figure, label
 
 MIN_SHARE = 0.15
 MIN_MS = 1.0
@@ -22,11 +22,12 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     extra_module = late.slow_module_extra_ms * len(profile.ranks) / len(others)
     module = None
     if extra_data > max(extra_module, cost / 4):
-        advice = f"It waits {extra_data:.3g} ms longer for data: check its shard and its storage."
+        advice = f"It waits {figure(extra_data)} ms longer for data: check its shard and its storage."
     elif extra_module > cost / 4:
         module = late.slow_module
         advice = (
-            f"It spends {extra_module:.3g} ms more in {label(module)}: check its input sizes and its device."
+            f"It spends {figure(extra_module)} ms more in {label(module)}: check its input sizes and its "
+            "device."
         )
     else:
         advice = "No module explains it: check what else runs on its host, such as logging."
@@ -36,6 +37,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         code="straggler",
         module=module,
         cost_ms=cost,
-        message=f"Rank {late.rank} holds the others up: it spends {late.communication_wait_ms:.3g} ms a step "
-        f"in collectives, and they spend {usual_wait:.3g} ms. {advice}",
+        message=f"Rank {late.rank} holds the others up: it spends {figure(late.communication_wait_ms)} ms a "
+        f"step in collectives, and they spend {figure(usual_wait)} ms. {advice}",
     )

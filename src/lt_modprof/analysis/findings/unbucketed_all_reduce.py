@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 from lt_modprof.trace.names import DDP_RANGE, Kind
 from lt_modprof.trace.reader import Span
 
@@ -49,7 +49,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"{what_if.count:.0f} unbucketed all-reduces take {what_if.spent_ms:.3g} ms a step, with "
+            f"{what_if.count:.0f} unbucketed all-reduces take {figure(what_if.spent_ms)} ms a step, with "
             f"{f'{hidden:.0%}' if hidden >= 0.005 else 'no'} overlap with compute. Let DDP bucket the "
             "gradients and reduce them during backward, or flatten them into a few tensors.",
         )

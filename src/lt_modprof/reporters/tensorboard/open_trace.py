@@ -48,4 +48,6 @@ class OpenTrace:
         with without_gc():
             header, originals = split_trace(self.content)
             events = zip(self.document.events or [], originals, strict=True)
-            write_events(file, header, [raw for event, raw in events if not (event.args and event.args.added)])
+            write_events(
+                file, header, [raw for event, raw in events if not (event.args and event.args.added)]
+            )
