@@ -63,7 +63,9 @@ def test_a_stray_byte_in_a_name(tmp_path):
 @pytest.mark.parametrize("trace", ["h100_vgg13", "mi250_toy", "v100_dlrm_rank0"])
 def test_a_real_trace_as_a_shuffled_bare_array(tmp_path, trace):
     events = json.loads(gzip.decompress(trace_path(trace).read_bytes()))["traceEvents"]
-    original = load_bytes(tmp_path, json.dumps({"traceEvents": events}).encode())  # an array names no GPU either
+    original = load_bytes(
+        tmp_path, json.dumps({"traceEvents": events}).encode()
+    )  # an array names no GPU either
     random.Random(0).shuffle(events)
     result = load_bytes(tmp_path, json.dumps(events).encode())
     assert result.totals.cuda == recorded_profile(trace).totals.cuda
@@ -84,10 +86,10 @@ BAD = {
     "a picture": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a trace"),
     "other JSON": (b'{"a": 1}', "no traceEvents"),
     "numbers": (b"[1, 2]", "not a torch.profiler trace"),
-    "no events": (b'{"traceEvents": []}', "not one of torch.profiler's"),
+    "no events": (b'{"traceEvents": []}', "no torch.profiler events"),
     "another tool's trace": (
         b'[{"ph": "X", "cat": "v8", "name": "gc", "ts": 1, "dur": 1}]',
-        "no torch.profiler events",
+        "not one of torch.profiler's",
     ),
     "nested": (b'{"x":' + b"[" * 200_000 + b"]" * 200_000 + b"}", "nested too deeply"),
     "newer profile": (b'{"schema_version": 2, "steps": {}}', "version 2 is newer"),

@@ -79,7 +79,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     found = list(gains(profile, CODE, up_to=False))
     best = max((gain for what_if, gain in found if what_if.op), default=0.0)
     for what_if, gain in found:
-        waits = f"wait for the GPU {figure(what_if.count)}x a step, {figure(what_if.spent_ms)} ms in all"
+        waits = f"wait for the GPU {figure(what_if.count or 0)}x a step, {figure(what_if.spent_ms)} ms in all"
         if what_if.op is None:
             if gain - best >= MIN_SHARE_TOGETHER * profile.wall_ms:
                 message = (

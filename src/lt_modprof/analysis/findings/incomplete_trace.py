@@ -45,7 +45,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             f"{figure(early)} ms of GPU work a step has no launch in the trace, and is not counted. {cause}",
         )
     if has_unrecorded_work(profile):
-        stalled = totals.stalled_cuda_ms
+        stalled = totals.stalled_cuda_ms or 0.0
         yield _finding(
             f"For {figure(stalled)} ms a step, work was queued and the trace shows the GPU idle. It was "
             "probably busy with something unrecorded, such as a CUDA graph or another process: profile once "
