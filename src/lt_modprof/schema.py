@@ -21,6 +21,9 @@ StepSource = Literal["loader", "optimizer", "unknown"]
 BudgetKind = Literal[
     "train", "data", "validation", "checkpoint", "callback", "logger", "start_up", "profiler", "other"
 ]
+MemoryKind = Literal[
+    "activations", "parameters", "gradients", "optimizer", "temporaries", "batch", "communication", "earlier"
+]
 CallbackKind = Literal["callback", "logger"]
 RangeKey = tuple[str | None, str]  # a `record_function` range: the module that opened it, and its name
 Bound = Literal["gpu", "host", "input", "communication"]
@@ -91,6 +94,11 @@ class ModuleRow(Struct, frozen=True, kw_only=True):
     backward_by_step_ms: tuple[float, ...] = ()
     kernels: float | None = None
     gpu_idle_ms: float | None = None  # the GPU had nothing to do while the host was in this module
+    saved_bytes: float | None = None  # kept for backward, children included
+    # On this rank, children included.
+    parameter_bytes: float | None = None
+    gradient_bytes: float | None = None
+    optimizer_bytes: float | None = None
     allocated_bytes: float | None = None  # during forward, children included
     held_bytes: float | None = None  # of those, still alive when forward returned
     # Of its own operators with a known formula, in all phases (analysis/flops.py).
@@ -369,10 +377,29 @@ class LoaderRange(Struct, frozen=True, kw_only=True):
     ms: float
 
 
+class MemoryPart(Struct, frozen=True):
+    kind: MemoryKind
+    bytes: int
+
+
+class CheckpointOption(Struct, frozen=True):
+    """An estimate of what checkpointing each instance of some folded modules would do."""
+
+    modules: tuple[str, ...]
+    type: str
+    instances: int
+    peak_saving_bytes: int
+    added_ms: float
+
+
 class MemoryPeak(Struct, frozen=True, kw_only=True):
+    """The window's. In a merged profile, that of the fullest rank."""
+
     bytes: int
     module: str | None
     phase: Phase
+    parts: tuple[MemoryPart, ...] = ()  # they add up to `bytes`
+    checkpointing: tuple[CheckpointOption, ...] = ()  # alternatives, the largest saving first
 
 
 class StackFrame(Struct, frozen=True, array_like=True):
@@ -500,6 +527,8 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     ranges: tuple[RangeRow, ...] = ()
     loader_ranges: tuple[LoaderRange, ...] = ()
     memory_peak: MemoryPeak | None = None
+    peak_memory_bytes: int | None = None  # on the fullest GPU, in the run so far
+    gradients_estimated: bool = False  # they were gone when the step ended, so their parameters stand in
     ranks: tuple[RankRow, ...] = ()  # empty unless several were merged
     missing_ranks: tuple[int, ...] = ()
     operators: tuple[OperatorRow, ...] = ()
@@ -516,6 +545,12 @@ class ProfileData(Struct, frozen=True, kw_only=True):
         """Whose steps the budget's kind `train` holds. A validation window inside `fit` has the fit's."""
         is_in_fit = self.run.stage == "validate" and any(row.kind == "validation" for row in self.budget)
         return "train" if is_in_fit else self.run.stage
+
+    @property
+    def gpu_peak_bytes(self) -> int | None:
+        """The highest that is known, from the allocator's counter or from the window."""
+        in_window = self.memory_peak.bytes if self.memory_peak and self.device == "cuda" else 0
+        return max(self.peak_memory_bytes or 0, in_window) or None
 
     @property
     def lacks_kernels(self) -> bool:

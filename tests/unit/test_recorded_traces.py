@@ -67,6 +67,15 @@ def test_memory_of_a_convolution():
     assert first.allocated_bytes >= first.held_bytes
 
 
+def test_what_a_real_gpu_kept_for_backward():
+    result = recorded_profile("h100_vgg13")
+    saved = {row.name: row.saved_bytes for row in result.modules}
+    assert saved["ReLU_0"] == 512 * 64 * 224 * 224 * 4  # its output, which the next convolution shares
+    assert saved["Conv2d_1"] == 0
+    assert saved["MaxPool2d_0"] == 512 * 64 * 112 * 112 * 8  # the places of the maxima
+    assert sum(part.bytes for part in result.memory_peak.parts) == result.memory_peak.bytes
+
+
 def test_a_step_is_never_shorter_than_the_gpus_work():
     # The host takes 16.2 ms a step and runs ever further ahead of the GPU.
     assert recorded_profile("mi300_resnet_ckpt").totals.wall_ms == pytest.approx(18.74, abs=0.01)

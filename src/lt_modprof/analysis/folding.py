@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Literal, TypeVar, get_args
 
 from msgspec.structs import asdict, astuple, replace
 
@@ -11,7 +11,10 @@ from lt_modprof.schema import CallbackRow, ModuleRow, RangeRow, Times, label
 from lt_modprof.trace.metadata import ModuleInfo
 
 _Named = TypeVar("_Named", RangeRow, CallbackRow)
+MemoryField = Literal["saved_bytes", "parameter_bytes", "gradient_bytes", "optimizer_bytes"]
+MEMORY_FIELDS: tuple[MemoryField, ...] = get_args(MemoryField)
 _SUMMED = (
+    *MEMORY_FIELDS,
     "calls",
     "parameters",
     "kernels",
@@ -110,6 +113,19 @@ def top(modules: Sequence[ModuleRow], count: int) -> list[ModuleRow]:
     """Folded rows by self time: by inclusive time the list would hold only ancestors."""
     rows = [row for row in fold(modules) if row.times.self_ms > 0]
     return sorted(rows, key=lambda row: (-row.times.self_ms, row.name))[:count]
+
+
+def own_memory(modules: Sequence[ModuleRow], field: MemoryField) -> dict[str, float]:
+    """Bytes without children, for each folded module where they are known."""
+    known = {row.name: row for row in modules if getattr(row, field) is not None}
+    own = {name: getattr(row, field) for name, row in known.items()}
+    for row in known.values():
+        if row.parent in known:
+            own[row.parent] -= getattr(row, field)
+    folded: dict[str, float] = defaultdict(float)
+    for name, size in own.items():
+        folded[known[name].group] += max(round(size), 0)  # a child may also be called from elsewhere
+    return dict(folded)
 
 
 def costliest_first(rows: Iterable[_Named]) -> tuple[_Named, ...]:

@@ -1,55 +1,99 @@
-"""Allocations by module, from a `profile_memory` trace."""
+"""Memory by module: what forward allocates and keeps for backward, and the model's own state."""
 
 from collections import defaultdict
-from math import inf
+from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
+from lt_modprof.analysis.allocations import Block, find_blocks, forward_calls_around, memory_events
 from lt_modprof.analysis.attribution import Attribution
-from lt_modprof.analysis.intervals import innermost
-from lt_modprof.schema import MemoryPeak
-from lt_modprof.trace.names import Kind
-from lt_modprof.trace.reader import Span
+from lt_modprof.analysis.checkpointing import checkpoint_options
+from lt_modprof.analysis.memory_peak import find_peak
+from lt_modprof.analysis.owners import Call
+from lt_modprof.schema import ProfileData
+from lt_modprof.trace.metadata import ModelState
+from lt_modprof.trace.names import Kind, is_graph_launch
 
-_CPU_DEVICE_TYPE = 0
-
-
-def measure_memory(attribution: Attribution) -> tuple[dict[str, list[float]], MemoryPeak | None]:
-    """For each module, the bytes its forward allocated and the bytes still held when it returned."""
-    steps, threads = attribution.steps, attribution.trace.threads
-    events = [
-        e for e in attribution.trace.memory if (e.args.device_type != _CPU_DEVICE_TYPE) == attribution.on_gpu
-    ]
-    # Within one tick of the clock, allocations go first: a free then finds the oldest block at its address.
-    events.sort(key=lambda event: (event.start, -(event.args.size or 0), event.args.address or 0))
-    events = steps.counted(events)
-    if not events:
-        return {}, None
-    forwards = [span for span in attribution.of_kind(Kind.MODULE) if span.owner.phase == "forward"]
-    by_module = {span.name: [0.0, 0.0] for span in forwards}
-    for allocation, freed in _lifetimes(events) if forwards else ():
-        size = (allocation.args.size or 0) * steps.weights[steps.index(allocation.start)]
-        span, _ = innermost(threads[allocation.thread], allocation.start)
-        charged: set[str] = set()
-        while span is not None and span.owner is not None and span.kind is not Kind.NODE:
-            if span.kind is Kind.MODULE and span.owner.phase == "forward" and span.name not in charged:
-                charged.add(span.name)
-                by_module[span.name][0] += size
-                by_module[span.name][1] += size if freed > span.end else 0
-            span = span.parent
-
-    highest = max(events, key=lambda event: event.args.total_allocated or 0)
-    running, _ = innermost(threads[highest.thread], highest.start)
-    owner = running.owner if running and running.owner else attribution.owners.get(None, "other")
-    peak = highest.args.total_allocated
-    return by_module, MemoryPeak(bytes=peak, module=owner.module, phase=owner.phase) if peak else None
+_Column = dict[str, float]  # by module
 
 
-def _lifetimes(events: list[Span]) -> list[tuple[Span, float]]:
-    freed_at: dict[Span, float] = {}
-    live: dict[int | None, list[Span]] = defaultdict(list)
-    for event in events:
-        if (event.args.size or 0) > 0:
-            freed_at[event] = inf
-            live[event.args.address].append(event)
-        elif live[event.args.address]:
-            freed_at[live[event.args.address].pop(0)] = event.start
-    return list(freed_at.items())
+def with_memory(attribution: Attribution, profile: ProfileData) -> ProfileData:
+    metadata = attribution.trace.metadata
+    columns: dict[str, _Column] = {}
+    if metadata and metadata.peak_memory_bytes:
+        profile = replace(profile, peak_memory_bytes=metadata.peak_memory_bytes)
+    if state := metadata.state if metadata else None:
+        columns |= _state_columns(attribution, state)
+        if profile.totals.cpu.backward_ms:
+            profile = replace(profile, gradients_estimated=state.gradients_estimated)
+        elif state.gradients_estimated:
+            del columns["gradient_bytes"]
+    events = memory_events(attribution)
+    if counted := attribution.steps.counted(events):
+        blocks = find_blocks(attribution, events)
+        columns |= _forward_columns(attribution, blocks)
+        columns["saved_bytes"] = _saved(attribution, blocks)
+        if peak := find_peak(attribution, counted, blocks, state):
+            options = checkpoint_options(attribution, counted, blocks, profile.modules)
+            profile = replace(profile, memory_peak=replace(peak, checkpointing=options))
+    if not columns:
+        return profile
+    rows = (
+        replace(row, **{field: column.get(row.name) for field, column in columns.items()})
+        for row in profile.modules
+    )
+    return replace(profile, modules=tuple(rows))
+
+
+def _forward_columns(attribution: Attribution, blocks: Sequence[Block]) -> dict[str, _Column]:
+    allocated = {span.name: 0.0 for span in attribution.of_kind(Kind.MODULE) if span.owner.phase == "forward"}
+    held = dict(allocated)
+    for block in blocks if allocated else ():
+        for call in forward_calls_around(block.maker):
+            size = block.size * attribution.steps.weights[call.step]
+            allocated[call.name] += size
+            held[call.name] += size if block.freed > call.end else 0
+    return {"allocated_bytes": allocated, "held_bytes": held}
+
+
+def _saved(attribution: Attribution, blocks: Sequence[Block]) -> _Column:
+    """Like time, it adds up along the calls."""
+    by_call: dict[Call | None, float] = defaultdict(float)
+    for block in blocks:
+        if node := block.saver:
+            by_call[node.owner.call] += block.size * attribution.steps.weights[node.step]
+    if not by_call.keys() - {None}:  # there was no backward pass, or it retained its graph
+        return {}
+    # The modules inside compiled code have no range, and the region's one node frees all.
+    for span in attribution.of_kind(Kind.MODULE):
+        by_call[span.owner.call] += 0.0
+    saved: _Column = defaultdict(float)
+    for call, size in by_call.items():
+        for module in _modules_at_and_above(call):
+            saved[module] += size
+    # A CUDA graph's memory is allocated once, when it is captured.
+    replays = {span.owner.call for span in attribution.of_kind(Kind.RUNTIME) if is_graph_launch(span.name)}
+    unknown = {module for call in replays for module in _modules_at_and_above(call)}
+    return {module: size for module, size in saved.items() if module not in unknown}
+
+
+def _modules_at_and_above(call: Call | None) -> Iterator[str]:
+    while call is not None:
+        if not call.recursive:
+            yield call.module
+        call = call.above
+
+
+def _state_columns(attribution: Attribution, state: ModelState) -> dict[str, _Column]:
+    """It adds up along the tree, so a module that never ran still counts in its parent."""
+    infos = attribution.owners.modules
+    fields = ["parameter_bytes", "gradient_bytes", *(["optimizer_bytes"] if state.has_optimizer else [])]
+    columns = {field: dict.fromkeys(infos, 0.0) for field in fields}
+    for field, column in columns.items():
+        for row in state.modules:
+            if row.module in column:
+                column[row.module] += getattr(row, field)
+        for info in reversed(infos.values()):
+            if info.parent is not None:
+                column[info.parent] += column[info.name]
+    return columns

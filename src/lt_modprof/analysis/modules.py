@@ -15,7 +15,7 @@ from lt_modprof.trace.names import Kind, is_compiled_region
 _COLUMNS = {"forward": 0, "backward": 1, "recompute": 2}
 
 
-def module_rows(attribution: Attribution, memory: dict[str, list[float]]) -> tuple[ModuleRow, ...]:
+def module_rows(attribution: Attribution) -> tuple[ModuleRow, ...]:
     steps, infos, on_gpu = attribution.steps, attribution.owners.modules, attribution.on_gpu
     owners_of: dict[str, list[Owner]] = defaultdict(list)
     for owner in attribution.owners.all.values():
@@ -38,7 +38,6 @@ def module_rows(attribution: Attribution, memory: dict[str, list[float]]) -> tup
 
     def row(name: str) -> ModuleRow:
         info, owners = infos[name], owners_of[name]
-        allocated, held = memory.get(name, (None, None))
         fused_ns = fsum(owner.fused_cuda_ns if on_gpu else owner.fused_cpu_ns for owner in owners)
         return ModuleRow(
             name=name,
@@ -57,8 +56,6 @@ def module_rows(attribution: Attribution, memory: dict[str, list[float]]) -> tup
             backward_by_step_ms=by_step(owners, forward=False),
             kernels=round(fsum(owner.kernels for owner in owners), 6) if on_gpu else None,
             gpu_idle_ms=to_ms(sum(steps.mean(owner.idle_ns) for owner in owners)) if on_gpu else None,
-            allocated_bytes=allocated,
-            held_bytes=held,
         )
 
     return tuple(row(name) for name in infos if name in listed)

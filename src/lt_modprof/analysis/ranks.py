@@ -119,6 +119,11 @@ def most_recompiles(ranks: Iterable[Recompiles | None]) -> Recompiles | None:
     return max(filter(None, ranks), key=lambda each: sum(c.seconds for c in each.causes), default=None)
 
 
+def highest(peaks: Iterable[int | None]) -> int | None:
+    """The fullest rank is the one that runs out of memory."""
+    return max(filter(None, peaks), default=None)
+
+
 def mean_clock(clocks: Sequence[Clock | None]) -> Clock | None:
     measured = [clock for clock in clocks if clock]
     return _mean(measured) if measured else None
@@ -169,6 +174,7 @@ def _add(parts: list[RankSum]) -> RankSum:
         opaque_regions=tuple(dict.fromkeys(region for each in profiles for region in each.opaque_regions)),
         recompiles=most_recompiles(each.recompiles for each in profiles),
         memory_peak=max(filter(None, (e.memory_peak for e in profiles)), key=lambda p: p.bytes, default=None),
+        peak_memory_bytes=highest(each.peak_memory_bytes for each in profiles),
         operators=tuple(
             row
             for part in parts

@@ -16,7 +16,7 @@ from lt_modprof.analysis.gpu import gpu_timeline
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.intervals import union
 from lt_modprof.analysis.kernel_kinds import kind_rows
-from lt_modprof.analysis.memory import measure_memory
+from lt_modprof.analysis.memory import with_memory
 from lt_modprof.analysis.modules import module_rows
 from lt_modprof.analysis.operators import OperatorTable
 from lt_modprof.analysis.owners import Owner
@@ -54,7 +54,6 @@ def summarise(attribution: Attribution) -> ProfileData:
     stacks = Stacks(attribution, ranges.spans)
     efficiency = Efficiency(attribution)
     operators = OperatorTable(attribution, stacks, ranges, efficiency.flops())
-    memory, memory_peak = measure_memory(attribution)
     runtime = attribution.of_kind(Kind.RUNTIME)
     waits = find_waits(attribution, stacks, runtime, timeline)
     syncs = sync_rows(attribution, waits)
@@ -112,7 +111,7 @@ def summarise(attribution: Attribution) -> ProfileData:
             device="cuda" if on_gpu else "cpu",
             steps=len(steps),
             totals=totals,
-            modules=module_rows(attribution, memory),
+            modules=module_rows(attribution),
             run=replace(
                 run,
                 step=steps.first_number if run.step is None else run.step,
@@ -132,12 +131,11 @@ def summarise(attribution: Attribution) -> ProfileData:
             ranges=ranges.rows(),
             range_gaps=ranges.gaps(),
             loader_ranges=loader_ranges(attribution),
-            memory_peak=memory_peak,
             operators=operators.rows(),
             stacks=stacks.tree(),
         ),
     )
-    profile = efficiency.add_to(profile)
+    profile = with_memory(attribution, efficiency.add_to(profile))
     return with_what_ifs(profile, evidence) if evidence else profile
 
 

@@ -201,3 +201,25 @@ def on_new_fetcher(adapt: Callable[[Any], None]) -> None:
         return fetcher
 
     kinds.create_fetcher = staticmethod(create_fetcher)
+
+
+def local_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The plain tensors that hold its data in this process. An unknown kind counts as plain."""
+    if isinstance(shard := getattr(tensor, "ds_tensor", None), torch.Tensor):  # ZeRO-3
+        yield shard
+    elif flatten := getattr(tensor, "__tensor_flatten__", None):  # DTensor, and quantized weights
+        for inner in (getattr(tensor, name) for name in flatten()[0]):
+            if isinstance(inner, torch.Tensor):
+                yield from local_parts(inner)
+    elif tensor.is_sparse:
+        yield from (tensor._indices(), tensor._values())
+    else:
+        yield tensor
+
+
+def optimizer_classes_in_use() -> tuple[type, ...]:
+    """torch marks a class's `step` when it makes the first instance. Without that mark, all of them."""
+    kinds: list[Any] = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return tuple(kind for kind in kinds if getattr(kind.step, "hooked", False)) or tuple(kinds)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -22,7 +22,7 @@ from lt_modprof.capture.ranges import Ranges
 from lt_modprof.capture.step_facts import StepFactsLog
 from lt_modprof.errors import InputError
 from lt_modprof.options import RecordingOptions
-from lt_modprof.schema import ROOT, Recompiles, Run
+from lt_modprof.schema import ROOT, Run
 from lt_modprof.trace import metadata, names
 
 _open_windows: set["Window"] = set()
@@ -60,7 +60,8 @@ class Window:
         self.ranges = Ranges(
             (each for each in self._tree.timed if each[0] != ROOT or not marks_root), check_size
         )
-        self._graphs = GraphRanges(model, self._tree.paths)
+        self.paths = self._tree.paths
+        self._graphs = GraphRanges(model, self.paths)
         self.gpus = gpus = module_tree.gpus_of(model, device)
         self._lag = GpuLag(gpus)
         self._untraced_device = None if gpus else _accelerator_of(model, device)
@@ -125,25 +126,16 @@ class Window:
             step.__exit__(None, None, None)
             self.facts.end_step()
 
-    def export(
-        self,
-        path: str,
-        run: Run,
-        weights: Sequence[float],
-        workers: Sequence[metadata.WorkerLane],
-        recompiles: Recompiles | None,
-    ) -> None:
+    def export(self, path: str, known: metadata.Metadata) -> None:
+        """Adds what the window has learned to what is `known` of the run."""
         self.end_step()
         self.backlog_ms = self._lag.drain()  # torch waits for the current device only
-        described = metadata.Metadata(
-            run=run,
-            step_weights=tuple(weights),
+        described = replace(
+            known,
             step_facts=self.facts.facts(),
             modules=tuple(self._tree.infos),
-            workers=tuple(workers),
             thread_calls=tuple(self.ranges.thread_calls),
             compiled=self._graphs.describe(),
-            recompiles=recompiles,
             gpu_lag_ms=self._lag.lag_at_mark_ms(),
         )
         self._profiler.add_metadata_json(metadata.KEY, metadata.encode(described))

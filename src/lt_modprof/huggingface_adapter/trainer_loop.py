@@ -46,6 +46,10 @@ class TrainerLoop(FrameworkLoop):
         return self._trainer.args.device  # type: ignore[no-any-return]
 
     @property
+    def optimizers(self) -> Sequence[object]:
+        return [self._trainer.optimizer]
+
+    @property
     def cycle(self) -> int:
         return min(self._accumulate, self._length or self._accumulate)
 

@@ -56,6 +56,10 @@ class TrainerLoop(FrameworkLoop):
         return self._trainer.strategy.root_device
 
     @property
+    def optimizers(self) -> Sequence[object]:
+        return self._trainer.optimizers
+
+    @property
     def cycle(self) -> int:
         return min(self._accumulate, self._epoch_length or self._accumulate)
 

@@ -63,7 +63,7 @@ class CallbackBase:
             ranks: The ranks that record, or "all".
             keep_last: How many traces to keep for each rank; None keeps all. Saved profiles are always kept.
             record_shapes: Record the operators' input shapes.
-            profile_memory: Record allocations.
+            profile_memory: Record each module's memory, and what the peak consists of.
             with_stack: Record Python stacks.
             with_flops: Count FLOPs, which records shapes too.
             dataloader_workers: Record ranges inside DataLoader workers.

@@ -7,7 +7,7 @@ from time import perf_counter
 from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import with_findings
-from lt_modprof.analysis.ranks import most_recompiles
+from lt_modprof.analysis.ranks import highest, most_recompiles
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.options import RecordingOptions
 from lt_modprof.recording.agreement import Agreement, ConfirmingWindow, ExtraWindow, Stop
@@ -131,6 +131,9 @@ class Publisher:
         """Adds what no trace can hold, and then the findings."""
         recompiles = most_recompiles([timing.recompiles, profile.recompiles])
         timed = replace(profile, clock=timing.clock, overhead_ms=timing.overhead_ms, recompiles=recompiles)
+        timed = replace(
+            timed, peak_memory_bytes=highest([timing.peak_memory_bytes, profile.peak_memory_bytes])
+        )
         return self._with_budget(timed, self._loop.budget_rows())
 
     def _with_budget(self, profile: ProfileData, budget: tuple[BudgetRow, ...]) -> ProfileData:

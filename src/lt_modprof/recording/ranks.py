@@ -15,7 +15,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from lt_modprof.analysis.ranks import RankSum, mean_clock, most_recompiles
+from lt_modprof.analysis.ranks import RankSum, highest, mean_clock, most_recompiles
 from lt_modprof.capture.distributed import Store, connect_to_store, rank_and_world_size
 from lt_modprof.errors import InputError
 from lt_modprof.recording.background import Background, Deadline, finishes
@@ -36,6 +36,7 @@ class Timing(Struct, frozen=True):
     clock: Clock | None
     overhead_ms: float
     recompiles: Recompiles | None = None  # with those since the window
+    peak_memory_bytes: int | None = None  # likewise
 
 
 @dataclass(frozen=True)
@@ -197,6 +198,7 @@ class Exchange:
                     mean_clock([t.clock for t in timings]),
                     max(t.overhead_ms for t in timings),
                     most_recompiles(t.recompiles for t in timings),
+                    highest(t.peak_memory_bytes for t in timings),
                 )
                 if channel.settle(agreed, encoded := msgspec.json.encode(mean)) == encoded:
                     channel.delete_later(each, counted, agreed)

@@ -4,18 +4,22 @@ It knows no framework. Each way in turns its loop's events into calls of its met
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import wraps
 from time import perf_counter
-from typing import IO, Concatenate, ParamSpec, TypeVar
+from typing import IO, TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+
+from msgspec import structs
 
 from lt_modprof.capture.batch_size import BatchMeter
 from lt_modprof.capture.dataloader import WorkerTap
+from lt_modprof.capture.gpu_memory import PeakMemory
 from lt_modprof.capture.gpu_stream import GpuStream
 from lt_modprof.capture.inductor import watch_compilation
+from lt_modprof.capture.model_state import measure_state
 from lt_modprof.capture.module_tree import describe_batch, gpus_of
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.recompiles import RecompileLog
@@ -32,7 +36,11 @@ from lt_modprof.recording.schedule import Plan, UpcomingBatches, step_weights
 from lt_modprof.recording.size_limit import SizeLimit
 from lt_modprof.recording.training_loop import TrainingLoop
 from lt_modprof.schema import ProfileData, Repeat, Run
+from lt_modprof.trace.metadata import Metadata
 from lt_modprof.trace.names import FETCH_RANGE
+
+if TYPE_CHECKING:
+    import torch
 
 _LONGEST_DELAY = 1000  # batches, before publishing in an epoch that may never end
 _Arguments = ParamSpec("_Arguments")
@@ -103,6 +111,7 @@ class Recorder:
         self._recording_ranks = options.recording_ranks(loop.rank.world_size)
         self._size = SizeLimit(options, len(self._recording_ranks))
         self._batch_meter = BatchMeter()
+        self._peak_memory = PeakMemory()
         self._patches = Patches()
         # Now, since the first epoch's workers start before training does.
         self._workers = WorkerTap(self._patches, loop.is_running) if options.dataloader_workers else None
@@ -125,7 +134,7 @@ class Recorder:
     def start(self) -> None:
         """Training begins: the model is on its device, and all ranks have made their recorders."""
         self._first_step = self._loop.step
-        self.clock.gpu = GpuStream.of_first_gpu(gpus_of(self._loop.model, self._loop.device))
+        self._follow(gpus_of(self._loop.model, self._loop.device))
         if self._budget:
             self._budget.clock = self.clock
         self.results.start()
@@ -282,11 +291,16 @@ class Recorder:
             self._window = Window(
                 loop.model, loop.device, loop.marks_root, self._options, self._give_way, self._check_size
             )
-            self.clock.gpu = self.clock.gpu or GpuStream.of_first_gpu(self._window.gpus)
+            self._follow(self._window.gpus)  # a plain loop may have moved its model since the start
         elif state is State.RECORDING and self._window is not None:
             self._window.start_recording()
         else:
             self._close_window()
+
+    def _follow(self, gpus: "Sequence[torch.device]") -> None:
+        self.clock.gpu = self.clock.gpu or GpuStream.of_first_gpu(gpus)
+        if self._loop.leads_budget:  # the counter cannot tell validation from the training around it
+            self._peak_memory.gpus = gpus
 
     def _close_window(self) -> None:
         window, self._window = self._window, None
@@ -393,8 +407,10 @@ class Recorder:
     def _end_window(self, planned: _PlannedWindow) -> None:
         result, raw_trace = planned.result, None
         result.recompiles_so_far = self._recompiles.so_far
+        result.peak_memory_so_far = self._peak_memory.so_far
         self.results.announce(result)
         with self._own_work(planned):
+            self._peak_memory.step_ended()
             if self._window is not None and planned.stepped and not self._loop.is_interrupted():
                 raw_trace = self._export(planned, self._window)
                 self.clock.ignore_next = self.clock.gpu is not None  # we have emptied the GPU's queue
@@ -429,9 +445,19 @@ class Recorder:
         )
         weights = step_weights(planned.stepped, cycle, planned.repeat, first)
         lanes = self._workers.lanes(window.began_ns) if self._workers else []
-        raw_trace = self.results.files.export(
-            lambda path: window.export(path, run, weights, lanes, self._recompiles.so_far())
+        window.end_step()
+        known = Metadata(
+            run=run,
+            step_weights=tuple(weights),
+            workers=tuple(lanes),
+            recompiles=self._recompiles.so_far(),
+            peak_memory_bytes=self._peak_memory.so_far(),
         )
+        if self._options.profile_memory:
+            with warn_on_failure("measure the parameters and the optimizer's state"):
+                state = measure_state(self._loop.model, window.paths, self._loop.optimizers)
+                known = structs.replace(known, state=state)
+        raw_trace = self.results.files.export(lambda path: window.export(path, known))
         planned.result.own_ms -= window.backlog_ms
         return raw_trace
 

@@ -48,6 +48,7 @@ class WindowResult:
     is_due: bool = False  # the steps that its clock covers have all run
     clock: Clock | None = None
     recompiles_so_far: Callable[[], Recompiles | None] = lambda: None
+    peak_memory_so_far: Callable[[], int | None] = lambda: None
     agreed_timing: "Future[Timing | None] | None" = None
 
     @property
@@ -58,7 +59,8 @@ class WindowResult:
     def timing(self, clock: Clock | None) -> Timing:
         """The overhead is our own calls, and how much longer the profiled steps took than the others."""
         stretch = sum(self.profiled_ms) - len(self.profiled_ms) * clock.wall_ms if clock else 0.0
-        return Timing(clock, max(self.own_ms + stretch, 0.0), self.recompiles_so_far())
+        overhead_ms = max(self.own_ms + stretch, 0.0)
+        return Timing(clock, overhead_ms, self.recompiles_so_far(), self.peak_memory_so_far())
 
     def steady_stretch_ms(self, clock: Clock) -> float:
         """What the profiler added to its steps, without one that was long for some other reason."""

@@ -39,6 +39,11 @@ class TrainingLoop:
         return None
 
     @property
+    def optimizers(self) -> Sequence[object] | None:
+        """None if the loop does not tell."""
+        return None
+
+    @property
     def cycle(self) -> int:
         """Batches per optimizer step."""
         return 1

@@ -10,6 +10,7 @@ from msgspec.structs import astuple, replace
 from lt_modprof.analysis.folding import fold
 from lt_modprof.errors import InputError
 from lt_modprof.regression.changes import Change
+from lt_modprof.regression.memory import MemoryChange, compare_memory
 from lt_modprof.schema import Device, ModuleRow, Phase, ProfileData, Times
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class DiffData(Struct, frozen=True, kw_only=True):
     added: tuple[str, ...]
     removed: tuple[str, ...]
     caveats: tuple[str, ...]
+    memory: tuple[MemoryChange, ...] = ()  # has no part in the verdict
 
 
 def compare(before: ProfileData, after: ProfileData) -> DiffData:
@@ -104,6 +106,7 @@ def compare_and_adjust(before: ProfileData, after: ProfileData) -> tuple[DiffDat
         added=tuple(row.name for row in instances if row.before is None),
         removed=tuple(row.name for row in instances if row.after is None),
         caveats=(*caveats(before, after), *conditions.notes, *unknown),
+        memory=compare_memory(before, after),
     )
     return diff, before, after
 

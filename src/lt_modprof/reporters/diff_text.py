@@ -2,6 +2,7 @@
 
 from lt_modprof.regression.changes import FACTOR_FROM_PCT, Change
 from lt_modprof.regression.diff import DiffData, ModuleDiff
+from lt_modprof.reporters.memory import change_table
 from lt_modprof.reporters.terminal import ms, paragraph, sections, table
 from lt_modprof.schema import Times, label
 
@@ -36,6 +37,7 @@ def diff_report(diff: DiffData, top_k: int = 10) -> str:
         f"{diff.device.upper()} ms per step; ! marks a change beyond noise, ? one that may be noise\n"
         + table(["step", "before", "after", "change", ""], step, notes=1),
         table(headers, modules, notes=2) if modules else "",
+        change_table(diff.memory, top_k),
         "\n".join(
             paragraph(f"{title}: {_some(names, top_k)}")
             for title, names in (("Added", diff.added), ("Removed", diff.removed))

@@ -57,6 +57,8 @@ def _under_training_keys(
         values["modprof/step/tflops"] = rate / 1e12
     if profile.mfu:
         values["modprof/step/mfu"] = profile.mfu
+    if peak := profile.gpu_peak_bytes:
+        values["modprof/step/peak_memory_mib"] = peak / 2**20
     if profile.overhead_ms is not None:
         values["modprof/overhead_ms"] = profile.overhead_ms
     if profile.lacks_kernels:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import asdict
 
+from lt_modprof.analysis.folding import MEMORY_FIELDS
 from lt_modprof.errors import InputError
 from lt_modprof.reporters.terminal import printable
 from lt_modprof.schema import ProfileData, Times, label
@@ -28,6 +29,7 @@ _MODULE_EXTRAS = (
     "dtype",
     "bound",
     "share_of_peak",
+    *MEMORY_FIELDS,
 )
 _TIME_COLUMNS = [(device, name) for device in ("cpu", "cuda") for name in Times.__struct_fields__]
 _OPERATOR_FACTS = (

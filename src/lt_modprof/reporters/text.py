@@ -4,16 +4,17 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from lt_modprof.analysis.folding import fold, top
+from lt_modprof.analysis.folding import top
 from lt_modprof.reporters.budget import budget_lines
 from lt_modprof.reporters.efficiency_text import efficiency_table
 from lt_modprof.reporters.lost_time import bound_sentence, gain_text, idle_sentence, idle_table, kind_table
+from lt_modprof.reporters.memory import memory_report, run_peak
 from lt_modprof.reporters.notes import clock_summary, heading, notes
 from lt_modprof.reporters.operator_text import operator_table
 from lt_modprof.reporters.range_text import host_time_of, range_line, range_table
 from lt_modprof.reporters.step_table import PREFIX_MARK, module_table, phase_table, shared_prefix
-from lt_modprof.reporters.terminal import WIDTH, count, ms, paragraph, printable, sections, size, table
-from lt_modprof.schema import CallbackRow, Finding, ProfileData, label
+from lt_modprof.reporters.terminal import WIDTH, count, ms, paragraph, printable, sections, table
+from lt_modprof.schema import CallbackRow, Finding, ProfileData
 
 SCREEN_LINES = 40
 _USUAL_TOP_K = 10
@@ -62,7 +63,7 @@ def report(profile: ProfileData, top_k: int = 10) -> str:
         else operator_table(profile, profile.operators, top_k),
         _ranks(profile),
         _loader_ranges(profile, top_k),
-        _memory(profile, top_k),
+        memory_report(profile, top_k),
         efficiency_table(profile, top_k),
     )
 
@@ -129,7 +130,7 @@ def _step(
 
 def _remarks(profile: ProfileData, callbacks: Sequence[CallbackRow], shown_notes: Sequence[str]) -> str:
     totals = profile.totals
-    remarks = [clock_summary(profile)]
+    remarks = [clock_summary(profile), run_peak(profile)]
     if profile.device == "cuda":
         remarks.insert(0, host_time_of(callbacks))
     remarks.append(idle_sentence(profile))
@@ -174,13 +175,3 @@ def _loader_ranges(profile: ProfileData, top_k: int) -> str:
         for r in profile.loader_ranges[:top_k]
     ]
     return table(["data loading", "where", "calls", "ms per batch"], lines, text_columns=2) if lines else ""
-
-
-def _memory(profile: ProfileData, top_k: int) -> str:
-    rows = [row for row in fold(profile.modules) if row.allocated_bytes]
-    rows.sort(key=lambda row: (-(row.held_bytes or 0), -(row.allocated_bytes or 0)))
-    lines = [[label(row.name), size(row.allocated_bytes), size(row.held_bytes)] for row in rows[:top_k]]
-    parts = [table(["memory in forward, with children", "allocated", "still held"], lines)] if lines else []
-    if peak := profile.memory_peak:
-        parts.append(paragraph(f"Peak: {size(peak.bytes)}, in {label(peak.module)} ({peak.phase})."))
-    return "\n".join(parts)

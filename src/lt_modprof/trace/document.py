@@ -32,6 +32,7 @@ class Args(Struct, gc=False, frozen=True):
     address: int | None = field(name="Addr", default=None)
     total_allocated: int | None = field(name="Total Allocated", default=None)
     device_type: int | None = field(name="Device Type", default=None)
+    device_index: int | None = field(name="Device Id", default=None)
     added: bool = field(name=ADDED_MARK, default=False)
 
 

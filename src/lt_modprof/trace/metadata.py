@@ -14,6 +14,7 @@ from lt_modprof.trace.names import escape
 
 KEY = "modprof"
 VERSION = 1
+HOST = -1  # in place of a GPU's index
 
 
 class ModuleInfo(Struct, frozen=True, array_like=True):
@@ -53,6 +54,25 @@ class ThreadCall(Struct, frozen=True, array_like=True):
     end_node: int  # and up to this one
 
 
+class ModuleState(Struct, frozen=True, array_like=True):
+    """What one module holds on one device, without its children."""
+
+    module: str
+    device: int
+    parameter_bytes: int
+    buffer_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+
+
+class ModelState(Struct, frozen=True):
+    """This rank's, when the window ended."""
+
+    modules: tuple[ModuleState, ...]
+    has_optimizer: bool
+    gradients_estimated: bool
+
+
 class Metadata(Struct, frozen=True, kw_only=True):
     version: int = VERSION
     run: Run = Run()
@@ -65,6 +85,8 @@ class Metadata(Struct, frozen=True, kw_only=True):
     thread_calls: tuple[ThreadCall, ...] = ()
     compiled: CompiledCode | None = None
     recompiles: Recompiles | None = None
+    state: ModelState | None = None  # with `profile_memory`
+    peak_memory_bytes: int | None = None
 
 
 class _Versioned(Struct):

@@ -16,6 +16,7 @@ _SCRIPTS = (
     "details",
     "sections",
     "roofline",
+    "memory",
     "app",
 )
 _STYLES = ("base", "summary", "icicle", "modules")

@@ -8,7 +8,7 @@ from lt_modprof.analysis.folding import fold
 from lt_modprof.regression.changes import Change
 from lt_modprof.regression.diff import DiffData, ModuleDiff, compare_and_adjust
 from lt_modprof.reporters.diff_text import remarks, with_cause, without_regressions
-from lt_modprof.reporters.html import tree
+from lt_modprof.reporters.html import memory, tree
 from lt_modprof.reporters.html.report import model_name
 from lt_modprof.reporters.html.step import measure
 from lt_modprof.reporters.html.view import (
@@ -52,6 +52,7 @@ def diff_view(before: ProfileData, after: ProfileData) -> View:
         folded=_tree(fold(before.modules), fold(after.modules), diff.modules, named, instances),
         instances=instances or None,
         first_choice=next(iter([*culprits, *(row.name for row in diff.modules)]), None),
+        memory=memory.of_changes(diff.memory),
         step_changes=[
             StepChange(
                 change.quantity.replace("_", " ").replace("cuda", "GPU kernels"),

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from lt_modprof.analysis.folding import fold, top
-from lt_modprof.reporters.html import named_parts, tree
+from lt_modprof.reporters.html import memory, named_parts, tree
 from lt_modprof.reporters.html.roofline import roofline
 from lt_modprof.reporters.html.step import DEVICE_NAMES, measure, step_bar
 from lt_modprof.reporters.html.view import Advice, Node, RankLine, Trend, View, short
 from lt_modprof.reporters.html.work import WorkIndex
 from lt_modprof.reporters.lost_time import bound_sentence
+from lt_modprof.reporters.memory import run_peak
 from lt_modprof.reporters.notes import notes, setting
-from lt_modprof.reporters.terminal import size
-from lt_modprof.schema import Device, ModuleRow, ProfileData, RankRow, label
+from lt_modprof.schema import Device, ModuleRow, ProfileData, RankRow
 
 _COSTLIEST_SHOWN = 5
 _LOADER_RANGES_SHOWN = 100
@@ -26,7 +26,6 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
         instances = index.attach(_tree(profile.modules), {row.name: row.name for row in profile.modules})
     phase_work = index.by_phase()
     costliest = [(row.name, short(row.times.self_ms)) for row in top(profile.modules, _COSTLIEST_SHOWN)]
-    peak = profile.memory_peak
     return View(
         kind="report",
         title=model_name(profile),
@@ -61,9 +60,8 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
         ranges=named_parts.ranges(profile),
         callbacks=named_parts.callbacks(profile),
         ranks=[_rank_line(row, devices) for row in profile.ranks],
-        memory_peak=f"Peak memory: {size(peak.bytes)}, in {label(peak.module)} ({peak.phase})."
-        if peak
-        else None,
+        memory_peak=run_peak(profile) or None,
+        memory=memory.of_profile(profile),
         roofline=roofline(profile),
         trend=trend,
     )

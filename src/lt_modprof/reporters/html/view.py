@@ -65,6 +65,10 @@ class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parameters: int | None = None
     kernels: float | None = None
     gpu_idle_ms: float | None = None
+    saved_bytes: float | None = None
+    parameter_bytes: float | None = None
+    gradient_bytes: float | None = None
+    optimizer_bytes: float | None = None
     allocated_bytes: float | None = None
     held_bytes: float | None = None
     flops: float | None = None
@@ -209,6 +213,15 @@ class Roofline(Struct, frozen=True):
     remarks: list[str]
 
 
+class Memory(Struct, frozen=True, kw_only=True):
+    peak: str = ""
+    parts: list[tuple[str, str, float]] = []  # name, size and share of the peak
+    advice: list[str] = []
+    columns: list[str]
+    rows: list[tuple[str | None, list[str]]]  # a folded module or None for all, and its cells
+    remark: str
+
+
 class View(Struct, frozen=True, kw_only=True):
     kind: Literal["report", "diff"]
     title: str
@@ -234,5 +247,6 @@ class View(Struct, frozen=True, kw_only=True):
     ranks: list[RankLine] = []
     memory_peak: str | None = None
     roofline: Roofline | None = None
+    memory: Memory | None = None
     trend: Trend | None = None
     step_changes: list[StepChange] = []

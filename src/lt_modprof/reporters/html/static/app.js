@@ -58,6 +58,7 @@ function mount(element, view, earlier) {
       h("div", { class: view.idle.length ? "pair even" : null }, view.idle.length && idleCard(store), kernelKindCard(store)),
     view.roofline && rooflineCard(store),
     hasModules && ranges,
+    view.memory && memoryCard(store),
     view.callbacks.length && callbackCard(store),
     view.loaders.length && loaderCard(store),
     view.ranks.length && rankCard(store),

@@ -36,8 +36,8 @@ function reportColumns(store) {
       nodes.some((node) => node.fused_ms) &&
       numberColumn("fused", scope === "own" ? "Fused" : "Self fused", (node) => node.fused_ms, estimate, 84),
     { title: "Share", width: 132, kind: "bar-cell", cell: (node) => shareCell(split(node), whole, longest) },
-    nodes.some((node) => node.held_bytes) &&
-      numberColumn("held", "Memory", (node) => node.held_bytes, bytes, 80),
+    nodes.some((node) => node.saved_bytes) &&
+      numberColumn("saved", "Memory", (node) => node.saved_bytes, bytes, 80),
     // The trend is on the profile's device only.
     store.view.trend?.device === store.measure.device && {
       title: "Trend",

@@ -132,7 +132,7 @@ function treeCard(store) {
     const unit = `${store.measure.device} ms a step, ${children} child modules.`;
     const found = state.search && `${count(rows.length)} ${rows.length === 1 ? "match" : "matches"}. `;
     const memory =
-      columns.some(({ key }) => key === "held") && " Memory is what forward leaves allocated, with children.";
+      columns.some(({ key }) => key === "saved") && " Memory is what is kept for backward, with children.";
     put(status, found, unit, memory);
     paint();
   }
