@@ -309,13 +309,18 @@ def ranks_item(fixed):
     return Loop(modules, wrap=DistributedDataParallel)
 
 
+@case("straggler", "Two ranks: the second has 30 ms more work")
+def ranks_straggler(fixed):
+    return Loop([gpu_work(60 if fixed or dist.get_rank() == 0 else 90)], wrap=DistributedDataParallel)
+
+
 @case("buffer-broadcast", "Two ranks: DDP broadcasts 2,000 buffers")
 def ranks_buffers(fixed):
     holder = Does(lambda _: None)
     for index in range(2000):
         holder.register_buffer(f"buffer{index}", torch.ones(4))
     return Loop(
-        [holder, host_work(20)], wrap=lambda m: DistributedDataParallel(m, broadcast_buffers=not fixed)
+        [holder, host_work(20)], wrap=lambda m: DistributedDataParallel(m, forward_sync_buffers=not fixed)
     )
 
 

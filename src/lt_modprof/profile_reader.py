@@ -40,11 +40,18 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
         progress(f"reading {name}")
         decoded, text = document.decode(content.read(path, max_bytes))
         if decoded.events is None:
-            return document.decode_profile(text, decoded.schema_version or 0)
+            return _with_old_costs_as_bounds(document.decode_profile(text, decoded.schema_version or 0))
         progress(f"analysing {len(decoded.events):,} events of {name}")
         trace = read_trace(decoded, text)
         del decoded, text  # the larger part of the memory
         return with_findings(summarise(attribute(trace)))
+
+
+def _with_old_costs_as_bounds(profile: ProfileData) -> ProfileData:
+    """On a GPU, release 0.1.0 gave the time that a cause took. A fix may save less."""
+    if profile.device == "cpu" or profile.what_ifs is not None:
+        return profile
+    return replace(profile, findings=tuple(replace(each, up_to=True) for each in profile.findings))
 
 
 def newest_window(folder: str, stage: Stage | None = None) -> layout.Window:

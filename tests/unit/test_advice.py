@@ -265,3 +265,16 @@ def test_a_core_that_is_taken_away_here_and_there_is_no_slow_code(tmp_path):
                 device.kernel(0.002, ADD, "aten::add", host_ms=0.02 if next(launched) % 23 else 4)
 
     assert codes(record(program).load(tmp_path)) == ["launch-bound"]
+
+
+def test_the_broadcast_of_buffers_begins_with_gathering_them(tmp_path):
+    def program(device):
+        with device.range(names.DDP_RANGE):
+            device.work(5)
+            broadcast(device, 10)
+            device.work(1)
+            with device.module("a"):
+                device.kernel(1, host_ms=2)
+
+    finding = found(record(program).load(tmp_path), "buffer-broadcast")
+    assert finding.cost_ms == pytest.approx(16, abs=0.1)

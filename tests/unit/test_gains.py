@@ -213,7 +213,7 @@ def test_ranks_saved_without_replays_keep_their_findings(tmp_path):
         old.save(tmp_path / "saved" / f"rank{rank}.modprof.json")
     merged = load(tmp_path / "saved")
     assert (len(merged.ranks), merged.bound, gains(merged)) == (2, None, {"a": pytest.approx(21, abs=0.05)})
-    assert "host-sync" in str(merged)
+    assert "host-sync (saves up to 21.0" in str(merged)
 
 
 @pytest.mark.parametrize("name", TRACES + SIMULATED)

@@ -22,13 +22,18 @@ def find_buffer_broadcasts(attribution: Attribution) -> list[Interval]:
         spans = attribution.trace.threads[ddp.thread]
         first, last = (bisect_left(spans, time, key=start_of) for time in (ddp.start, ddp.end))
         run: list[Span] = []
+        # Gathering the buffers comes before the first operator, and freeing their copies after the last.
+        start, end = ddp.start, None
         for span in spans[first:last]:
-            if span.parent is not ddp or span.kind is Kind.RUNTIME:
+            if span.parent is not ddp:
                 continue
-            if span.name in _PARTS or (run and span.name == "aten::copy_"):
+            if span.name in _PARTS or (run and (span.name == "aten::copy_" or span.kind is Kind.RUNTIME)):
                 run.append(span)
             elif run:
+                end = span.start if span.kind is Kind.MODULE else None
                 break
+            else:
+                start = span.end
         if any(span.name in _BROADCASTS for span in run):
-            found.append((run[0].start, run[-1].end))
+            found.append((start, run[-1].end if end is None else end))
     return sorted(found)

@@ -58,7 +58,9 @@ def bound_sentence(profile: ProfileData) -> str:
 
 
 def gain_text(finding: Finding) -> str:
-    return f"saves {'up to ' * finding.up_to}{finding.cost_ms:,.2f} ms" if finding.cost_ms else ""
+    if finding.is_caveat or not finding.cost_ms:
+        return ""
+    return f"saves {'up to ' * finding.up_to}{finding.cost_ms:,.2f} ms"
 
 
 def idle_sentence(profile: ProfileData) -> str:

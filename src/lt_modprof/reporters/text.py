@@ -85,7 +85,8 @@ def _summary(profile: ProfileData, limits: _Limits) -> str:
 
     all_notes = list(map(shortened, notes(profile)))
     caveats = [f for f in profile.findings if f.is_caveat]
-    gains = [f for f in profile.findings if f.cost_ms >= _MIN_SHARE_IN_SUMMARY * profile.wall_ms]
+    least_ms = _MIN_SHARE_IN_SUMMARY * profile.wall_ms
+    gains = [f for f in profile.findings if f.cost_ms >= least_ms and not f.is_caveat]
     costly = caveats[:1] + gains + caveats[1:]  # a caveat qualifies every figure
     findings = [paragraph(shortened(_finding(finding)), first="* ") for finding in costly[: limits.findings]]
     left_out = {"finding": len(costly) - limits.findings, "note": len(all_notes) - limits.notes}
@@ -149,7 +150,7 @@ def _findings(findings: Sequence[Finding]) -> str:
 
 
 def _finding(finding: Finding) -> str:
-    cost = f" ({gain_text(finding)})" if finding.cost_ms else ""
+    cost = f" ({gain})" if (gain := gain_text(finding)) else ""
     return f"{finding.code}{cost}: {finding.message}"
 
 

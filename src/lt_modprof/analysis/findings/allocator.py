@@ -57,7 +57,8 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         yield finding(
             what_if,
             gain,
-            f"torch's allocator spends {figure(what_if.spent_ms)} ms a step in {figure(what_if.count or 0)} calls "
-            f"such as {what_if.op}, most of all in {place(what_if.module, what_if.phase)}. {what_if.detail}",
+            f"torch's allocator spends {figure(what_if.spent_ms)} ms a step in {figure(what_if.count or 0)} "
+            f"calls such as {what_if.op}, most of all in {place(what_if.module, what_if.phase)}. "
+            f"{what_if.detail}",
             up_to=False,
         )

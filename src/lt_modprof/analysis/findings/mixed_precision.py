@@ -8,13 +8,18 @@ from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.kernel_kinds import PRODUCTS, Precision, least_share_in_half, precision_of
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.schema import Finding, Framework, ProfileData, WhatIf, figure
 from lt_modprof.trace.reader import Span
 
 CODE = "mixed-precision"
 MIN_SPENT_SHARE = 0.2
 MIN_SHARE = 0.1
 MAX_HALF_SHARE = 0.02  # of the products' time. With more, what is left in fp32 was chosen
+_SETTINGS: dict[Framework | None, str] = {
+    "lightning": "precision='bf16-mixed'",
+    "huggingface": "bf16=True",
+    None: "torch.autocast with bfloat16",
+}
 _WITHOUT_TENSOR_CORES = re.compile(r"GTX|Tesla [KMP]\d|Quadro [KMP]\d|TITAN X")
 
 
@@ -52,6 +57,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             what_if,
             gain,
             f"Matrix products and convolutions take {figure(what_if.spent_ms)} ms a step in "
-            f"{what_if.detail}. Try mixed precision: torch.autocast, or the Trainer's precision='bf16-mixed' "
-            "('16-mixed' on GPUs before the A100).",
+            f"{what_if.detail}. Try mixed precision: {_SETTINGS[profile.run.framework]}, or float16 on GPUs "
+            "before the A100.",
         )
