@@ -139,7 +139,9 @@ class ModuleProfiler(CallbackBase, _Callback):
     on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close(hurried=True)
+        run, self._run = self._run, None
+        if run:
+            run.close_after(exception)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if run := self._close(hurried=trainer.received_sigterm):

@@ -11,6 +11,7 @@ from lt_modprof.capture.module_tree import check_is_module
 from lt_modprof.capture.patches import Patches
 from lt_modprof.errors import warn
 from lt_modprof.options import Ranks, RecordingOptions
+from lt_modprof.recording.out_of_memory import close_after
 from lt_modprof.recording.ranks import Rank
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.recording.training_loop import TrainingLoop
@@ -101,15 +102,17 @@ class profile:
         self._patches.undo()
         if recorder is None or loop is None:
             return
+        if error is not None:
+            close_after(error, [recorder], recorder, lambda: recorder.close(hurried=True))
+            return
         hurried = True
         try:
-            if error is None:
-                recorder.epoch_ended(is_last=True)
-                hurried = False
-                if recorder.missed_a_window and loop.last_profile is None:
-                    warn(
-                        f"the loop ended after {loop.step} calls of step(), before the window began. "
-                        "Nothing was recorded: lower wait or warmup."
-                    )
+            recorder.epoch_ended(is_last=True)
+            hurried = False
+            if recorder.missed_a_window and loop.last_profile is None:
+                warn(
+                    f"the loop ended after {loop.step} calls of step(), before the window began. "
+                    "Nothing was recorded: lower wait or warmup."
+                )
         finally:
             recorder.close(hurried)

@@ -4,7 +4,7 @@ import gc
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -17,11 +17,15 @@ _PARAMETERS, _BUFFERS, _GRADIENTS, _OPTIMIZER = range(4)
 
 
 def measure_state(
-    model: nn.Module, paths: Mapping[int, str], optimizers: Sequence[Any] | None, as_it_is: bool = False
+    model: nn.Module,
+    paths: Mapping[int, str],
+    optimizers: Sequence[Any] | None,
+    gradients: Literal["present", "whole", "estimate"],
 ) -> ModelState:
     """`paths` names each module by its id. Without `optimizers`, the model's are searched for.
 
-    The gradients are those of a whole backward pass, or with `as_it_is` those that exist now.
+    `gradients` asks for those that are "present"; for those of a "whole" backward pass, estimated where
+    they have been cleared; or for an "estimate" of all, since backward may have stopped halfway.
     """
     owners: dict[int, tuple[nn.Module, torch.Tensor]] = {}  # a tied parameter counts for its first module
     buffers: dict[int, tuple[nn.Module, torch.Tensor]] = {}
@@ -46,7 +50,8 @@ def measure_state(
     }
     for key, state in states.values():
         add(owners[id(key)][0], _OPTIMIZER, state)
-    cleared = set() if as_it_is else _cleared_gradients([tensor for _, tensor in owners.values()], ours)
+    parameters = [tensor for _, tensor in owners.values()]
+    cleared = set() if gradients == "present" else _to_estimate(parameters, ours, gradients == "estimate")
     for module, tensor in owners.values():
         if id(tensor) not in cleared:
             add(module, _GRADIENTS, _gradient_of(tensor))
@@ -56,12 +61,12 @@ def measure_state(
     return ModelState(rows, has_optimizer=bool(ours), gradients_estimated=bool(cleared))
 
 
-def _cleared_gradients(parameters: Sequence[torch.Tensor], optimizers: Sequence[Any]) -> set[int]:
-    """The ids of the parameters whose gradients `zero_grad` has taken away."""
+def _to_estimate(parameters: Sequence[torch.Tensor], optimizers: Sequence[Any], always: bool) -> set[int]:
+    """The ids of the parameters whose gradients `zero_grad` has taken away, or `always` all that get one."""
     cleared: set[int] = set()
     groups = [(list(_parameters_of(each)), each.state) for each in optimizers] or [(list(parameters), {})]
     for group, state in groups:
-        if all(_gradient_of(each) is None for each in group):
+        if always or all(_gradient_of(each) is None for each in group):
             # An optimizer keeps state for just those that have had a gradient, but L-BFGS all under one.
             used = {id(key) for key, value in state.items() if value}
             cleared |= used if len(used) > 1 else {id(each) for each in group if each.requires_grad}

@@ -1,8 +1,9 @@
 """Walks a model: each module's path as its author knows it, and which modules can be given a range."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import nn
@@ -122,14 +123,33 @@ def gpus_of(model: nn.Module, device: torch.device | None) -> list[torch.device]
     return sorted((each for each in devices if each is not None and each.type == "cuda"), key=str)
 
 
-def describe_batch(batch: object, depth: int = 0) -> str | None:
+def describe_batch(batch: object) -> str | None:
     """The shapes of a batch's first few tensors, so that a comparison can point out a change."""
-    if isinstance(batch, torch.Tensor):
-        return None if batch.is_nested else f"[{','.join(map(str, batch.shape))}]"
-    items = list(batch.values()) if isinstance(batch, Mapping) else batch
-    if depth > 2 or not isinstance(items, list | tuple):
-        return None
-    return " ".join(filter(None, (describe_batch(item, depth + 1) for item in items[:4]))) or None
+    return describe_shapes(batch_shapes(batch))
+
+
+def describe_shapes(shapes: Sequence[Sequence[int]]) -> str | None:
+    return " ".join(f"[{','.join(map(str, shape))}]" for shape in shapes) or None
+
+
+def batch_shapes(batch: object, depth: int = 0) -> list[torch.Size]:
+    """It runs in every step, hence the short cut for a plain tensor."""
+    items: Iterable[object]
+    if isinstance(batch, (list, tuple)):
+        items = batch[:4]
+    elif type(batch) is not dict and isinstance(batch, torch.Tensor):
+        return [] if batch.is_nested else [batch.shape]
+    elif isinstance(batch, (dict, Mapping)):
+        items = islice(batch.values(), 4)
+    else:
+        return []
+    shapes = []
+    for item in items if depth <= 2 else ():
+        if type(item) is torch.Tensor and not item.is_nested:
+            shapes.append(item.shape)
+        else:
+            shapes += batch_shapes(item, depth + 1)
+    return shapes
 
 
 def check_is_module(model: object) -> None:

@@ -14,6 +14,7 @@ from torch import nn
 from lt_modprof.capture.patches import Patches
 
 CALL_OVERRIDE = "_compiled_call_impl"
+MODULE_CALL = "_call_impl"  # without it, a traceback shows a module but not its inputs
 FLAT_PARAMETER = "_flat_param"
 _STEP_COUNTER = "ProfilerStep"
 
@@ -223,3 +224,14 @@ def optimizer_classes_in_use() -> tuple[type, ...]:
     for kind in kinds:
         kinds += kind.__subclasses__()
     return tuple(kind for kind in kinds if getattr(kind.step, "hooked", False)) or tuple(kinds)
+
+
+def on_failed_allocation(observe: Callable[..., None]) -> None:
+    """For the life of the process: torch cannot take it back. Without it, backward names no module."""
+    if "torch._dynamo" in sys.modules:  # an allocation may fail inside a compiled function
+        observe = torch.compiler.disable(observe)
+    with suppress(AttributeError, RuntimeError):  # other allocators refuse
+        torch._C._cuda_attach_out_of_memory_observer(observe)  # type: ignore[attr-defined]
+
+
+running_backward_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)

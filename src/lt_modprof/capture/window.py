@@ -126,10 +126,11 @@ class Window:
             step.__exit__(None, None, None)
             self.facts.end_step()
 
-    def export(self, path: str, known: metadata.Metadata) -> None:
+    def export(self, path: str, known: metadata.Metadata, hurried: bool = False) -> None:
         """Adds what the window has learned to what is `known` of the run."""
         self.end_step()
-        self.backlog_ms = self._lag.drain()  # torch waits for the current device only
+        # torch waits for the current device only.
+        self.backlog_ms = self._lag.drain_briefly() if hurried else self._lag.drain()
         described = replace(
             known,
             step_facts=self.facts.facts(),

@@ -131,8 +131,9 @@ class TrainerRun(RecordedRun):
     def _closing_on_exception(self, /, *args: Any, **kwargs: Any) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            self.close(hurried=True)
+        except BaseException as error:
+            if not self.is_closed:  # by a method further in
+                self.close_after(error)
             raise
 
     @contextmanager

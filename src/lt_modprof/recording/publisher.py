@@ -42,6 +42,7 @@ class Publisher:
         may_act = options.profile_slowdowns or bool(monitor and monitor.rules)  # else nobody need poll
         self.agreement = Agreement(results.channel if may_act else None, results.background)
         self.placement = Placement()
+        self.keeps_unpublished = False  # at `close`, as the loop's last profile
         self._loop = loop
         self._results = results
         self._clock = clock
@@ -118,7 +119,9 @@ class Publisher:
         """Saves what was analysed and never published, and gives the newest profile the whole budget."""
         self.agreement.close()
         while self.pending:
-            self._drop(self.pending.popleft())
+            saved = self._drop(self.pending.popleft())
+            if saved and self.keeps_unpublished:
+                self._loop.keep(saved)
         if not (budget := self._loop.budget_rows()):
             return
         if self._last_saved:
@@ -183,9 +186,9 @@ class Publisher:
             self._loop.show({})
         self._results.background.tell_problems()
 
-    def _drop(self, window: WindowResult) -> None:
+    def _drop(self, window: WindowResult) -> ProfileData | None:
         window.deadline.cancel()
-        self._save(window, window.timing(window.clock))
+        return self._save(window, window.timing(window.clock))
 
     def _save(self, window: WindowResult, timing: Timing) -> ProfileData | None:
         own = window.own.result() if window.own.done() else None

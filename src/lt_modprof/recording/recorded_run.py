@@ -7,6 +7,7 @@ from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.torch_internals import around_compilation
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.recording.budget import Activity, Budget
+from lt_modprof.recording.out_of_memory import close_after
 from lt_modprof.recording.recorder import Recorder, State
 from lt_modprof.recording.training_loop import TrainingLoop
 from lt_modprof.recording.wrapped_methods import wrap_method
@@ -121,6 +122,9 @@ class RecordedRun:
                     f"{what} ended before the first window began, so nothing was recorded. "
                     "Lower wait or warmup."
                 )
+
+    def close_after(self, error: BaseException) -> None:
+        close_after(error, list(self.recorders.values()), self.recorder, lambda: self.close(hurried=True))
 
     def close(self, hurried: bool) -> None:
         self.patches.undo()

@@ -20,7 +20,8 @@ from lt_modprof.capture.gpu_memory import PeakMemory
 from lt_modprof.capture.gpu_stream import GpuStream
 from lt_modprof.capture.inductor import watch_compilation
 from lt_modprof.capture.model_state import measure_state
-from lt_modprof.capture.module_tree import describe_batch, gpus_of
+from lt_modprof.capture.module_tree import batch_shapes, describe_shapes, gpus_of
+from lt_modprof.capture.out_of_memory import watch_failed_allocations
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.recompiles import RecompileLog
 from lt_modprof.capture.torch_internals import next_sequence_number
@@ -105,6 +106,7 @@ class Recorder:
         self.results = Results(loop, options)
         self.publisher = Publisher(loop, self.results, self.clock, monitor, options)
         self.missed_a_window = False  # batches ran out before its first recorded step
+        self.batch_shapes: Sequence[Sequence[int]] = ()  # of the running batch
         self._loop = loop
         self._options = options
         self._process = os.getpid()
@@ -129,6 +131,10 @@ class Recorder:
         self._recompiles.install(self._patches)
         # On ranks that do not record too, since they fill the compile cache that the others read.
         watch_compilation(self._patches)
+
+    @property
+    def loop(self) -> TrainingLoop:
+        return self._loop
 
     @_never_raises
     def start(self) -> None:
@@ -200,6 +206,7 @@ class Recorder:
         if self.clock.is_capturing():  # nothing has run, so this was no step
             return
         self._batches += 1
+        self.batch_shapes = ()
         if self._budget:
             self._budget.step_ended()
         ran_optimizer, planned = self._loop.end_batch(), self._planned
@@ -258,6 +265,22 @@ class Recorder:
         if is_last and self.results.channel:  # the store goes when rank 0's process ends
             self.results.channel.close()
 
+    def keep_whole_steps(self, until: float) -> str:
+        """After running out of memory, and before a hurried `close`. Returns what became of an open window.
+
+        `until` is the `perf_counter()` up to which `close` may wait for analyses.
+        """
+        outcome, planned = "", self._planned
+        if self.state is State.RECORDING and planned and planned.stepped and os.getpid() == self._process:
+            steps = f"{len(planned.stepped)} whole step{'s' * (len(planned.stepped) > 1)} of the open window"
+            outcome = f"Not kept, since saving would take seconds: {steps}."
+            if self._size.is_quick_to_export(self._operations()):
+                self._end_window(planned, hurried=True)
+                outcome = f"Kept {steps}." if planned.result.run else ""
+        self.publisher.keeps_unpublished = True
+        self.results.hurried_wait_s = max(until - perf_counter(), 0.0)
+        return outcome
+
     def close(self, hurried: bool = False) -> None:
         """Takes back every patch, and waits for the files: under two seconds if `hurried`."""
         if self.state is State.CLOSED or os.getpid() != self._process:  # all that is ours is the parent's
@@ -299,6 +322,8 @@ class Recorder:
 
     def _follow(self, gpus: "Sequence[torch.device]") -> None:
         self.clock.gpu = self.clock.gpu or GpuStream.of_first_gpu(gpus)
+        if gpus:
+            watch_failed_allocations()
         if self._loop.leads_budget:  # the counter cannot tell validation from the training around it
             self._peak_memory.gpus = gpus
 
@@ -312,11 +337,13 @@ class Recorder:
         window, planned = self._window, self._planned
         if size := self._batch_meter.measure(batch, always=window is not None):
             self.clock.note_batch(size)
+        try:
+            self.batch_shapes = batch_shapes(batch)
+        except Exception:  # a tensor subclass or a container with ways of its own
+            self.batch_shapes = ()
         if window is not None and planned is not None:
             window.facts.note_batch(size)
-            if planned.batch_shape is None:
-                with warn_on_failure("read the batch's shape"):
-                    planned.batch_shape = describe_batch(batch)
+            planned.batch_shape = planned.batch_shape or describe_shapes(self.batch_shapes)
 
     def _begin_epoch(self) -> None:
         self._in_epoch, self._epoch = True, self._loop.begin_epoch()
@@ -404,7 +431,7 @@ class Recorder:
         if planned.position == planned.plan.length or (is_recorded and not self._size.allows(1)):
             self._end_window(planned)
 
-    def _end_window(self, planned: _PlannedWindow) -> None:
+    def _end_window(self, planned: _PlannedWindow, hurried: bool = False) -> None:
         result, raw_trace = planned.result, None
         result.recompiles_so_far = self._recompiles.so_far
         result.peak_memory_so_far = self._peak_memory.so_far
@@ -412,7 +439,7 @@ class Recorder:
         with self._own_work(planned):
             self._peak_memory.step_ended()
             if self._window is not None and planned.stepped and not self._loop.is_interrupted():
-                raw_trace = self._export(planned, self._window)
+                raw_trace = self._export(planned, self._window, hurried)
                 self.clock.ignore_next = self.clock.gpu is not None  # we have emptied the GPU's queue
             self._close_window()  # frees torch's events, at a cost that is ours
         self._enter(State.IDLE)
@@ -422,7 +449,7 @@ class Recorder:
         if self._options.every_n_train_steps or result.extra or result.only_confirms:
             self.publisher.mark_due(reset_clock=not result.only_confirms)
 
-    def _export(self, planned: _PlannedWindow, window: Window) -> IO[bytes]:
+    def _export(self, planned: _PlannedWindow, window: Window, hurried: bool) -> IO[bytes]:
         first, cycle, rank = self._loop.step - len(planned.stepped), self._loop.cycle, self._loop.rank
         if cycle > 1 and len(set(planned.stepped)) == 1:
             warn(
@@ -455,9 +482,11 @@ class Recorder:
         )
         if self._options.profile_memory:
             with warn_on_failure("measure the parameters and the optimizer's state"):
-                state = measure_state(self._loop.model, window.paths, self._loop.optimizers)
+                state = measure_state(
+                    self._loop.model, window.paths, self._loop.optimizers, "estimate" if hurried else "whole"
+                )
                 known = structs.replace(known, state=state)
-        raw_trace = self.results.files.export(lambda path: window.export(path, known))
+        raw_trace = self.results.files.export(lambda path: window.export(path, known, hurried))
         planned.result.own_ms -= window.backlog_ms
         return raw_trace
 

@@ -90,6 +90,7 @@ class Results:
         self._exchange = Exchange(channel, recording, self._timeout_s) if channel else None
         self._analyses: list[Future[None]] = []
         self._failures = 0  # in a row
+        self.hurried_wait_s = _HURRIED_S[0]  # for the analyses
 
     @property
     def has_given_up(self) -> bool:
@@ -153,7 +154,9 @@ class Results:
         deadline = Deadline().start()
         try:
             for analysis in self._analyses:
-                self._wait(analysis, deadline, _HURRIED_S[0] if hurried else self._timeout_s, anyway=hurried)
+                self._wait(
+                    analysis, deadline, self.hurried_wait_s if hurried else self._timeout_s, anyway=hurried
+                )
         finally:
             self.background.call("end the worker process", self.worker.close, _HURRIED_S[2])
             wait(self._analyses, _HURRIED_S[2])  # they now keep their raw traces

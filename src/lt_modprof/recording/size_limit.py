@@ -14,6 +14,7 @@ from lt_modprof.options import MEMORY_VARIABLE, RecordingOptions, max_window_mib
 # The peaks of the trainer and the worker together, measured by benchmarks/window_memory.py.
 _BYTES_PER_OPERATION = 42_000
 _FACTORS = {"with_stack": 2.0, "record_shapes": 1.7, "with_flops": 1.7, "profile_memory": 1.5}
+_QUICK_OPERATIONS = 8_000  # torch takes about a second to export these
 _MAX_RANKS_ON_A_HOST = 8
 _OVERRUN = 1.25  # before a step is given up in its middle, and the window with it
 _MIB = 1 << 20
@@ -60,6 +61,11 @@ class SizeLimit:
         so_far = self._recorded + count - self._count_at_step_start
         if not self._fits(so_far / _OVERRUN):
             raise InputError(self._explain(so_far, "the part so far"))
+
+    def is_quick_to_export(self, count: int) -> bool:
+        """With the step that is running."""
+        so_far = self._recorded + count - self._count_at_step_start
+        return so_far * self._operation_bytes <= _QUICK_OPERATIONS * _BYTES_PER_OPERATION
 
     def _fits(self, operations: float) -> bool:
         return operations * self._operation_bytes <= min(self._stated, self._at_hand)

@@ -25,7 +25,7 @@ KINDS: dict[MemoryKind, str] = {
     "earlier": "other, from before the window",
 }
 ESTIMATED_GRADIENTS = (
-    "~ The gradients had been cleared when the step ended, and count as large as their parameters."
+    "~ The gradients were gone when the window ended, and count as large as their parameters."
 )
 _MIN_SHARE_OF_PEAK = 0.005
 _NAME_WIDTH = 38
