@@ -39,12 +39,18 @@ class ModuleProfiler(CallbackBase, _Callback):
     """
 
     _run: TrainerRun | None = None  # for the length of a call of the Trainer
+    _outer_runs: tuple[TrainerRun, ...] = ()  # suspended, while one of their hooks has called the Trainer
     _call_began: float | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         asked = cast("Stage", "train" if stage == "fit" else getattr(stage, "value", stage))
         began, self._call_began = self._call_began or perf_counter(), None
-        self._close(hurried=True)  # a call that ended with no hook
+        if self._run and asked != "train":
+            self._run.suspend()
+            self._outer_runs += (self._run,)
+            self._run = None
+        while asked == "train" and (self._run or self._outer_runs):  # a call that ended with no hook
+            self._close(hurried=True)
         self._begin_call(pl_module, asked, trainer.global_rank, trainer.world_size)
         if not (stages := self._stages_in(asked)):
             return
@@ -61,7 +67,7 @@ class ModuleProfiler(CallbackBase, _Callback):
             self._run.before_validation()
 
     def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
+        if self._run and not self._run.has_started:
             self._run.budget.switch(self._run.budget.setup)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -98,12 +104,15 @@ class ModuleProfiler(CallbackBase, _Callback):
         )  # before the LightningModule's hook, which may read the result
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (run := self._run) and not trainer.sanity_checking:
-            if run.loops[0].stage != "train":
-                self._start(trainer)
-                if run.starts_workers(getattr(trainer, "_active_loop", None)):  # private
-                    run.budget.switch(run.budget.worker_start)
-            run.evaluation_started(self._turn(trainer.current_epoch, run.loops[0].step))
+        if not (run := self._run):
+            return
+        if run.loops[0].stage != "train":
+            self._start(trainer)
+            if run.starts_workers(getattr(trainer, "_active_loop", None)):  # private
+                run.budget.switch(run.budget.worker_start)
+        # A callback may run any loop at any time, the sanity check too.
+        is_wanted = run.has_started and run.loops[-1].is_running()
+        run.evaluation_started(self._turn(trainer.current_epoch, run.loops[0].step) if is_wanted else None)
 
     def on_validation_batch_start(
         self,
@@ -129,7 +138,7 @@ class ModuleProfiler(CallbackBase, _Callback):
             recorder.batch_ended(self._run.is_last_evaluation_batch)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (run := self._run) and not trainer.sanity_checking:
+        if (run := self._run) and run.has_started:
             run.evaluation_finished(more_batches=not trainer.is_last_batch)
             run.keep_monitors_alive()
 
@@ -170,7 +179,7 @@ class ModuleProfiler(CallbackBase, _Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in a running fit."""
-        return {**vars(self), "_run": None, "_call_began": None}
+        return {**vars(self), "_run": None, "_outer_runs": (), "_call_began": None}
 
     def _start(self, trainer: Trainer) -> None:
         if self._run and not self._run.has_started:
@@ -180,8 +189,13 @@ class ModuleProfiler(CallbackBase, _Callback):
 
     def _close(self, hurried: bool) -> TrainerRun | None:
         run, self._run = self._run, None
-        if run:
-            run.close(hurried)
+        try:
+            if run:
+                run.close(hurried)
+        finally:
+            if self._outer_runs:
+                self._run, self._outer_runs = self._outer_runs[-1], self._outer_runs[:-1]
+                self._run.resume()
         return run
 
 

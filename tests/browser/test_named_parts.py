@@ -74,4 +74,6 @@ def test_another_stage_is_named_and_has_no_backward(show, tmp_path):
     expect(page.locator("header").first).to_contain_text("test loop")
     expect(page.locator(".budget .entry .name")).to_have_text(["test steps"])
     expect(page.locator(".step")).not_to_contain_text("Backward")
+    expect(page.locator(".head").get_by_role("button", name="Forward")).to_have_count(1)
+    expect(page.locator(".head").get_by_role("button", name="Backward")).to_have_count(0)
     expect(page.locator(".step")).not_to_contain_text("Optimizer")

@@ -56,6 +56,15 @@ def test_a_callback_costs_the_idle_time_that_it_causes(tmp_path):
     assert seconds_of(tmp_path, work)[0] == pytest.approx(sum(slept), rel=0.1)
 
 
+def test_so_does_one_that_is_slow_only_every_few_steps(tmp_path):
+    class Waiting(Doing):  # so that the host is not ahead, and quick calls are soon known to be quick
+        pass
+
+    callbacks = [Waiting(lambda _: torch.cuda.synchronize()), Doing(lambda i: time.sleep(0.3 * (i % 6 == 5)))]
+    profiler, _ = fit_on_gpu(tmp_path, after_a_linear(Busy(4, 6)), pinned_loader(STEPS), callbacks=callbacks)
+    assert budget(profiler.last_profile)["callback", "Doing"] > 5 * 0.3 * 0.9
+
+
 def test_a_quick_callback_costs_the_kernels_that_it_queues(tmp_path):
     callback, measured = seconds_of(tmp_path, lambda _: sleep_ms(20))
     assert callback == pytest.approx(STEPS * 0.02, rel=0.15)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 import time
 from types import SimpleNamespace
 from typing import get_args
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 from training import WIDTH, At, Model, blocks, fit, loader, new_trainer, our_warnings, profile_steps
 
 from lt_modprof import ModuleProfiler, load
+from lt_modprof.recording.budget import Budget
 from lt_modprof.schema import BudgetKind
 
 pytestmark = pytest.mark.xdist_group("budget")
@@ -177,3 +179,48 @@ def test_throughput_follows_batches_of_varying_size(tmp_path):
     assert logged["samples_per_s"] == pytest.approx(4 / logged["wall_ms"] * 1e3)
     assert logged["tokens_per_s"] == pytest.approx(logged["samples_per_s"] * WIDTH)
     assert "tokens/s." in str(profiler.last_profile)
+
+
+def test_a_compiled_step_may_use_the_trainers_profiler_and_none_of_our_code_is_compiled(tmp_path):
+    class Manual(Model):
+        def training_step(self, batch):
+            with self.trainer.profiler.profile("mine"):
+                loss = self.net(batch).square().mean()
+            self.manual_backward(loss)
+            self.optimizers().step()
+
+    torch.compiler.reset()
+    torch._dynamo.utils.clear_compilation_metrics()
+    model = Manual()
+    model.automatic_optimization = False
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters())
+    new_trainer(tmp_path, profiler := ModuleProfiler()).fit(torch.compile(model, backend="eager"), loader())
+    result = profiler.last_profile
+    files = {each.co_filename for each in torch._dynamo.utils.get_compilation_metrics()}
+    torch.compiler.reset()
+    assert __file__ in files and not [file for file in files if file and "/lt_modprof/" in file]
+    assert result.phases.backward_ms > 0 < result.phases.optimizer_ms
+
+
+def test_a_checkpoint_in_the_background_is_no_part_of_the_run(tmp_path):
+    def save(trainer, model):
+        (thread := threading.Thread(target=trainer.save_checkpoint, args=[tmp_path / "saved"])).start()
+        thread.join()
+
+    measured = budget(fit(tmp_path, callbacks=[At(save)])[0].last_profile)
+    assert (tmp_path / "saved").exists() and ("callback", "At") in measured
+    assert ("checkpoint", "") not in measured
+
+
+@pytest.mark.parametrize("failing", ["mark", "query"])
+def test_hooks_still_run_once_every_cuda_call_fails(failing):
+    def call(name):
+        if name == failing:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        return SimpleNamespace(query=lambda: call("query"))
+
+    spent, ran = Budget(), []
+    spent.clock.gpu = SimpleNamespace(is_capturing=bool, mark=lambda: call("mark"))
+    with spent.activity("callback", "Notifier"):
+        ran.append("on_exception")
+    assert ran

@@ -116,6 +116,15 @@ def test_we_issue_no_collective(outcomes):
     assert "modprof/validate/cpu_ms/net.N.fc" in seen["metrics"]
 
 
+def test_ranges_and_callbacks_have_rows_on_two_ranks(outcomes):
+    result, _ = outcomes["with_everything"].agreed()
+    (mine,) = [row for row in result.ranges if row.name == "my loss"]
+    assert (len(result.ranks), mine.module, mine.calls) == (2, "", 1)
+    assert 0 < mine.backward_cpu_ms < mine.cpu_ms
+    (pacemaker,) = [row for row in result.callbacks if row.name == "Pacemaker"]
+    assert pacemaker.calls == 1 and pacemaker.cpu_ms >= 10
+
+
 def test_rank_0_logs_what_another_rank_recorded_into_rank_0s_folder(outcomes):
     outcome = outcomes["only_rank_1_records"]
     result, _ = outcome.agreed()

@@ -10,12 +10,13 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from lora import BLOCKS, lora_trainer, texts
+from lora import BLOCKS, collate, lora_trainer, texts
 from processes import script
 from spending import Account, budget
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training import our_warnings, rows, scalars
 from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState
 
 from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.huggingface import ModuleProfilerCallback
@@ -248,3 +249,50 @@ def test_transformers_is_optional():
     program = "import sys; sys.modules['transformers'] = None; import lt_modprof.cli, lt_modprof.huggingface"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "lt_modprof.huggingface needs the package transformers" in result.stderr
+
+
+def test_a_callback_may_save_all_its_attributes_as_its_state(tmp_path):
+    class Counting(TrainerCallback, ExportableState):
+        steps = 0
+
+        def on_step_end(self, *_, **__):
+            self.steps += 1
+
+        def state(self):
+            return {"args": {}, "attributes": vars(self)}
+
+    class Doubling(Counting):
+        def on_step_end(self, *_, **__):
+            super().on_step_end()
+            super().on_step_end()
+
+    before, profiler = dict(vars(Counting)), ModuleProfilerCallback()
+    lora_trainer(tmp_path, profiler, Counting(), Doubling(), save_strategy="epoch").train()
+    saved = json.loads((tmp_path / "checkpoint-12/trainer_state.json").read_text())["stateful_callbacks"]
+    assert [saved[name]["attributes"] for name in ("Counting", "Doubling")] == [{"steps": 12}, {"steps": 24}]
+    assert {("callback", "Counting"), ("callback", "Doubling")} <= budget(profiler.last_profile).keys()
+    assert vars(Counting) == before
+
+
+@pytest.mark.parametrize("place", ["data_collator", "compute_metrics"])
+def test_an_exception_in_a_lone_evaluation_leaves_nothing_behind(tmp_path, place):
+    def failing(*given):
+        calls.append(torch.autograd._profiler_enabled())
+        if place == "compute_metrics" or len(calls) == 9:
+            raise KeyError(place)
+        return collate(*given)
+
+    calls, trainer = [], lora_trainer(tmp_path, ModuleProfilerCallback(stages="validate"))
+    trainer.preprocess_logits_for_metrics = lambda logits, labels: labels
+    setattr(trainer, place, failing)
+    with pytest.raises(KeyError):
+        trainer.evaluate()
+    assert calls[-1] == (place == "data_collator")
+    assert not torch.autograd._profiler_enabled() and "prediction_step" not in vars(trainer)
+
+
+def test_a_loop_that_ends_with_no_hook_does_not_swallow_the_next(tmp_path):
+    trainer = lora_trainer(tmp_path, ModuleProfilerCallback(stages=("validate", "predict")))
+    trainer.evaluation_loop(trainer.get_eval_dataloader(), "mine", prediction_loss_only=True)
+    trainer.predict(texts(24))
+    assert load(tmp_path, "validate").steps == load(tmp_path, "predict").steps == 3

@@ -1,16 +1,19 @@
 """Validation, test and predict loops, inside `fit` and alone."""
 
+import copy
 import json
+import multiprocessing
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 from spending import budget
 from torch import nn
 from torch.utils.data import DataLoader
 from training import (
     WIDTH,
+    At,
     Model,
     Stream,
     fit,
@@ -212,3 +215,53 @@ def test_keys_of_any_stage_fit_every_tracker():
 def test_bad_stages(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ModuleProfiler(**options)
+
+
+@pytest.mark.parametrize("stages", [("train",), ("train", "test")])
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_end"])
+def test_a_callback_may_call_the_trainer_in_mid_fit(tmp_path, capsys, hook, stages):
+    class Fed(Evaluated):  # such a call makes Lightning ask for the training data again
+        def train_dataloader(self):
+            return loader()
+
+    def test_a_copy(trainer, model):
+        state = copy.copy(trainer.state)
+        trainer.test(Fed(), loader(), verbose=False)
+        trainer.strategy.connect(model)
+        trainer.state = state
+
+    profiler = ModuleProfiler(stages=stages)
+    trainer = new_trainer(tmp_path, LambdaCallback(**{hook: test_a_copy}), profiler, max_epochs=2)
+    users = trainer.profiler
+    with our_warnings() as warned:
+        trainer.fit(Fed())
+    result = profiler.last_profile
+    assert not warned and trainer.profiler is users
+    assert (result.run.epoch, result.budget_steps) == (1, 20)
+    assert profiler.state_dict()["logged"] and ("validation", "") in budget(result)
+    assert any(name.startswith("test-") for name in windows(tmp_path)) == ("test" in stages)
+    assert "training steps" in capsys.readouterr().out
+
+
+def test_a_sanity_check_in_mid_fit_is_no_training(tmp_path):
+    def check(trainer, model):
+        trainer.sanity_checking = True
+        trainer.fit_loop.epoch_loop.val_loop.run()
+        trainer.training = True
+
+    result = fit(tmp_path, Evaluated(), loader(), loader(), [At(check, batch=1)])[0].last_profile
+    assert result.budget_steps == 10
+    assert "aten::cumsum" not in operator_names(result)
+
+
+def test_a_forked_test_knows_of_the_forked_fit_before_it(tmp_path):
+    def in_child(call):
+        (child := multiprocessing.get_context("fork").Process(target=call)).start()
+        child.join(120)
+        assert child.exitcode == 0
+
+    profiler = ModuleProfiler(stages=("train", "test"))
+    trained = fit(tmp_path)[0].last_profile
+    in_child(lambda: profiler._spawn_result.send(trained))
+    in_child(lambda: new_trainer(tmp_path, profiler).test(Evaluated(), loader()))
+    assert load(tmp_path, "test") and profiler.last_profile == trained

@@ -39,6 +39,12 @@ class Uneven(Model):
         self.net[2].seconds["forward"] = self.seconds * is_slow
 
 
+class Annotated(Model):
+    def training_step(self, batch):
+        with torch.profiler.record_function("my loss"):
+            return super().training_step(batch)
+
+
 class Sharded(Model):
     def configure_model(self):
         from torch.distributed.fsdp import fully_shard
@@ -128,7 +134,8 @@ def with_everything(folder):
     rules = [Alert("*", increase_pct=20)]
     options = {"every_n_train_steps": 5, "profile_slowdowns": True, "stages": ("train", "validate")}
     profiler = ModuleProfiler(ranks="all", alerts=rules, **options)
-    train(folder, profiler, validation=loader(2), val_check_interval=5)
+    options = {"validation": loader(2), "val_check_interval": 5}
+    train(folder, profiler, Annotated(), callbacks=[Pacemaker(seconds=0.01 + 0.02 * rank())], **options)
 
 
 def only_rank_1_records(folder):

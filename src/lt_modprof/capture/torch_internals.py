@@ -34,6 +34,10 @@ def only_picks_the_call(module_call: object) -> bool:
 this_thread_is_recorded: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 # Autograd numbers the nodes that each thread makes. Without this, only module calls tell a step's size.
 next_sequence_number: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", int)
+# True in the plain parts of a compiled function, where dynamo would compile what we call. Without it, it may.
+dynamo_is_watching: Callable[[], object] = getattr(
+    getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None), "get_eval_frame_callback", bool
+)
 
 
 def flattened_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Size]]:

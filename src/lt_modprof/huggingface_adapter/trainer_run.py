@@ -4,6 +4,7 @@ Its callbacks hear nothing of fetches, forward, backward, the start of an evalua
 for the length of the call, methods of this one Trainer are wrapped. One that is missing is passed over.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
@@ -46,7 +47,7 @@ class TrainerRun(RecordedRun):
         self.is_closed = False
         self._logs = logs
         self._turn = turn
-        self._is_evaluating = loops[0].stage != "train"
+        self._is_alone = self._is_evaluating = loops[0].stage != "train"
         self._expects_fetch = self._is_evaluating  # other DataLoaders are part of whatever runs them
         self._has_finished = False
 
@@ -75,6 +76,8 @@ class TrainerRun(RecordedRun):
             )
         for name in _OUTERMOST:
             wrap_method(patches, trainer, name, self._closing_on_exception)
+        if self._is_alone:
+            wrap_method(patches, trainer, "compute_metrics", self._closing_on_exception)
         for callback in others:
             kinds = [kind for kind in type(callback).__mro__ if kind.__name__ != "TrainerCallback"]
             hooks = {name for kind in kinds for name in vars(kind) if name.startswith("on_")}
@@ -121,6 +124,9 @@ class TrainerRun(RecordedRun):
     def _fetch_ended(self, batch: object) -> None:
         if self._expects_fetch and self.recorder:
             self.recorder.fetch_ended()  # without the batch, which is a later step's
+        # No method of ours lies around the running call, and the profiler may be open.
+        if self._is_alone and batch is None and not isinstance(sys.exc_info()[1], StopIteration | None):
+            self.close(hurried=True)
 
     def _begin_batch(self, batch: object) -> None:
         if recorder := self.recorder:
@@ -161,6 +167,11 @@ class TrainerRun(RecordedRun):
     @contextmanager
     def _evaluation(self, /, dataloader: object = None, *args: Any, **kwargs: Any) -> Iterator[None]:
         training = self.loops[0]
+        if self._is_alone:  # ours has ended with no hook, so this one gets a run of its own
+            self.finish()
+            self.close(hurried=False)
+            yield
+            return
         with warn_on_failure("follow the evaluation"):
             self.evaluation_started(self._turn(training.epoch, training.step))
             if self.recorder:

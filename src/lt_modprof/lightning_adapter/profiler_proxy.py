@@ -3,9 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from lt_modprof.capture.ranges import is_compiling
+from lt_modprof.capture.torch_internals import dynamo_is_watching
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.recording.budget import Activity
 from lt_modprof.schema import ROOT
@@ -39,23 +43,45 @@ class _Action:
     after: Callable[[], None] | None = None
 
 
-class ProfilerProxy:
-    """Passes everything on to the user's own profiler, and passes for it in `isinstance` and in copies."""
+def stand_in(users_profiler: "Profiler", run: "TrainerRun") -> "Profiler":
+    """Of a subclass of the user's profiler, and with the same attributes. A copy of it is the user's.
 
-    users_profiler: "Profiler"
-    _run: "TrainerRun"
-    _is_idle: bool  # the user has none, and Lightning's stand-in would only cost time
-    _actions: dict[str, _Action]
-    _open: dict[str, object]  # by the range's name
+    An object that only claims that class, by `__class__`, makes dynamo fail when it builds its guards.
+    """
+    proxy, kind = _Proxy(users_profiler, run), type(users_profiler)
+    methods = {
+        "profile": lambda _, action_name: proxy.profile(action_name),
+        "start": lambda _, action_name: proxy.start(action_name),
+        "stop": lambda _, action_name: proxy.stop(action_name),
+        "__del__": lambda _: None,  # Lightning's would close the user's output
+        "__reduce_ex__": lambda _, protocol: (dict.get, ({"": users_profiler}, "")),
+    }
+    made: Profiler = object.__new__(type(kind.__name__, (kind,), methods))
+    made.__dict__ = vars(users_profiler)
+    return made
+
+
+class _Proxy:
+    """Passes everything on to the user's own profiler."""
 
     def __init__(self, users_profiler: "Profiler", run: "TrainerRun") -> None:
-        is_idle = type(users_profiler).__name__ == "PassThroughProfiler"
-        vars(self).update(users_profiler=users_profiler, _run=run, _is_idle=is_idle, _actions={}, _open={})
+        self.users_profiler = users_profiler
+        self._run = run
+        # The user has none, and Lightning's stand-in would only cost time.
+        self._is_idle = type(users_profiler).__name__ == "PassThroughProfiler"
+        self._thread = get_ident()
+        self._actions: dict[str, _Action] = {}
+        self._open: dict[str, object] = {}  # by the range's name
+        # A compiled step may fetch, or run the optimizer.
+        self._started_unwatched = torch.compiler.disable(self._started)
+        self._stopped_unwatched = torch.compiler.disable(self._stopped)
 
     def profile(self, action_name: str) -> AbstractContextManager[Any]:
         """Lightning calls this some thirty times a step."""
-        action = None if is_compiling() else self._actions.get(action_name) or self._learn(action_name)
-        if action is None:
+        # A checkpoint that another thread writes takes none of the run's time.
+        if is_compiling() or dynamo_is_watching() or get_ident() != self._thread:
+            return self.users_profiler.profile(action_name)
+        if (action := self._actions.get(action_name) or self._learn(action_name)) is None:
             return self.users_profiler.profile(action_name)
         if self._is_idle and not (
             action.before or action.after or (action.range_name and self._run.is_recording)
@@ -64,17 +90,25 @@ class ProfilerProxy:
         return self._in_full(action, self.users_profiler.profile(action_name))
 
     def start(self, action_name: str) -> None:
-        if action_name.endswith(_FETCHES):
-            self._run.fetch_started()
-        elif action_name == _MANUAL_STEP and not is_compiling():
-            self._begin(names.OPTIMIZER_RANGE)
+        if not is_compiling():
+            (self._started_unwatched if dynamo_is_watching() else self._started)(action_name)
         self.users_profiler.start(action_name)
 
     def stop(self, action_name: str) -> None:
         self.users_profiler.stop(action_name)
+        if not is_compiling():
+            (self._stopped_unwatched if dynamo_is_watching() else self._stopped)(action_name)
+
+    def _started(self, action_name: str) -> None:
+        if action_name.endswith(_FETCHES):
+            self._run.fetch_started()
+        elif action_name == _MANUAL_STEP:
+            self._begin(names.OPTIMIZER_RANGE)
+
+    def _stopped(self, action_name: str) -> None:
         if action_name.endswith(_FETCHES):
             self._run.fetch_ended()
-        elif action_name == _MANUAL_STEP and not is_compiling():
+        elif action_name == _MANUAL_STEP:
             self._end(names.OPTIMIZER_RANGE)
 
     @contextmanager
@@ -138,16 +172,3 @@ class ProfilerProxy:
     def _end(self, name: str) -> None:
         if recorder := self._run.recorder:
             recorder.end_range(self._open.pop(name, None))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.users_profiler, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self.users_profiler, name, value)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.users_profiler)
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return dict.get, ({"": self.users_profiler}, "")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.lightning_adapter.evaluation_loop import EvaluationLoop
-from lt_modprof.lightning_adapter.profiler_proxy import ProfilerProxy
+from lt_modprof.lightning_adapter.profiler_proxy import stand_in
 from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
 from lt_modprof.recording.recorded_run import RecordedRun
 from lt_modprof.recording.recorder import Recorder, State
@@ -41,7 +41,7 @@ class TrainerRun(RecordedRun):
                 loop.start()
             super().start()
             users_profiler = self.trainer.profiler  # type: ignore[attr-defined]
-            self.patches.set(self.trainer, "profiler", ProfilerProxy(users_profiler, self))
+            self.patches.set(self.trainer, "profiler", stand_in(users_profiler, self))
             for logger in self.trainer.loggers:
                 self.time_methods(logger, _LOGGERS_METHODS, "logger")
         self.keep_monitors_alive()

@@ -6,6 +6,7 @@ it causes. Marks take some microseconds, so a quick activity gets them only now 
 """
 
 from collections import Counter, deque
+from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter, sleep
 from typing import get_args
@@ -17,7 +18,8 @@ from lt_modprof.schema import BudgetKind, BudgetRow
 
 _SLOW_S = 0.0005
 _IDLE_MARK_S = 0.05
-_MARKED_CALLS = 3  # at first, and after a slow one
+_MARKED_CALLS = 3  # at first, and at least so many after a slow one
+_SLOW_S_PER_MARKED_CALL = 0.002  # so the marks cost about a hundredth of the call that they look out for
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +32,11 @@ class Activity:
     seconds: float = 0.0
     marked_calls: int = _MARKED_CALLS  # it gets marks until the GPU has shown so many calls to be quick
     share: float = 1.0  # of its host time that the last marked call cost the GPU
+
+    def was_slow(self, seconds: float) -> None:
+        """It may be so again, as a callback is that works in every tenth step. Our windows are foreseen."""
+        calls = 0 if self.kind == "profiler" else int(seconds / _SLOW_S_PER_MARKED_CALL)
+        self.marked_calls = max(self.marked_calls, _MARKED_CALLS, calls)
 
     def __enter__(self) -> None:
         self.budget.begin(self)
@@ -67,8 +74,12 @@ class Budget:
             self.end(self._open[0][0], outermost=True)
         self.phase = phase
         if phase is not self.train:
-            phase.marked_calls = _MARKED_CALLS  # phases are few, and any may meet the GPU's backlog
-            self.begin(phase)
+            self.begin_rare(phase)
+
+    def begin_rare(self, activity: Activity) -> None:
+        """Always gets marks, since any call may meet the GPU's backlog."""
+        activity.marked_calls = _MARKED_CALLS
+        self.begin(activity)
 
     def fetch_began(self) -> None:
         """Waiting for the first batch of new workers is part of their start."""
@@ -104,12 +115,13 @@ class Budget:
         if self.clock.gpu is not None and activity is not self.compilation:
             if start is not None and (finish := self._mark(activity)) is not None:
                 self._queued.append((activity, around, seconds, start, finish))
-                self._read_finished()
+                with suppress(RuntimeError):  # as in `_mark`
+                    self._read_finished()
                 return
             if seconds < _SLOW_S:
                 seconds *= activity.share
             else:  # unforeseen, so leave out all that it may have spent waiting for earlier kernels
-                activity.marked_calls = _MARKED_CALLS
+                activity.was_slow(seconds)
                 seconds = max(seconds - self.clock.most_queued_ms() / 1e3, 0.0)
         activity.seconds += seconds
         around.seconds -= seconds
@@ -153,7 +165,10 @@ class Budget:
 
     def _mark(self, activity: Activity) -> Mark | None:
         gpu = self.clock.gpu
-        return None if gpu is None or activity is self.compilation or gpu.is_capturing() else gpu.mark()
+        try:
+            return None if gpu is None or activity is self.compilation or gpu.is_capturing() else gpu.mark()
+        except RuntimeError:  # after a device-side assert every call fails, and `on_exception` must still run
+            return None
 
     def _seconds_since(self, start: Mark, host_s: float) -> float:
         gpu = self.clock.gpu
@@ -176,5 +191,6 @@ class Budget:
             activity.seconds += seconds
             around.seconds -= seconds
             activity.share = min(seconds / host_s, 1.0) if host_s else 1.0
-            is_slow = max(seconds, host_s) >= _SLOW_S
-            activity.marked_calls = _MARKED_CALLS if is_slow else max(activity.marked_calls - 1, 0)
+            activity.marked_calls = max(activity.marked_calls - 1, 0)
+            if max(seconds, host_s) >= _SLOW_S:
+                activity.was_slow(max(seconds, host_s))

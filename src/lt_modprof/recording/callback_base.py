@@ -103,7 +103,7 @@ class CallbackBase:
             raise ValueError("alerts, baseline and profile_slowdowns are for training: add 'train' to stages")
         self._last_profile: Profile | None = None
         self._spawn_result = SpawnResult()
-        self._model_id: int | None = None
+        self._model_ids: dict[Stage, int] = {}
         self._compiled_patterns: list[Pattern] = []  # still to be checked against a profile
         self._knows_of_stages = self._stages != ("train",)  # or has trained, or has been told
 
@@ -113,9 +113,9 @@ class CallbackBase:
         self._receive_spawned()
         return self._last_profile
 
-    def _receive_spawned(self) -> None:
+    def _receive_spawned(self, also_in_child: bool = False) -> None:
         with warn_on_failure("read the spawned processes' profile"):
-            if spawned := self._spawn_result.receive():
+            if spawned := self._spawn_result.receive(also_in_child):
                 self._keep(spawned)
 
     def _keep(self, profile: ProfileData) -> None:
@@ -126,17 +126,17 @@ class CallbackBase:
         self._compiled_patterns = []
 
     def _begin_call(self, model: "nn.Module", stage: Stage, rank: int, world_size: int) -> None:
-        self._receive_spawned()  # an earlier call's, which must not pass for newer than this one's
-        if stage != "train" and not self._knows_of_stages and rank == 0:
+        self._receive_spawned(also_in_child=True)  # an earlier call's must not pass for newer than this one's
+        if stage != "train" and not (self._knows_of_stages or self._last_profile) and rank == 0:
             warn(f"only training is profiled. To profile this loop too, pass stages=('train', {stage!r}).")
         self._knows_of_stages = True
         if not self._stages_in(stage):
             return
         self._options.check_ranks(world_size)
-        if self._model_id != id(model):
-            self._model_id = id(model)
-            for monitor in self._monitors.values():
-                monitor.forget()
+        for each in self._stages_in(stage):  # testing a copy of the model must not cost training its baseline
+            if self._model_ids.get(each) != id(model):
+                self._model_ids[each] = id(model)
+                self._monitors[each].forget()
 
     def _stages_in(self, call: Stage) -> list[Stage]:
         """The loops to follow in one call. Training is timed even if only validation is profiled."""
@@ -170,7 +170,7 @@ class CallbackBase:
         if not profiled or loops[0].rank.number != 0:
             return
         with warn_on_failure("print the summary"):
-            self._spawn_result.send(profiled[0][1])
+            self._spawn_result.send(self._last_profile or profiled[0][1])
             folder = shlex.quote(storage.shortest(loops[0].dirpath))
             flags = ["" if loop.stage == "train" else f" --stage {loop.stage}" for loop, _ in profiled]
             lines = [f"Details: lt-modprof report {folder}{flag}" for flag in flags]

@@ -10,7 +10,7 @@ from lt_modprof.recording.budget import Activity, Budget
 from lt_modprof.recording.out_of_memory import close_after
 from lt_modprof.recording.recorder import Recorder, State
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.recording.wrapped_methods import wrap_method
+from lt_modprof.recording.wrapped_methods import wrap_in_class
 from lt_modprof.schema import BudgetKind, Stage
 from lt_modprof.trace import names
 
@@ -25,6 +25,7 @@ class RecordedRun:
         self.recorders: dict[Stage, Recorder] = {}
         self.recorder: Recorder | None = None  # of the loop that runs now
         self.budget = budget = Budget(began)
+        self._suspended: Recorder | None = None
         self._profiled_turn: int | None = None
         self._unlogged_epoch: int | None = None
         for loop in loops:
@@ -65,7 +66,7 @@ class RecordedRun:
         prefix = names.LOGGER_PREFIX if kind == "logger" else names.CALLBACK_PREFIX
         activity, range_name = self.budget.activity(kind, name), prefix + names.escape(name)
         for method in methods:
-            wrap_method(self.patches, owner, method, lambda *_, **__: self.doing(activity, range_name))
+            wrap_in_class(self.patches, owner, method, lambda *_, **__: self.doing(activity, range_name))
 
     def epoch_began(self, epoch: int, starts_workers: bool) -> None:
         self.log_budget()
@@ -90,14 +91,23 @@ class RecordedRun:
                 training.pause()
             self.budget.switch(self.budget.activity("validation"))
 
-    def evaluation_started(self, turn: int) -> None:
-        """Only the first pass of each turn is profiled."""
+    def suspend(self) -> None:
+        """One of the run's hooks has begun another call, such as `trainer.test()`."""
+        self._suspended, self.recorder = self.recorder, None
+        if self._suspended:
+            self._suspended.pause()
+        self.budget.begin_rare(self.budget.activity("validation"))
+
+    def resume(self) -> None:
+        self.budget.end(self.budget.activity("validation"))
+        self.recorder = self._suspended
+
+    def evaluation_started(self, turn: int | None) -> None:
+        """Only the first pass of each turn is profiled, and none that has no turn."""
         self.before_validation()
-        stage = self.loops[-1].stage
-        self.recorder = (
-            self.recorders.get(stage) if stage != "train" and turn != self._profiled_turn else None
-        )
-        self._profiled_turn = turn
+        stage, self.recorder = self.loops[-1].stage, None
+        if stage != "train" and turn not in (None, self._profiled_turn):
+            self.recorder, self._profiled_turn = self.recorders.get(stage), turn
 
     def evaluation_finished(self, more_batches: bool) -> None:
         """Its batches have run. `more_batches` tells whether the epoch of training around it goes on."""

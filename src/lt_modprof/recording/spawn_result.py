@@ -29,14 +29,16 @@ class SpawnResult:
             os.ftruncate(self._descriptor, 0)
             os.pwrite(self._descriptor, encode_profile(profile, compressed=False), 0)
 
-    def receive(self) -> ProfileData | None:
-        """What a child has sent since the last call."""
-        if self._descriptor is None or os.getpid() != self._parent:
+    def receive(self, also_in_child: bool = False) -> ProfileData | None:
+        """What a child has sent since the parent last asked."""
+        is_parent = os.getpid() == self._parent
+        if self._descriptor is None or not (is_parent or also_in_child):
             return None
         if not (size := os.fstat(self._descriptor).st_size):
             return None
         content = os.pread(self._descriptor, size, 0)
-        os.ftruncate(self._descriptor, 0)
+        if is_parent:
+            os.ftruncate(self._descriptor, 0)
         return decode_profile(content)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Wraps a method of one object for the length of a run, where a framework has no hook around it."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial, update_wrapper
@@ -7,30 +8,56 @@ from threading import get_ident
 from typing import Any
 
 from lt_modprof.capture.patches import Patches
+from lt_modprof.capture.ranges import is_compiling
+from lt_modprof.capture.torch_internals import dynamo_is_watching
+
+_Around = Callable[..., AbstractContextManager[Any]]
 
 
-def wrap_method(
-    patches: Patches, owner: object, name: str, around: Callable[..., AbstractContextManager[Any]]
-) -> None:
+def wrap_method(patches: Patches, owner: object, name: str, around: _Around) -> None:
     """`around` gets the call's arguments. A method that is missing is passed over."""
     if callable(method := getattr(owner, name, None)) and hasattr(owner, "__dict__"):
         patches.set(owner, name, _Wrapped(method, around))
 
 
-class _Wrapped:
-    """Pickled, deep-copied or called on another thread, it is only the method."""
+def wrap_in_class(patches: Patches, owner: object, name: str, around: _Around) -> None:
+    """The same, but `vars(owner)` stays as it is: users' callbacks save that as their state."""
+    kind = type(owner)
+    if name in getattr(owner, "__dict__", ()):
+        wrap_method(patches, owner, name, around)
+    elif hasattr(kind, name) and callable(method := getattr(owner, name)):
+        patches.set(kind, name, _ForOneObject(owner, name, _Wrapped(method, around)))
 
-    def __init__(
-        self, method: Callable[..., Any], around: Callable[..., AbstractContextManager[Any]]
-    ) -> None:
+
+class _Wrapped:
+    """Pickled, deep-copied or called on another thread or in a forked worker, it is only the method."""
+
+    def __init__(self, method: Callable[..., Any], around: _Around) -> None:
         update_wrapper(self, method, updated=())
-        self._method, self._around, self._thread = method, around, get_ident()
+        self._method, self._around, self._caller = method, around, (os.getpid(), get_ident())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if get_ident() != self._thread:
+        if is_compiling() or dynamo_is_watching() or (os.getpid(), get_ident()) != self._caller:
             return self._method(*args, **kwargs)
         with self._around(*args, **kwargs):
             return self._method(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (self._method,)
+
+
+class _ForOneObject:
+    """Through the class and its other objects, the attribute is what it was."""
+
+    def __init__(self, owner: object, name: str, wrapped: _Wrapped) -> None:
+        self._owner, self._name, self._wrapped = owner, name, wrapped
+        self._kind: Any = type(owner)
+        self._original: Any = vars(self._kind).get(name)
+
+    def __get__(self, instance: object, kind: type) -> Any:
+        if instance is self._owner:
+            return self._wrapped
+        if self._original is None:
+            return getattr(super(self._kind, kind if instance is None else instance), self._name)
+        bind = getattr(type(self._original), "__get__", None)
+        return bind(self._original, instance, kind) if bind else self._original

@@ -29,7 +29,7 @@ function reportColumns(store) {
   return [
     numberColumn("calls", "Calls", (node) => node.calls, count, 54),
     phase(FORWARD, "Forward"),
-    phase(BACKWARD, "Backward", 80),
+    nodes.some((node) => split(node)?.[BACKWARD]) && phase(BACKWARD, "Backward", 80),
     nodes.some((node) => split(node)?.[RECOMPUTE]) && phase(RECOMPUTE, "Recompute", 88),
     { ...phase(ALL, scope === "own" ? "Self" : "Total", 66), key: "main", kind: "number strong" },
     store.measure === store.view.measures[0] &&

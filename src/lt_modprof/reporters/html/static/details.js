@@ -31,7 +31,7 @@ function moduleFacts(node) {
 
 /** `lines` holds [title, split]. */
 function passTable(corner, lines) {
-  const passes = [FORWARD, BACKWARD, ...(lines.some(([, split]) => split?.[RECOMPUTE]) ? [RECOMPUTE] : [])];
+  const passes = [FORWARD, ...[BACKWARD, RECOMPUTE].filter((phase) => lines.some(([, split]) => split?.[phase]))];
   const titles = [...passes.map((phase) => [swatch(PHASES[phase]), PHASES[phase]]), "together"];
   const rows = lines.map(([title, split]) => [
     title,

@@ -35,14 +35,15 @@ function timesCard(store, { name, title, lines, columns, cells, remark }) {
 }
 
 function rangeCard(store) {
+  const hasBackward = store.view.ranges.some((line) => Object.values(line.backward_ms).some(Boolean));
   return timesCard(store, {
     name: "ranges",
     title: "Your ranges",
     lines: store.view.ranges,
-    columns: [["record_function"], [store.view.folded.length ? "Module" : ""], ["In backward", "number"]],
+    columns: [["record_function"], [store.view.folded.length ? "Module" : ""], ...(hasBackward ? [["In backward", "number"]] : [])],
     cells: (line) => [
       line.module !== null && moduleLink(store, line.module),
-      time(line.backward_ms[store.state.measure]),
+      ...(hasBackward ? [time(line.backward_ms[store.state.measure])] : []),
     ],
     remark: "A range holds all that ran in it, and the backward of that. Ranges can nest, so they do not add up.",
   });
