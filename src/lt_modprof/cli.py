@@ -136,7 +136,7 @@ def _size(value: str) -> int:
 
 def _report(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
     for flag, formats in (
-        ("module", ("text", "json", "csv")),
+        ("module", ("text", "json", "csv", "html")),
         ("operator", ("text",)),
         ("weight", ("stacks",)),
     ):
@@ -157,7 +157,8 @@ def _report(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
     if options.format == "html":
         from lt_modprof.reporters import html  # Jinja2 is slow to import
 
-        return html.report_html(profile, options.path), FINE
+        chosen = None if options.module is None else operator_text.costliest_match(profile, options.module)
+        return html.report_html(profile, options.path, chosen), FINE
     if options.module is not None:
         names = operator_text.selected_modules(profile, options.module)
         modules = tuple(row for row in profile.modules if row.name in names)
@@ -207,7 +208,7 @@ def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
     if options.format == "html":
         from lt_modprof.reporters import html
 
-        return html.diff_html(before, after), status
+        return html.diff_html(before, after, (options.before, options.after)), status
     return (_json(result) if options.format == "json" else diff_report(result, options.top)), status
 
 

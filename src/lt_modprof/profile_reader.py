@@ -1,7 +1,7 @@
 """From a path to a profile: the way that `load`, the command line and the Modules tab all take."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
@@ -98,6 +98,34 @@ def load_window(
     return with_findings(merged) if merged.ranks else merged
 
 
+def load_ranks(window: layout.Window, ranks: Sequence[int]) -> Iterator[ProfileData]:
+    """Some ranks' own profiles. Files whose names show them to be of other ranks are not read."""
+    wanted = set(ranks)
+    for recording in window.recordings:
+        named = window.rank_of(recording)
+        if wanted and named in (None, *wanted):
+            profile = _load_recording(recording, DEFAULT_MAX_BYTES, _silent)
+            rank = profile.run.rank if profile.run.world_size > 1 else named
+            if rank in wanted:
+                wanted.remove(rank)
+                yield replace(
+                    profile, run=replace(profile.run, rank=rank, world_size=max(profile.run.world_size, 2))
+                )
+
+
+def _load_recording(recording: layout.Recording, max_bytes: int, progress: Progress) -> ProfileData:
+    try:
+        return load_file(recording.path, max_bytes, progress)
+    except InputError as error:
+        if not (recording.profile and recording.trace):
+            raise
+        try:
+            profile = load_file(recording.trace, max_bytes, progress)
+        except InputError:
+            raise error from None
+        return replace(profile, run=replace(profile.run, damaged_profile=True))
+
+
 def _by_file_names(
     window: layout.Window, path: str, newest: ProfileData, others: Iterator[tuple[str, ProfileData]]
 ) -> ProfileData:
@@ -127,7 +155,7 @@ def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iter
             continue
         workers.add((recording.folder, recording.worker))
         try:
-            profile = load_file(recording.path, max_bytes, progress)
+            profile = _load_recording(recording, max_bytes, progress)
         except NotATrace as error:
             if recording.is_stamped:
                 raise

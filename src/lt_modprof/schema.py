@@ -496,6 +496,7 @@ class Run(Struct, frozen=True, kw_only=True):
     steps_from: StepSource | None = None  # in a trace that marks none; if "unknown", all of it is one step
     unread_categories: tuple[str, ...] = ()  # of events that we cannot read, such as another accelerator's
     unread_files: tuple[str, ...] = ()  # that lie beside this trace, and may be other ranks'
+    damaged_profile: bool = False  # so this was read from the trace beside it
     cold: bool = False  # the run's very first step was measured
     eager: bool = False  # compiled code was made to run eagerly
     repeat: Repeat | None = None  # what the window was placed and weighted to cover
@@ -503,6 +504,8 @@ class Run(Struct, frozen=True, kw_only=True):
 
 class ProfileData(Struct, frozen=True, kw_only=True):
     schema_version: int = SCHEMA_VERSION
+    # The trackers' step for its metrics. It comes early, so that a listing need only read a file's start.
+    logged_step: int | None = None
     device: Device
     steps: int
     totals: Totals

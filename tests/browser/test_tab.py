@@ -9,6 +9,9 @@ from types import SimpleNamespace
 
 import fsspec
 import pytest
+from builder import training_trace
+from lightning.pytorch.loggers import TensorBoardLogger
+from training import fit, loader, scalars
 from chromium import MODEL, chromium, names, page, row, save_window  # noqa: F401
 from msgspec.structs import replace
 from playwright.sync_api import expect
@@ -21,6 +24,7 @@ from lt_modprof.reporters.tensorboard.loader import ModulesTabLoader
 from lt_modprof.schema import Clock
 
 ROUTES = "data/plugin/lt_modprof"
+DAMAGED = gzip.compress(b'{"schema_version": 1, "device": 7}')
 SLOWER = MODEL | {"head": (4, 12)}
 
 
@@ -30,7 +34,7 @@ def logdir(tmp_path_factory):
     save_window(folder / "<b>first", 0, keep_trace=False)
     save_window(folder / "<b>first", 1, gpu=False)
     save_window(folder / "second", 2)
-    save_window(folder / "second", 3).write_bytes(gzip.compress(b'{"schema_version": 1, "device": 7}'))
+    save_window(folder / "second", 3, keep_trace=False).write_bytes(DAMAGED)
     for rank in range(2):
         save_window(folder / "second", 4, SLOWER, rank, world_size=2)
     return folder
@@ -68,14 +72,45 @@ def test_the_tab_picks_compares_and_downloads(page, server, logdir):
     assert download.value.path().read_bytes() == original.read_bytes()
 
     pick(tab, "Compare with", "<b>first")
-    expect(row(tab, "head")).to_contain_text("▲ slower")
-    pick(tab, "Its window", "epoch 1, step 15")
+    expect(tab.get_by_label("Its window").locator("option").first).to_have_text("Matching (epoch 1, step 15)")
     expect(tab.get_by_role("alert")).to_have_text("cannot compare CPU time with CUDA time")
+    pick(tab, "Its window", "epoch 0, step 5")
+    expect(row(tab, "head")).to_contain_text("▲ slower")
+    expect(tab.locator(".sources > *")).to_contain_text(["Before: <b>first", "After: second"])
     pick(tab, "Compare with", "Nothing")
     pick(tab, "Run", "<b>first")
     pick(tab, "Window", "epoch 0, step 5")
     expect(tab.locator(".masthead")).to_contain_text("epoch 0")
-    expect(tab.get_by_text("Trace not kept")).to_be_visible()
+    expect(tab.get_by_text("Trace not kept: keep_last")).to_be_visible()
+    expect(tab.locator(".headline")).to_contain_text("GPU")  # though this run's newest window has only CPU time
+
+
+def test_the_tabs_address_holds_what_it_shows(page, server):
+    tab = open_tab(page, server)
+    pick(tab, "Run", "<b>first")
+    expect(tab.locator(".headline")).to_contain_text("CPU")
+    pick(tab, "Window", "epoch 0, step 5")
+    expect(tab.locator(".headline")).to_contain_text("GPU")
+    pick(tab, "Compare with", "second")
+    expect(tab.locator(".sources")).to_contain_text("epoch0002")  # the nearest in step, of three
+    row(tab, "embed").click()
+    link = page.url
+    assert link.startswith(f"{server.url}/")
+
+    page.go_back()
+    page.go_back()
+    expect(tab.get_by_label("Compare with")).to_have_value("")
+    expect(tab.locator(".masthead")).to_contain_text("epoch 0")
+    page.go_back()
+    expect(tab.locator(".masthead")).to_contain_text("epoch 1")
+
+    page.goto("about:blank")
+    page.goto(link)
+    expect(tab.locator(".details h2")).to_have_text("embed")
+    expect(tab.locator(".sources > *")).to_contain_text(["Before: second", "After: <b>first: epoch0000"])
+    page.goto("about:blank")
+    page.goto(link.replace("first", "third"))
+    expect(tab.get_by_role("alert")).to_have_text('The log folder has no "<b>third".')
 
 
 def test_the_tab_survives_a_damaged_profile_and_follows_tensorboards_theme(page, server):
@@ -137,7 +172,6 @@ def test_links_do_not_lead_out_of_the_log_folder(tmp_path, scheme):
     logs = tmp_path / "logs"
     outside = save_window(tmp_path / "logs-private", 0)
     inside = save_window(logs / "run", 1)
-    (logs / "linked folder").symlink_to(tmp_path / "logs-private")
     (logs / "run" / outside.parent.name).mkdir()
     for file in outside.parent.iterdir():
         (logs / "run" / outside.parent.name / file.name).symlink_to(file)
@@ -151,6 +185,57 @@ def test_links_do_not_lead_out_of_the_log_folder(tmp_path, scheme):
         file.unlink()
         file.symlink_to(outside)
     assert routes.get("trace", **query).status_code == routes.get("report", **query).status_code == 404
+
+
+def test_linked_runs_are_listed_once(tmp_path):
+    save_window(tmp_path / "elsewhere", 0)
+    save_window(tmp_path / "logs/version_0", 1)
+    for name, target in (("linked", "elsewhere"), ("latest", "logs/version_0"), ("version_0/loop", "logs")):
+        (tmp_path / "logs" / name).symlink_to(tmp_path / target)
+    routes = Routes(tmp_path / "logs")
+    assert [run["name"] for run in routes.get("runs").json["runs"]] == ["version_0", "linked"]
+    assert "view" in routes.get("report", window=routes.windows()[1]["id"]).json
+
+
+def test_each_trace_of_a_folder_is_listed_under_its_own_name(tmp_path):
+    good = training_trace([MODEL]).save(tmp_path / "run/trace.json")
+    (tmp_path / "run/worker.9000000000000000000.pt.trace.json").write_text(good.read_text()[:300])
+    (tmp_path / "run/config.json").write_text("{}")
+    routes = Routes(tmp_path)
+    answers = {each["label"]: routes.get("report", window=each["id"]).json for each in routes.windows()}
+    assert answers.pop("trace.json")["view"]["sources"][0]["files"] == ["run/trace.json"]
+    assert ["cut off" in answer["error"] for answer in answers.values()] == [True]
+
+
+def test_a_damaged_profile_gives_way_to_its_trace(tmp_path):
+    save_window(tmp_path, 0).write_bytes(DAMAGED)
+    routes = Routes(tmp_path)
+    view = routes.get("report", window=routes.windows()[0]["id"]).json["view"]
+    assert "saved profile is damaged" in " ".join(view["notes"])
+    assert view["sources"][0]["files"][0].endswith(".pt.trace.json")
+
+
+def test_long_run_names_are_told_apart(tmp_path):
+    for rate in (1, 3):
+        save_window(tmp_path / f"{'sweep_' * 20}lr={rate}e-4{'_seed' * 20}", 0)
+    labels = sorted(run["label"] for run in Routes(tmp_path).get("runs").json["runs"])
+    assert ["lr=1e" in labels[0], "lr=3e" in labels[1], len(labels[0]) <= 48] == [True] * 3
+
+
+def test_a_second_fit_is_another_run_and_steps_are_the_loggers(tmp_path, capsys):
+    for batches in (20, 12):
+        logger = TensorBoardLogger(tmp_path / "logs")
+        options = {"logger": logger, "max_epochs": 2, "accumulate_grad_batches": 2}
+        profiler, _ = fit(tmp_path, data=loader(batches), dirpath=tmp_path / "logs/lightning_logs/both", trainer=options)
+    assert capsys.readouterr().out.splitlines()[-1].endswith(f"--logdir {tmp_path}/logs/lightning_logs  # the Modules tab")
+    routes = Routes(tmp_path / "logs/lightning_logs")
+    second, first = routes.get("runs").json["runs"]
+    assert (first["name"], second["name"]) == ("both", "both (fit 2)")
+    steps = [step for step, _ in scalars(logger.log_dir)["modprof/step/wall_ms"]]
+    assert [each["label"].split()[3] for each in second["windows"]] == list(map(str, steps))
+    view = routes.get("report", window=second["windows"][-1]["id"]).json["view"]
+    assert view["trend"]["windows"] == [each["label"] for each in second["windows"]]
+    assert view["subtitles"][0].endswith(f"logged at step {profiler.last_profile.logged_step}")
 
 
 def test_a_log_folder_that_is_itself_a_link_is_served(tmp_path):

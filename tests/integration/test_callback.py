@@ -16,7 +16,8 @@ from training import WIDTH, At, Model, Planted, export_instead, fit, loader, our
 
 from lt_modprof import Alert, ModuleProfiler, load, profile
 from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window
-from lt_modprof.schema import BudgetKind
+from lt_modprof.schema import BudgetKind, Clock
+from lt_modprof.recording.results import WindowResult
 
 STEP_KEYS = ["wall", "forward", "backward", "optimizer", "communication", "data_wait", "other"]
 
@@ -59,7 +60,7 @@ def test_defaults(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"net\.N\.fc +Linear +2 ", printed)
     assert re.search(r"optimizer .*\ndata .*\nremainder .*\ntotal .*100\.0%", printed)
-    assert shlex.split(printed.splitlines()[-1])[1:] == ["tensorboard", "--logdir", str(dirpath)]
+    assert shlex.split(printed.splitlines()[-1], comments=True)[1:] == ["tensorboard", "--logdir", loggers[0].root_dir]
 
 
 def test_a_recorded_cuda_trace_becomes_cuda_metrics(tmp_path, monkeypatch):
@@ -234,3 +235,13 @@ def test_ranks_that_do_not_exist_and_a_model_that_is_none(tmp_path):
         fit(tmp_path, ranks=[1])
     with pytest.raises(TypeError, match="model"):
         profile(print, tmp_path)
+
+
+def test_the_printed_command_covers_curves_and_windows_in_different_places(tmp_path, capsys):
+    fit(tmp_path, dirpath=tmp_path / "traces", trainer={"logger": TensorBoardLogger(tmp_path / "curves")})
+    assert f"--logdir_spec {tmp_path}/curves/lightning_logs,{tmp_path}/traces " in capsys.readouterr().out
+
+
+def test_quick_profiled_steps_do_not_cancel_our_own_cost():
+    window = WindowResult("", own_ms=30, profiled_ms=[10.0] * 5)
+    assert window.timing(Clock(steps=9, wall_ms=50)).overhead_ms == 30

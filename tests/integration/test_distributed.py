@@ -43,9 +43,9 @@ FAULTS = [f"fault:{rank}:{place}" for rank in (0, 1) for place in PLACES]
 
 
 def shared_part(profile):
-    """Each rank has its own budget."""
+    """Each rank has its own budget, and logs at its own step."""
     findings = tuple(each for each in profile.findings if each.code != "outside-model")
-    return replace(profile, budget=(), findings=findings)
+    return replace(profile, logged_step=None, budget=(), findings=findings)
 
 
 @dataclass

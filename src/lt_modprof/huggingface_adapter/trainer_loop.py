@@ -95,6 +95,12 @@ class TrainerLoop(FrameworkLoop):
     def is_running(self) -> bool:
         return self.leads_budget != (self.budget.phase.kind == "validation")
 
+    def logging_step(self) -> int:
+        return int(self._trainer.state.global_step)
+
+    def tensorboard_folders(self) -> list[str]:
+        return [storage.absolute(self._trainer.args.output_dir), self.dirpath]
+
     def log(self, metrics: dict[str, float]) -> None:
         self._logs.log(metrics)
 

@@ -24,6 +24,16 @@ def run_folder(trainer: "Trainer") -> str:
     return storage.join(storage.join(base, str(logger.name)), version)
 
 
+def tensorboard_roots(trainer: "Trainer") -> list[str]:
+    """The folders that hold all versions of the run's TensorBoard loggers."""
+    ours = [
+        each
+        for each in trainer.loggers
+        if "TensorBoardLogger" in {kind.__name__ for kind in type(each).__mro__}
+    ]
+    return [storage.absolute(str(logger.root_dir)) for logger in ours]
+
+
 def notify(logger: Any, event: AlertEvent, step: int) -> None:
     kinds = {kind.__name__ for kind in type(logger).__mro__}  # by name, to cover both Lightning packages
     message = printable(event.message)

@@ -148,7 +148,7 @@ class TrainerLoop(FrameworkLoop):
         epoch = self._trainer.current_epoch if epoch is None else epoch
         for logger in self._trainer.loggers:
             with warn_on_failure(f"log to {type(logger).__name__}"):
-                logger.log_metrics({**metrics, "epoch": epoch}, self._logging_step())
+                logger.log_metrics({**metrics, "epoch": epoch}, self.logging_step())
                 logger.save()
 
     def log_budget(self, epoch: int) -> None:
@@ -158,11 +158,14 @@ class TrainerLoop(FrameworkLoop):
             for shown in (self._trainer.callback_metrics, self._trainer.logged_metrics):
                 shown.update(as_tensors(metrics))
 
+    def tensorboard_folders(self) -> list[str]:
+        return [*trackers.tensorboard_roots(self._trainer), self.dirpath]
+
     def send_alerts(self, events: Sequence[AlertEvent]) -> None:
         for logger in self._trainer.loggers:
             for event in events:
                 with warn_on_failure(f"send an alert to {type(logger).__name__}"):
-                    trackers.notify(logger, event, self._logging_step())
+                    trackers.notify(logger, event, self.logging_step())
 
     def stop(self) -> None:
         self._trainer.should_stop = True
@@ -190,8 +193,7 @@ class TrainerLoop(FrameworkLoop):
                 monitors.setdefault(key, []).append(callback)
         return monitors if self.is_profiled else {}
 
-    def _logging_step(self) -> int:
-        """The step under which Lightning logs the user's own metrics at this point."""
+    def logging_step(self) -> int:
         stepped = getattr(_epoch_loop(self._trainer), "_batches_that_stepped", None)  # private
         if stepped is None:
             return max(self._trainer.global_step - 1, 0)

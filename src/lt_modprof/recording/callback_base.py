@@ -174,7 +174,9 @@ class CallbackBase:
             folder = shlex.quote(storage.shortest(loops[0].dirpath))
             flags = ["" if loop.stage == "train" else f" --stage {loop.stage}" for loop, _ in profiled]
             lines = [f"Details: lt-modprof report {folder}{flag}" for flag in flags]
-            lines.append(f"Traces:  tensorboard --logdir {folder}")
+            lines.append(
+                f"Charts:  {_tensorboard_command(loops[0].tensorboard_folders())}  # the Modules tab"
+            )
             report = "\n".join(["", text.summary(profiled[0][1], self._top_k), "", *lines])
             encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
             print(report.encode(encoding, "backslashreplace").decode(encoding))
@@ -190,6 +192,17 @@ class CallbackBase:
             for stage, stored in {"train": state, **state.get("stages", {})}.items():
                 if stage in self._monitors:
                     self._monitors[stage].load_state_dict(stored)
+
+
+def _tensorboard_command(folders: Sequence[str]) -> str:
+    outermost = [
+        storage.shortest(folder)
+        for folder in dict.fromkeys(folders)
+        if not any(folder.startswith(storage.join(other, "")) and folder != other for other in folders)
+    ]
+    if len(outermost) == 1:
+        return f"tensorboard --logdir {shlex.quote(outermost[0])}"
+    return f"tensorboard --logdir_spec {shlex.quote(','.join(outermost))}"
 
 
 def _load_baseline(baseline: object) -> Profile | None:

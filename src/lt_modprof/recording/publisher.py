@@ -190,17 +190,21 @@ class Publisher:
         window.deadline.cancel()
         return self._save(window, window.timing(window.clock))
 
-    def _save(self, window: WindowResult, timing: Timing) -> ProfileData | None:
+    def _save(
+        self, window: WindowResult, timing: Timing, logged_step: int | None = None
+    ) -> ProfileData | None:
         own = window.own.result() if window.own.done() else None
         if own is None or window.run is None:
             return None
-        self._results.files.add_profile(own := self._complete(own, timing), window.run)
+        own = replace(self._complete(own, timing), logged_step=logged_step)
+        self._results.files.add_profile(own, window.run)
         self._last_saved = own, window.run
         return own
 
     def _publish(self, window: WindowResult, own_timing: Timing, timing: Timing, place: str | None) -> None:
         self._results.background.tell_problems()
-        profile = self._save(window, own_timing)
+        logged_step = self._loop.logging_step() if self._monitor else None
+        profile = self._save(window, own_timing, logged_step)
         if profile is not None:
             self._warn_of_doubts(profile)
         merged = window.merged.result()
@@ -208,7 +212,7 @@ class Publisher:
             self._loop.show({})
             return
         if profile is None or merged is not window.own.result():
-            profile = self._complete(merged, timing)
+            profile = replace(self._complete(merged, timing), logged_step=logged_step)
         self._loop.keep(profile)
         self.placement.learn(profile)
         if self._monitor is not None:

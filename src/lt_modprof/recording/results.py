@@ -59,7 +59,7 @@ class WindowResult:
     def timing(self, clock: Clock | None) -> Timing:
         """The overhead is our own calls, and how much longer the profiled steps took than the others."""
         stretch = sum(self.profiled_ms) - len(self.profiled_ms) * clock.wall_ms if clock else 0.0
-        overhead_ms = max(self.own_ms + stretch, 0.0)
+        overhead_ms = max(self.own_ms, 0.0) + max(stretch, 0.0)
         return Timing(clock, overhead_ms, self.recompiles_so_far(), self.peak_memory_so_far())
 
     def steady_stretch_ms(self, clock: Clock) -> float:

@@ -87,6 +87,14 @@ class TrainingLoop:
     def show(self, metrics: dict[str, float], is_whole: bool = False) -> None:
         """Lets other callbacks see metrics. Unless `is_whole`, a window has brought only some, or none."""
 
+    def logging_step(self) -> int | None:
+        """The step under which the user's own metrics are logged at this point."""
+        return None
+
+    def tensorboard_folders(self) -> list[str]:
+        """What TensorBoard must be started on to show the run's curves, its windows and its sibling runs."""
+        return [self.dirpath]
+
     def log(self, metrics: dict[str, float]) -> None:
         """Sends metrics to the experiment trackers."""
 

@@ -51,6 +51,8 @@ def notes(profile: ProfileData) -> list[str]:
         found.append(
             f"Only the newest file was read. Nothing says that these are other ranks: {_some(unread)}."
         )
+    if profile.run.damaged_profile:
+        found.append("The saved profile is damaged, so this comes from its trace, without clock or budget.")
     found += _other_threads(profile)
     if profile.run.untraced_device:
         found.append(f"These are the host's times: work on {profile.run.untraced_device} is not recorded.")

@@ -9,7 +9,7 @@ from lt_modprof.errors import InputError
 from lt_modprof.reporters.glossary import explain
 from lt_modprof.reporters.notes import NO_MODULES, fused_modules, heading, notes
 from lt_modprof.reporters.range_text import range_table
-from lt_modprof.reporters.terminal import count, ms, paragraph, printable, sections, table
+from lt_modprof.reporters.terminal import count, ms, paragraph, printable, sections, table, told_apart
 from lt_modprof.schema import OperatorRow, Part, ProfileData, label
 
 _KERNEL_NAME_LENGTH = 100
@@ -25,6 +25,11 @@ def selected_modules(profile: ProfileData, pattern: str) -> set[str]:
         if row.name in chosen or row.group in chosen or row.parent in names:
             names.add(row.name)
     return names
+
+
+def costliest_match(profile: ProfileData, pattern: str) -> str:
+    selected_modules(profile, pattern)  # for its error
+    return max(select(profile.modules, pattern), key=lambda row: row.times.total_ms).name
 
 
 def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
@@ -83,8 +88,9 @@ def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
         row for row in profile.operators if row.callback in callbacks or not keys.isdisjoint(row.ranges)
     ]
     ordered = sorted(sums.items(), key=lambda item: -(item[1][1] or item[1][2]))[:top_k]
+    short = told_apart((key[0] for key, _ in ordered), _KERNEL_NAME_LENGTH)
     lines = [
-        [_shorten(key[0]), *key[1:4], count(calls)]
+        [short[key[0]], *key[1:4], count(calls)]
         + [
             "~" * (key in estimated) + ms(time) if is_shown else ""
             for time, is_shown in ((own, own or not outer), (outer, outer != own))
@@ -119,9 +125,10 @@ def operator_table(profile: ProfileData, operators: Sequence[OperatorRow], top_k
         owner = row.callback or groups.get(row.module, "")
         alike[_title(row), owner, row.phase, row.shapes or "", row.source or ""].append(row)
     ordered = sorted(alike.items(), key=lambda item: -sum(row.ms for row in item[1]))[:top_k]
+    short = told_apart((key[0] for key, _ in ordered), _KERNEL_NAME_LENGTH)
     lines = [
         [
-            _shorten(key[0]),
+            short[key[0]],
             *key[1:3],
             count(sum(row.calls for row in rows)),
             ("~" if any(row.fuses for row in rows) else "") + ms(sum(row.ms for row in rows)),
@@ -191,7 +198,8 @@ def _parts_table(title: str, parts: Iterable[Part], top_k: int) -> str:
         sums[part.name][0] += part.calls
         sums[part.name][1] += part.ms
     ordered = sorted(sums.items(), key=lambda item: -item[1][1])[:top_k]
-    lines = [[_shorten(name), count(calls), ms(time)] for name, (calls, time) in ordered]
+    short = told_apart((name for name, _ in ordered), _KERNEL_NAME_LENGTH)
+    lines = [[short[name], count(calls), ms(time)] for name, (calls, time) in ordered]
     return table([title, "calls", "time"], lines) if lines else ""
 
 

@@ -1,12 +1,15 @@
 """Plain-text pieces that the text reports share."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from tabulate import SEPARATING_LINE, tabulate
 
 RULE = [SEPARATING_LINE]
 WIDTH = 100
+_CONTEXT = 10  # characters before the place where names differ
 
 
 def printable(text: str) -> str:
@@ -18,6 +21,29 @@ def clipped(text: str, length: int) -> str:
     """Cut in the middle, since the end of a name says the most."""
     start = (length - 3) // 3
     return text if len(text) <= length else f"{text[:start]}...{text[start + 3 - length :]}"
+
+
+def told_apart(names: Iterable[str], length: int) -> dict[str, str]:
+    """Each name cut to this length, keeping the place where it first differs from the most similar one."""
+    ordered = sorted(set(names))
+    shared = [0, *(_shared_length(*pair) for pair in pairwise(ordered)), 0]
+    cut = {}
+    for index, name in enumerate(ordered):
+        head, place = length // 3, max(shared[index : index + 2])
+        text = name
+        if len(name) > length and place > length - 2 * _CONTEXT:
+            text = (
+                f"{name[:head]}...{name[max(min(place - _CONTEXT, len(name) + head + 3 - length), head) :]}"
+            )
+        cut[name] = text if len(text) <= length else f"{text[: length - 3]}..."
+    # Names that differ in two places far apart may still look alike.
+    alike = Counter(cut.values())
+    return {name: text if alike[text] == 1 else name for name, text in cut.items()}
+
+
+def _shared_length(first: str, second: str) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def table(

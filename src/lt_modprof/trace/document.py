@@ -2,6 +2,8 @@
 
 import gzip
 import re
+import zlib
+from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Generic, TypeVar
 
@@ -152,3 +154,14 @@ def encode_profile(profile: ProfileData, compressed: bool) -> bytes:
 def save_profile(profile: ProfileData, path: str) -> None:
     with storage.write_whole(path) as file:
         file.write(encode_profile(profile, path.endswith(".gz")))
+
+
+def logged_step(path: str) -> int | None:
+    """Of a saved profile, from its first bytes."""
+    with suppress(OSError, InputError, zlib.error), storage.open_file(path) as file:
+        start = file.read(4096)
+        if start.startswith(b"\x1f\x8b"):
+            start = zlib.decompressobj(wbits=31).decompress(start, 128)
+        if match := re.search(rb'"logged_step": *(\d{1,18})\b', start[:128]):
+            return int(match[1])
+    return None

@@ -11,7 +11,8 @@ import os
 import re
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import cast
 
 from lt_modprof.schema import Run, Stage
@@ -27,6 +28,7 @@ _FOLDER = re.compile(
 _FILE = re.compile(r"(?P<worker>.*?)(?:\.(?P<stamp>\d+))?\.(?P<kind>pt\.trace|modprof)\.json(?:\.gz)?")
 _RANK_FOLDER = re.compile(r"rank[-_]?\d+")
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,6})(?!\d)", re.IGNORECASE)
+_TRACE_NAME = re.compile(r"trace|rank[-_]?\d", re.IGNORECASE)
 _LIGHTNING_STAGE = re.compile(r"\[Strategy\].*\.(training|validation|test|predict)_step")
 
 
@@ -55,6 +57,20 @@ class Window:
     name: str  # empty in a folder that another tool wrote
     recordings: tuple[Recording, ...]
     stage: Stage = "train"
+    fit: int = 0  # counts the runs that were written into one folder
+
+    @property
+    def run(self) -> tuple[str, int]:
+        return self.run_folder, self.fit
+
+    @property
+    def step(self) -> int | None:
+        return int(match[1]) if (match := re.search(r"step(\d+)", self.name)) else None
+
+    def rank_of(self, recording: Recording) -> int | None:
+        """As far as names tell."""
+        ours = _FOLDER.fullmatch(os.path.basename(recording.folder))
+        return int(ours["rank"]) if ours else rank_in_name(recording.path)
 
 
 def rank_in_name(path: str) -> int | None:
@@ -82,11 +98,11 @@ def new_folder(dirpath: str, run: Run) -> str:
     return folder
 
 
-def find_windows(folder: str) -> list[Window]:
-    """Every window below a folder, oldest first."""
+def find_windows(folder: str, by_any_name: bool = False) -> list[Window]:
+    """Every window below a folder, oldest first. `by_any_name` adds such files as `trace.json`."""
     # Runs that reuse a folder repeat a window's name. Each rank's newest recording is of the newest run.
     runs: dict[tuple[str, str, Stage], list[dict[object, Recording]]] = defaultdict(list)
-    for recording in reversed(_recordings(folder)):
+    for recording in reversed(_recordings(folder, by_any_name)):
         parent, name = os.path.split(recording.folder)
         if ours := _FOLDER.fullmatch(name):
             stage = cast("Stage", ours["stage"] or "train")
@@ -102,10 +118,21 @@ def find_windows(folder: str) -> list[Window]:
         for (run_folder, name, stage), newest_first in runs.items()
         for version, run in enumerate(reversed(newest_first))
     ]
-    return sorted(windows, key=lambda window: window.recordings[0].stamp)
+    return list(_with_fits(sorted(windows, key=lambda window: window.recordings[0].stamp)))
 
 
-def _recordings(folder: str) -> list[Recording]:
+def _with_fits(windows: list[Window]) -> Iterator[Window]:
+    """Within one run steps only grow, also across a resume."""
+    latest: dict[str, Window] = {}
+    for window in windows:
+        if window.step is not None:
+            if last := latest.get(window.run_folder):
+                window = replace(window, fit=last.fit + (window.step <= (last.step or 0)))
+            latest[window.run_folder] = window
+        yield window
+
+
+def _recordings(folder: str, by_any_name: bool) -> list[Recording]:
     """Oldest first."""
     found: dict[tuple[str, str, str | None], dict[str, str]] = defaultdict(dict)
     paths = sorted(storage.files_under(folder))
@@ -117,11 +144,19 @@ def _recordings(folder: str) -> list[Recording]:
     for key, stage in stages.items() if "training" in stages.values() else ():
         if stage != "training":
             del found[key]
-    if not found:  # such as rank0.json and rank1.json, from export_chrome_trace
-        for path in paths:
-            name = os.path.basename(path)
-            if name.endswith((".json", ".json.gz")) and storage.join(folder, name) == path:
-                found[os.path.dirname(path), name, None]["pt.trace"] = path
+    others = [
+        path
+        for path in paths
+        if path.endswith((".json", ".json.gz")) and not _FILE.fullmatch(os.path.basename(path))
+    ]
+    if by_any_name:
+        others = [path for path in others if _TRACE_NAME.search(os.path.basename(path))]
+    else:  # such as rank0.json and rank1.json, from export_chrome_trace
+        others = (
+            [] if found else [path for path in others if storage.join(folder, os.path.basename(path)) == path]
+        )
+    for path in others:
+        found[os.path.dirname(path), os.path.basename(path), None]["pt.trace"] = path
     recordings = [
         Recording(
             parent, worker, _age(stamp, files), files.get("pt.trace"), files.get("modprof"), stamp is not None

@@ -71,9 +71,22 @@ def open_file(path: str) -> IO[bytes]:
 
 def files_under(folder: str) -> list[str]:
     if not is_remote(folder):
-        return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+        return list(_walk(folder))
     filesystem, inner = _filesystem(folder)
     return [join(folder, path.removeprefix(inner).lstrip("/")) for path in filesystem.find(inner)]
+
+
+def _walk(folder: str) -> Iterator[str]:
+    """Follows links to folders, but last, so that no folder comes twice and each by its own name."""
+    seen, pending = set(), [folder]
+    for top in pending:
+        for parent, children, names in os.walk(top):
+            if (real := os.path.realpath(parent)) in seen:
+                children.clear()
+                continue
+            seen.add(real)
+            pending += filter(os.path.islink, (os.path.join(parent, name) for name in sorted(children)))
+            yield from (os.path.join(parent, name) for name in names)
 
 
 def remove(path: str) -> None:

@@ -3,16 +3,23 @@
 from collections.abc import Iterator
 from statistics import median
 
-from lt_modprof.schema import Finding, ProfileData, figure, label
+from lt_modprof.schema import Finding, ProfileData, RankRow, figure, label
 
+CODE = "straggler"
 MIN_SHARE = 0.15
 MIN_MS = 1.0
+
+
+def latest_rank(profile: ProfileData) -> RankRow:
+    """The others wait for it, so it waits least."""
+    return min(profile.ranks, key=lambda row: row.communication_wait_ms)
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
     if len(profile.ranks) < 2:
         return
-    late, *others = sorted(profile.ranks, key=lambda row: row.communication_wait_ms)
+    late = latest_rank(profile)
+    others = [row for row in profile.ranks if row is not late]
     usual_wait = median(row.communication_wait_ms for row in others)
     cost = usual_wait - late.communication_wait_ms
     if cost < max(MIN_SHARE * profile.totals.wall_ms, MIN_MS):
@@ -34,7 +41,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     if profile.missing_ranks:
         advice += " A rank that was not recorded may be later still."
     yield Finding(
-        code="straggler",
+        code=CODE,
         module=module,
         cost_ms=cost,
         message=f"Rank {late.rank} holds the others up: it spends {figure(late.communication_wait_ms)} ms a "

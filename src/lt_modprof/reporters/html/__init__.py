@@ -2,41 +2,46 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from functools import cache
 
 import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
+from msgspec.structs import replace
 
 from lt_modprof.reporters import text
 from lt_modprof.reporters.html import assets
 from lt_modprof.reporters.html.comparison import diff_view
 from lt_modprof.reporters.html.report import report_view
-from lt_modprof.reporters.html.trend import trend
 from lt_modprof.reporters.html.view import View
+from lt_modprof.reporters.html.window_view import source_of, window_view
 from lt_modprof.schema import ProfileData
 from lt_modprof.trace import layout, storage
 
 __all__ = ["diff_html", "notebook_html", "report_html"]
 
-_START = 'mount(document.querySelector("main"), JSON.parse(document.getElementById("view").textContent));'
+_START = 'mountPage(document.querySelector("main"), JSON.parse(document.getElementById("view").textContent));'
 
 
-def report_html(profile: ProfileData, path: str) -> str:
-    """One self-contained file. If `path` is a folder, with the trend over its newest run."""
-    found = layout.find_windows(path) if storage.is_folder(path) else []
-    windows = [window for window in found if window.stage == profile.run.stage]
-    if not windows:
-        return _document(report_view(profile), text.report(profile))
-    # Training may have added a window since the profile was loaded.
-    step = f"step{profile.run.step or 0:06d}"
-    run = [window for window in windows if window.run_folder == windows[-1].run_folder]
-    current = next((window for window in run[::-1] if step in window.name.split("-")), run[-1])
-    return _document(report_view(profile, *trend(profile, current, run)), text.report(profile))
+def report_html(profile: ProfileData, path: str, module: str | None = None) -> str:
+    """One self-contained file, which opens on `module`. Of a folder, it has the ranks and the trend."""
+    window, others = _window_of(profile, path)
+    if window:
+        view = window_view(profile, _run_name(window, path), window, others)
+    else:
+        view = replace(report_view(profile), sources=[source_of(profile, path, None)])
+    if module is not None:
+        view = replace(view, first_choice=module)
+    return _document(view, text.report(profile))
 
 
-def diff_html(before: ProfileData, after: ProfileData) -> str:
-    view = diff_view(before, after)
+def diff_html(before: ProfileData, after: ProfileData, paths: Sequence[str] = ()) -> str:
+    sources = []
+    for side, profile, path in zip(("Before", "After"), (before, after), paths, strict=False):
+        window, _ = _window_of(profile, path)
+        sources.append(source_of(profile, _run_name(window, path) if window else path, window, side))
+    view = diff_view(before, after, sources)
     return _document(view, "\n".join(each.message for each in view.advice) or "No significant slowdown.")
 
 
@@ -45,6 +50,18 @@ def notebook_html(profile: ProfileData) -> str:
     summary = text.report(profile)
     document = _document(report_view(profile), summary)
     return _templates().get_template("notebook.html").render(document=document, summary=summary)
+
+
+def _window_of(profile: ProfileData, path: str) -> tuple[layout.Window | None, list[layout.Window]]:
+    """The one that `profile` was loaded from, and all in the folder. Training may have added some since."""
+    found = layout.find_windows(path) if storage.is_folder(path) else []
+    windows = [window for window in found if window.stage == profile.run.stage]
+    matching = [each for each in windows if each.run == windows[-1].run and each.step == profile.run.step]
+    return next(reversed(matching or windows), None), windows
+
+
+def _run_name(window: layout.Window, path: str) -> str:
+    return (window.run_folder or path) + (f" (fit {window.fit + 1})" if window.fit else "")
 
 
 @cache

@@ -17,6 +17,7 @@ _SCRIPTS = (
     "sections",
     "roofline",
     "memory",
+    "address",
     "app",
 )
 _STYLES = ("base", "summary", "icicle", "modules")
@@ -28,7 +29,7 @@ def _read(folder: str, name: str) -> str:
 
 @cache
 def script() -> str:
-    """Defines `mount(element, view, state)` and the helpers that it is built from."""
+    """Defines `mount` and `mountPage`, and the helpers that it is built from."""
     # The library's licences ask that they travel with every copy, and a report is one.
     licences = " ".join(_read("vendor", "LICENSES.txt").split()).replace("*/", "* /")
     ours = [_read("static", f"{name}.js") for name in _SCRIPTS]

@@ -1,5 +1,6 @@
 """The view of two profiles: the same picture, with each module's change."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import astuple, replace
@@ -9,39 +10,45 @@ from lt_modprof.regression.changes import Change
 from lt_modprof.regression.diff import DiffData, ModuleDiff, compare_and_adjust
 from lt_modprof.reporters.diff_text import remarks, with_cause, without_regressions
 from lt_modprof.reporters.html import memory, tree
-from lt_modprof.reporters.html.report import model_name
-from lt_modprof.reporters.html.step import measure
+from lt_modprof.reporters.html.report import model_name, subtitle
+from lt_modprof.reporters.html.step import has_recompute, measure
 from lt_modprof.reporters.html.view import (
     Advice,
     Delta,
     Node,
     NodeChange,
     NodeTimes,
+    OperatorChange,
+    Source,
     Split,
     StepChange,
     Tone,
     View,
     short,
 )
-from lt_modprof.reporters.notes import NO_MODULES, setting
+from lt_modprof.reporters.notes import NO_MODULES
 from lt_modprof.schema import ModuleRow, ProfileData
 
 _NOTHING = NodeTimes(*[Split.of(0, 0, 0)] * 3)
 # A phase takes the colour of its module's change only if it holds this much of that change.
 _PHASE_SHARE = 0.2
+_OPERATORS_SHOWN = 30
 
 
-def diff_view(before: ProfileData, after: ProfileData) -> View:
+def diff_view(before: ProfileData, after: ProfileData, sources: Sequence[Source] = ()) -> View:
     diff, before, after = compare_and_adjust(before, after)
     named = (*diff.regressions, *diff.improvements)
     instances = []
     if any(row.name != row.group for row in (*before.modules, *after.modules)):
         instances = _tree(before.modules, after.modules, diff.instances, named)
     culprits = [change.module for change in diff.regressions if change.module is not None]
+    labels = {"cuda": "GPU kernels", "data_wait": "data wait"}
+    if has_recompute(before) or has_recompute(after):
+        labels["backward"] = "backward + recompute"
     return View(
         kind="diff",
         title=f"{model_name(after)}: what changed",
-        subtitles=[f"Before: {setting(before)}", f"After: {setting(after)}"],
+        subtitles=[f"Before: {subtitle(before)}", f"After: {subtitle(after)}"],
         notes=[*remarks(diff), *([] if before.modules or after.modules else [NO_MODULES])],
         measures=[
             measure(after, diff.device, "after", "After"),
@@ -53,9 +60,11 @@ def diff_view(before: ProfileData, after: ProfileData) -> View:
         instances=instances or None,
         first_choice=next(iter([*culprits, *(row.name for row in diff.modules)]), None),
         memory=memory.of_changes(diff.memory),
+        sources=list(sources),
+        operator_changes=[] if before.modules or after.modules else _operator_changes(before, after),
         step_changes=[
             StepChange(
-                change.quantity.replace("_", " ").replace("cuda", "GPU kernels"),
+                labels.get(change.quantity, change.quantity),
                 change.before_ms,
                 change.after_ms,
                 _delta(change.before_ms, change.after_ms),
@@ -69,6 +78,17 @@ def diff_view(before: ProfileData, after: ProfileData) -> View:
             if change.before_ms or change.after_ms
         ],
     )
+
+
+def _operator_changes(before: ProfileData, after: ProfileData) -> list[OperatorChange]:
+    times: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for side, profile in enumerate((before, after)):
+        for row in profile.operators:
+            times[row.name, row.phase][side] += row.ms
+    largest = sorted(times.items(), key=lambda item: (-abs(item[1][1] - item[1][0]), -item[1][1]))
+    return [
+        (*key, short(old), short(new), _delta(old, new)) for key, (old, new) in largest[:_OPERATORS_SHOWN]
+    ]
 
 
 def _advice(change: Change, diff: DiffData) -> Advice:
@@ -111,11 +131,16 @@ def _tree(
         moved = _significant(was.area, now.area) if together else [0.0] * 4
         if diff and not together and (diff.significant or _came_or_went(diff)):
             moved = _significant(was.own, now.own)
+        areas = tuple(map(_delta, astuple(was.area), astuple(now.area)))
         change = NodeChange(
             own=_delta(was.own.all, now.own.all),
             total=_delta(was.total.all, now.total.all),
-            areas=tuple(map(_delta, astuple(was.area), astuple(now.area))),
-            tones=tuple(_tone(node, diff, ms, below) for ms, below in zip(moved, held[index], strict=True)),
+            own_tone=_added_or_removed(node) or (diff.verdict if diff else "same"),
+            areas=areas,
+            tones=tuple(
+                _added_or_removed(node) or _tone(diff, area.ms, ms, below)
+                for area, ms, below in zip(areas, moved, held[index], strict=True)
+            ),
             operators=tuple(
                 (
                     op.name,
@@ -154,15 +179,16 @@ def _significant(before: Split, after: Split) -> list[float]:
     return [ms if whole and ms / whole >= _PHASE_SHARE else 0.0 for ms in changes]
 
 
-def _tone(node: Node, diff: ModuleDiff | None, own_ms: float, below_ms: float) -> Tone:
-    if "before" not in node.times:
-        return "added"
-    if "after" not in node.times:
-        return "removed"
-    if own_ms:
+def _added_or_removed(node: Node) -> Tone | None:
+    return "added" if "before" not in node.times else "removed" if "after" not in node.times else None
+
+
+def _tone(diff: ModuleDiff | None, shown_ms: float, own_ms: float, below_ms: float) -> Tone:
+    """For the figure with children, whose direction it must never contradict."""
+    if own_ms * shown_ms > 0:
         return _direction(own_ms)
-    if below_ms:
+    if below_ms * shown_ms > 0:
         return "holds-slower" if below_ms > 0 else "holds-faster"
-    if diff and diff.verdict in ("unclear", "moved"):
+    if diff and (diff.verdict == "moved" or (diff.verdict == "unclear" and shown_ms > 0)):
         return diff.verdict
-    return "same"
+    return "mixed" if own_ms or below_ms else "same"

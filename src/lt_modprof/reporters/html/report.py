@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from lt_modprof.analysis.folding import fold, top
 from lt_modprof.reporters.html import memory, named_parts, tree
+from lt_modprof.reporters.html.ranks import rank_lines
 from lt_modprof.reporters.html.roofline import roofline
-from lt_modprof.reporters.html.step import DEVICE_NAMES, measure, step_bar
-from lt_modprof.reporters.html.view import Advice, Node, RankLine, Trend, View, short
+from lt_modprof.reporters.html.step import DEVICE_NAMES, measure
+from lt_modprof.reporters.html.view import Advice, Node, Trend, View, short
 from lt_modprof.reporters.html.work import WorkIndex
 from lt_modprof.reporters.lost_time import bound_sentence
 from lt_modprof.reporters.memory import run_peak
 from lt_modprof.reporters.notes import notes, setting
-from lt_modprof.schema import Device, ModuleRow, ProfileData, RankRow
+from lt_modprof.schema import Device, ModuleRow, ProfileData
 
 _COSTLIEST_SHOWN = 5
 _LOADER_RANGES_SHOWN = 100
@@ -29,7 +30,7 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
     return View(
         kind="report",
         title=model_name(profile),
-        subtitles=[setting(profile)],
+        subtitles=[subtitle(profile)],
         notes=[*notes(profile), *more_notes],
         measures=[measure(profile, device, device, DEVICE_NAMES[device]) for device in devices],
         advice=[
@@ -59,11 +60,17 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
         budget=named_parts.budget(profile),
         ranges=named_parts.ranges(profile),
         callbacks=named_parts.callbacks(profile),
-        ranks=[_rank_line(row, devices) for row in profile.ranks],
+        ranks=rank_lines(profile, devices),
         memory_peak=run_peak(profile) or None,
         memory=memory.of_profile(profile),
         roofline=roofline(profile),
         trend=trend,
+    )
+
+
+def subtitle(profile: ProfileData) -> str:
+    return setting(profile) + (
+        "" if profile.logged_step is None else f", logged at step {profile.logged_step}"
     )
 
 
@@ -75,15 +82,3 @@ def model_name(profile: ProfileData) -> str:
 def _tree(rows: Sequence[ModuleRow]) -> list[Node]:
     cuda = {row.name: row.cuda for row in rows if row.cuda}
     return tree.nodes(rows, ({"cuda": cuda} if cuda else {}) | {"cpu": {row.name: row.cpu for row in rows}})
-
-
-def _rank_line(row: RankRow, devices: Sequence[Device]) -> RankLine:
-    return RankLine(
-        rank=row.rank,
-        wall_ms=row.totals.wall_ms,
-        bars={device: step_bar(row.totals, device) for device in devices},
-        exposed_communication_ms=row.totals.exposed_communication_ms,
-        data_wait_ms=row.totals.data_wait_ms,
-        slow_module=row.slow_module if row.slow_module_extra_ms > 0 else None,
-        slow_module_extra_ms=row.slow_module_extra_ms,
-    )

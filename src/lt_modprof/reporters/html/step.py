@@ -1,5 +1,7 @@
 """The bar of a step."""
 
+from msgspec.structs import replace
+
 from lt_modprof.reporters.html.view import Bar, Measure, Segment, short
 from lt_modprof.reporters.notes import clock_summary
 from lt_modprof.schema import Device, ProfileData, Totals
@@ -17,6 +19,12 @@ def measure(profile: ProfileData, device: Device, key: str, label: str) -> Measu
     bar = step_bar(totals, device)
     if profile.run.stage != "train":
         bar = Bar(bar.total_ms, [part for part in bar.segments if part.ms or part.key not in _TRAINING_ONLY])
+    if has_recompute(profile):
+        segments = [
+            replace(part, label="Backward + recompute") if part.key == "backward" else part
+            for part in bar.segments
+        ]
+        bar = Bar(bar.total_ms, segments)
     remarks = [clock_summary(profile)] if profile.clock else []
     busy = totals.cuda if device == "cuda" and totals.cuda else totals.cpu
     if device == "cuda":
@@ -39,6 +47,11 @@ def measure(profile: ProfileData, device: Device, key: str, label: str) -> Measu
         bar=bar,
         remarks=remarks,
     )
+
+
+def has_recompute(profile: ProfileData) -> bool:
+    """The step counts it as backward, and modules show it apart."""
+    return any(row.times.self_recompute_ms for row in profile.modules)
 
 
 def step_bar(totals: Totals, device: Device) -> Bar:

@@ -1,14 +1,18 @@
 """Each module's time over the windows of a run, from the saved profiles alone."""
 
+import os
 import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 from lt_modprof.analysis.folding import fold, top
 from lt_modprof.profile_reader import load_window
 from lt_modprof.reporters.html.step import DEVICE_NAMES
 from lt_modprof.reporters.html.view import Trend, short
 from lt_modprof.schema import Device, ProfileData
+from lt_modprof.trace.document import logged_step
 from lt_modprof.trace.layout import Window
 
 # A run may hold thousands of windows. Whichever limit is reached first decides how many are read.
@@ -18,7 +22,9 @@ _MAX_VALUES = 120_000
 _MIN_WINDOWS = 3
 _FEATURED = 7
 
-_NAME = re.compile(r"(?:epoch(?P<epoch>\d+)-)?step(?P<step>\d+)(?:-v(?P<version>\d+))?")
+_NAME = re.compile(r"(?:epoch(?P<epoch>\d+)-)?step(?P<step>\d+)(?:-v\d+)?")
+_READ_AGAIN_S = 60
+_logged_steps: dict[str, tuple[int | None, float]] = {}
 
 
 @dataclass(frozen=True)
@@ -27,13 +33,16 @@ class Point:
 
     device: Device
     wall_ms: float
+    unprofiled_ms: float | None
     modules: dict[str, tuple[float, float]]  # self time and time with children, folded rows too
 
 
 def point_of(profile: ProfileData) -> Point:
     rows = (*profile.modules, *fold(profile.modules))
     modules = {row.name: (short(row.times.self_ms), short(row.times.total_ms)) for row in rows}
-    return Point(profile.device, short(profile.wall_ms), modules)
+    return Point(
+        profile.device, short(profile.totals.wall_ms), profile.clock and short(profile.clock.wall_ms), modules
+    )
 
 
 def read_point(window: Window) -> Point:
@@ -43,9 +52,21 @@ def read_point(window: Window) -> Point:
 def window_label(window: Window) -> str:
     match = _NAME.fullmatch(window.name)
     if not match:
-        return "newest traces"
+        first, *others = window.recordings
+        return f"all {len(others) + 1} traces, as ranks" if others else os.path.basename(first.path)
     epoch = f"epoch {int(match['epoch'])}, " if match["epoch"] else ""
-    return f"{epoch}step {int(match['step'])}" + (f" (v{match['version']})" if match["version"] else "")
+    saved = next((each.profile for each in window.recordings if each.profile), None)
+    logged = _logged_step(saved) if saved else None
+    return f"{epoch}step {window.step}" if logged is None else f"{epoch}step {logged} (batch {window.step})"
+
+
+def _logged_step(path: str) -> int | None:
+    """Remembered, since a log folder is listed every few seconds. A profile has none until it is logged."""
+    known, read_at = _logged_steps.get(path, (None, -inf))
+    if known is None and time.monotonic() - read_at > _READ_AGAIN_S:
+        known = logged_step(path)
+        _logged_steps[path] = known, time.monotonic()
+    return known
 
 
 def trend(
@@ -58,7 +79,7 @@ def trend(
     run = [
         window if window.name == current.name else _saved_only(window)
         for window in windows
-        if window.run_folder == current.run_folder and window.name
+        if window.run == current.run and window.name
     ]
     run = [window for window in run if window.recordings]
     limits = (MAX_WINDOWS, _MAX_FILES // len(current.recordings), _MAX_VALUES // (len(profile.modules) or 1))
@@ -90,7 +111,9 @@ def trend(
 
 def _saved_only(window: Window) -> Window:
     """Analysing a trace takes seconds; reading its saved profile, milliseconds."""
-    return replace(window, recordings=tuple(each for each in window.recordings if each.profile))
+    return replace(
+        window, recordings=tuple(replace(each, trace=None) for each in window.recordings if each.profile)
+    )
 
 
 def _spread(run: list[Window], limit: int, current: Window) -> list[Window]:
@@ -112,6 +135,7 @@ def _assemble(profile: ProfileData, points: dict[str, Point], current: str) -> T
         windows=labels,
         current=labels.index(current) if current in points else None,
         wall_ms=[point.wall_ms for point in points.values()],
+        unprofiled_ms=[point.unprofiled_ms for point in points.values()],
         modules=modules,
         featured=[row.name for row in top(profile.modules, _FEATURED)],
     )

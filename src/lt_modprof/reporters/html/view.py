@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 Tone = Literal[
-    "same", "slower", "faster", "holds-slower", "holds-faster", "added", "removed", "unclear", "moved"
+    "same", "slower", "faster", "holds-slower", "holds-faster", "added", "removed", "unclear", "moved", "mixed"
 ]
 
 
@@ -41,13 +41,17 @@ class Delta(Struct, frozen=True, array_like=True):
     percent: float | None
 
 
+OperatorChange = tuple[str, str, float, float, Delta]  # name, phase, before, after, change
+
+
 class NodeChange(Struct, frozen=True, kw_only=True):
     own: Delta
     total: Delta
-    # By forward, backward, recompute and all together, as in `Split`.
+    own_tone: Tone
+    # With children. By forward, backward, recompute and all together, as in `Split`.
     areas: tuple[Delta, ...]
     tones: tuple[Tone, ...]
-    operators: tuple[tuple[str, str, float, float, Delta], ...] = ()  # name, phase, before, after, change
+    operators: tuple[OperatorChange, ...] = ()
 
 
 class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -96,8 +100,8 @@ class Work(Struct, frozen=True, kw_only=True, omit_defaults=True):
     operators: list[OperatorLine]  # enough for either device
     # By device: how many operators to show, how many that leaves out, and their time.
     cuts: dict[str, tuple[int, int, float]] = {}
-    kernels: tuple[tuple[int, float, float], ...] = ()  # text, calls, ms
-    inner: tuple[tuple[int, float, float], ...] = ()
+    kernels: tuple[tuple[int, float, float, int], ...] = ()  # text, calls, ms, shortened text
+    inner: tuple[tuple[int, float, float, int], ...] = ()
 
 
 class Segment(Struct, frozen=True):
@@ -133,8 +137,9 @@ class Advice(Struct, frozen=True, kw_only=True):
 
 class RankLine(Struct, frozen=True, kw_only=True):
     rank: int
+    is_slow: bool
     wall_ms: float
-    bars: dict[str, Bar]
+    bars: dict[str, Bar]  # without communication
     exposed_communication_ms: float
     data_wait_ms: float | None
     slow_module: str | None
@@ -146,6 +151,7 @@ class Trend(Struct, frozen=True, kw_only=True):
     windows: list[str]
     current: int | None
     wall_ms: list[float | None]
+    unprofiled_ms: list[float | None]
     # Name, self times, and times with children where those differ.
     modules: list[tuple[str, list[float | None], list[float | None] | None]]
     featured: list[str]
@@ -222,6 +228,12 @@ class Memory(Struct, frozen=True, kw_only=True):
     remark: str
 
 
+class Source(Struct, frozen=True):
+    side: str  # "Before" or "After" in a comparison
+    run: str
+    files: list[str]
+
+
 class View(Struct, frozen=True, kw_only=True):
     kind: Literal["report", "diff"]
     title: str
@@ -250,3 +262,6 @@ class View(Struct, frozen=True, kw_only=True):
     memory: Memory | None = None
     trend: Trend | None = None
     step_changes: list[StepChange] = []
+    operator_changes: list[OperatorChange] = []  # of a comparison without modules
+    sources: list[Source] = []
+    by_rank: "dict[str, View]" = {}

@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from lt_modprof.reporters.glossary import explain
 from lt_modprof.reporters.html.view import Node, OperatorLine, Work, short
 from lt_modprof.reporters.notes import fused_modules
+from lt_modprof.reporters.terminal import told_apart
 from lt_modprof.schema import OperatorRow, ProfileData
 
 _OPERATORS_SHOWN = 12
 _PARTS_SHOWN = 8
+_PART_NAME_LENGTH = 110
 WHOLE_STEP = "step"
 
 _OperatorKey = tuple[
@@ -35,7 +37,14 @@ class _Tally:
         self.inner: _Sums[str] = {}
         for row in rows:
             fuses = fused_modules(row.fuses, groups) if row.fuses else ""
-            key = (row.name, row.forward_op or "", row.phase, row.shapes or "", row.source or "", fuses)
+            key = (
+                row.name + " (other thread)" * row.other_thread,
+                row.forward_op or "",
+                row.phase,
+                row.shapes or "",
+                row.source or "",
+                fuses,
+            )
             _add(self.operators, key, (row.calls, row.cpu_ms, row.cuda_ms or 0.0))
             for sums, parts in ((self.kernels, row.kernels), (self.inner, row.inner)):
                 for part in parts:
@@ -129,9 +138,13 @@ class WorkIndex:
         self.work.append(Work(operators=lines, cuts=cuts, kernels=kernels, inner=inner))
         return len(self.work) - 1
 
-    def _parts(self, sums: _Sums[str]) -> tuple[tuple[int, float, float], ...]:
+    def _parts(self, sums: _Sums[str]) -> tuple[tuple[int, float, float, int], ...]:
         largest = heapq.nlargest(_PARTS_SHOWN, sums.items(), key=lambda item: item[1][1])
-        return tuple((self._text(name), short(calls), short(ms)) for name, (calls, ms, _) in largest)
+        cut = told_apart((name for name, _ in largest), _PART_NAME_LENGTH)
+        return tuple(
+            (self._text(name), short(calls), short(ms), self._text(cut[name]))
+            for name, (calls, ms, _) in largest
+        )
 
     def _text(self, text: str) -> int:
         return self._texts.setdefault(text, len(self._texts))

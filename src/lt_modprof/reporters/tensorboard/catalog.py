@@ -13,8 +13,6 @@ from lt_modprof.trace.layout import Recording, Window
 # Walking a large or remote folder is slow, and every open tab polls.
 _MIN_SECONDS_BETWEEN_SCANS = 1.0
 _REST_PER_SECOND_OF_SCAN = 10
-# `find_windows` falls back to any JSON file, and in a log folder those are configurations.
-_SUFFIXES = (layout.TRACE_SUFFIX, layout.RAW_TRACE_SUFFIX, layout.PROFILE_SUFFIX, ".modprof.json")
 
 
 @dataclass(frozen=True)
@@ -25,15 +23,16 @@ class Root:
     folder: str
 
     def holds(self, path: str) -> bool:
-        """Whether the path is a plain file that is inside the folder once links are resolved."""
+        """Whether it is a plain file in the folder or in one linked from it, and no link that leads out."""
         if storage.is_remote(self.folder):
             return ".." not in path.removeprefix(self.folder).split("/")
         real = os.path.realpath(path)
-        return real.startswith(os.path.join(os.path.realpath(self.folder), "")) and os.path.isfile(real)
+        is_inside = real.startswith(os.path.join(os.path.realpath(self.folder), ""))
+        return (is_inside or not os.path.islink(path)) and os.path.isfile(real)
 
     def confine(self, window: Window) -> Window:
         def allowed(path: str | None) -> str | None:
-            return path if path and path.endswith(_SUFFIXES) and self.holds(path) else None
+            return path if path and self.holds(path) else None
 
         kept = (replace(r, trace=allowed(r.trace), profile=allowed(r.profile)) for r in window.recordings)
         return replace(window, recordings=tuple(recording for recording in kept if recording.path))
@@ -102,7 +101,7 @@ class Catalog:
             start = time.monotonic()
             if start >= self._fresh_until:
                 found = [run for root in self._roots for run in _scan(root)]
-                found.sort(key=lambda run: -next(reversed(run.windows.values())).recordings[0].stamp)
+                found.sort(key=lambda run: -max(each.recordings[0].stamp for each in run.windows.values()))
                 self._runs = {digest(run.root.folder, run.name): run for run in found}
                 end = time.monotonic()
                 rest = max(_MIN_SECONDS_BETWEEN_SCANS, _REST_PER_SECOND_OF_SCAN * (end - start))
@@ -118,15 +117,27 @@ class Catalog:
         return None
 
 
+def _each_trace(window: Window) -> list[Window]:
+    """Another tool's traces in one folder may be ranks of one window, or be unrelated."""
+    if window.name or len(window.recordings) < 2:
+        return [window] if window.recordings else []
+    singles = [replace(window, recordings=(each,)) for each in reversed(window.recordings)]
+    processes = {(each.folder, each.worker): each for each in reversed(window.recordings)}
+    latest = [each for each in processes.values() if each.is_stamped or window.rank_of(each) is not None]
+    ranks = tuple(sorted(latest, key=lambda each: -each.stamp))
+    return [*singles, *([replace(window, recordings=ranks)] if len(ranks) > 1 else [])]
+
+
 def _scan(root: Root) -> list[Run]:
-    by_folder: dict[str, dict[str, Window]] = {}
-    for window in map(root.confine, layout.find_windows(root.folder)):
-        if window.recordings:
-            by_folder.setdefault(window.run_folder, {})[digest(window.run_folder, window.name)] = window
+    by_run: dict[tuple[str, int], dict[str, Window]] = {}
+    for found in map(root.confine, layout.find_windows(root.folder, by_any_name=True)):
+        for window in _each_trace(found):
+            files = () if window.name else [each.path for each in window.recordings]
+            by_run.setdefault(window.run, {})[digest(window.run_folder, window.name, files)] = window
     runs = []
-    for folder, windows in by_folder.items():
+    for (folder, fit), windows in by_run.items():
         below = folder.removeprefix(root.folder).strip("/" + os.sep)
-        name = "/".join(filter(None, (root.name, below))) or "."
+        name = ("/".join(filter(None, (root.name, below))) or ".") + (f" (fit {fit + 1})" if fit else "")
         ordered = list(windows.values())
         # Only recent windows are still being written to.
         revision = digest(ordered, *map(fingerprint, ordered[-2:]))

@@ -20,14 +20,16 @@ from lt_modprof.errors import InputError, describe
 from lt_modprof.profile_reader import load_window
 from lt_modprof.reporters.html import assets
 from lt_modprof.reporters.html.comparison import diff_view
-from lt_modprof.reporters.html.report import report_view
-from lt_modprof.reporters.html.trend import MAX_WINDOWS, Point, read_point, trend, window_label
+from lt_modprof.reporters.html.trend import MAX_WINDOWS, Point, read_point, window_label
+from lt_modprof.reporters.html.window_view import source_of, window_view
 from lt_modprof.reporters.tensorboard.catalog import Catalog, Run, digest, fingerprint, roots
+from lt_modprof.reporters.terminal import told_apart
 from lt_modprof.schema import ProfileData
 from lt_modprof.trace import storage
 from lt_modprof.trace.layout import Window
 
 _PROFILES_KEPT = 4
+_RUN_LABEL_LENGTH = 48
 _RANK = re.compile(r"-rank(\d+)(?:-v\d+)?$")
 
 
@@ -74,13 +76,21 @@ class ModulesTab(TBPlugin):  # type: ignore[misc]
         revision = digest(*(run.revision for run in runs.values()))
         if request.args.get("known") == revision:
             return _json(request, {"revision": revision})
+        labels = told_apart((run.name for run in runs.values()), _RUN_LABEL_LENGTH)
         listed = [
             {
                 "id": run_id,
-                "label": _text(run.name),
+                "name": _text(run.name),
+                "label": _text(labels[run.name]),
                 "revision": run.revision,
                 "windows": [
-                    {"id": window_id, "label": window_label(window), "traces": _traces(window)}
+                    {
+                        "id": window_id,
+                        "name": _text(window.name or window_label(window)),
+                        "label": _text(window_label(window)),
+                        "step": window.step,
+                        "traces": _traces(window),
+                    }
                     for window_id, window in run.windows.items()
                 ],
             }
@@ -99,13 +109,18 @@ class ModulesTab(TBPlugin):  # type: ignore[misc]
 
         with self._analysing:
             profile = self._load(window)
-            view = report_view(profile, *trend(profile, window, list(run.windows.values()), point))
+            view = window_view(profile, run.name, window, list(run.windows.values()), point)
         return _json(request, {"view": view})
 
     def _diff(self, request: Request) -> Any:
-        (_, before), (_, after) = self._find(request, "before"), self._find(request, "after")
+        sides = {side: self._find(request, side.lower()) for side in ("Before", "After")}
         with self._analysing:
-            view = diff_view(self._load(before), self._load(after))
+            before, after = profiles = [self._load(window) for _, window in sides.values()]
+            sources = [
+                source_of(profile, run.name, window, side)
+                for profile, (side, (run, window)) in zip(profiles, sides.items(), strict=True)
+            ]
+            view = diff_view(before, after, sources)
         return _json(request, {"view": view})
 
     def _trace(self, request: Request) -> Any:

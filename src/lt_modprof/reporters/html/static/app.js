@@ -1,6 +1,26 @@
 // Puts the page together.
 
-function pageHeader(store) {
+function sourceLine({ side, run, files }) {
+  const name = [side && `${side}: `, h("code", {}, run)];
+  if (files.length < 2) return h("p", {}, name, files.length && [": ", h("code", {}, files[0])]);
+  const list = files.map((file) => h("div", {}, h("code", {}, file)));
+  return h("details", {}, h("summary", {}, name, `: ${count(files.length)} files`), list);
+}
+
+function rankPicker(store, ranks) {
+  const isSlow = (rank) => store.view.ranks.some((line) => line.is_slow && String(line.rank) === rank);
+  const options = ranks.map((rank) => h("option", { value: rank }, `Rank ${rank}${isSlow(rank) ? " (slowest)" : ""}`));
+  const select = h(
+    "select",
+    { "aria-label": "Rank", "data-focus": "rank", onchange: () => store.set({ rank: select.value || null }) },
+    h("option", { value: "" }, "Mean of all ranks"),
+    options,
+  );
+  select.value = store.state.rank ?? "";
+  return select;
+}
+
+function pageHeader(store, ranks) {
   const { view } = store;
   const canSwitch = view.kind === "report" && view.measures.length > 1;
   const devices = view.measures.map(({ key, label }) => [key, `${label} time`]);
@@ -10,7 +30,9 @@ function pageHeader(store) {
     { class: "masthead" },
     h("h1", {}, view.title),
     h("p", { class: "muted" }, lines.join("  ·  ")),
+    ranks.length && rankPicker(store, ranks),
     canSwitch && toggle(store, "measure", "Device", devices),
+    h("div", { class: "sources muted" }, view.sources.map(sourceLine)),
   );
 }
 
@@ -25,9 +47,19 @@ function handOverFocus(old, element) {
   }
 }
 
-/** Draw a view, and return the reader's choices, which a later `mount` can start from. */
-function mount(element, view, earlier) {
-  const store = createStore(view, earlier);
+const mounted = new WeakMap(); // each element's store
+
+/** Draws a view. `onChoice` gets the reader's choices whenever they change, and whether Back should stop there. */
+function mount(element, whole, { choices, onChoice }) {
+  const ranks = Object.keys(whole.by_rank);
+  const rank = ranks.includes(choices.rank) ? choices.rank : null;
+  const view = rank === null ? whole : whole.by_rank[rank];
+  const earlier = mounted.get(element);
+  const store = createStore(view, { ...choices, rank }, earlier, onChoice);
+  mounted.set(element, store);
+  store.watch(["rank"], (changed) => {
+    if (changed.length) mount(element, whole, { choices: { module: store.state.module, ...store.choices }, onChoice });
+  });
   const hasModules = view.folded.length > 0;
   const icicle = hasModules ? icicleCard(store) : null;
   const tree = hasModules ? treeCard(store) : null;
@@ -36,7 +68,7 @@ function mount(element, view, earlier) {
   const { scrollX, scrollY } = window;
   put(
     element,
-    pageHeader(store),
+    pageHeader(store, ranks),
     view.budget && budgetCard(store),
     view.notes.length &&
       h(
@@ -54,6 +86,7 @@ function mount(element, view, earlier) {
     !hasModules && ranges,
     (hasModules || view.kind === "report") &&
       h("div", { class: tree ? "pair second" : null }, tree?.element, detailsCard(store)),
+    view.operator_changes.length && operatorChangeCard(store),
     view.kernel_kinds.length &&
       h("div", { class: view.idle.length ? "pair even" : null }, view.idle.length && idleCard(store), kernelKindCard(store)),
     view.roofline && rooflineCard(store),
@@ -69,5 +102,4 @@ function mount(element, view, earlier) {
   // A new window of a running job must not move the reader.
   if (earlier) window.scrollTo(scrollX, scrollY);
   if (focused) handOverFocus(focused, element);
-  return store.state;
 }

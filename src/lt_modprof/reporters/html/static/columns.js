@@ -1,7 +1,7 @@
 // The columns of the module table. `value` sorts a column, and `cell` draws it.
 
 function matchesSearch(node, query) {
-  return node.label.toLowerCase().includes(query) || node.type.toLowerCase().includes(query);
+  return node.words.includes(query);
 }
 
 function numberColumn(key, title, value, format, width = 72) {
@@ -57,7 +57,7 @@ function diffColumns({ state: { scope } }) {
       kind: "number strong",
     },
     numberColumn("percent", "%", (node) => (node.times.after ? node.change[scope][1] : null), signedPercent),
-    { title: "Verdict", width: 124, cell: (node) => verdict(node.change.tones[ALL]) },
+    { title: "Verdict", width: 124, cell: (node) => verdict(scope === "own" ? node.change.own_tone : node.change.tones[ALL]) },
   ];
 }
 

@@ -9,23 +9,30 @@ function factList(facts) {
   );
 }
 
-function moduleFacts(node) {
+/** Figures that a module has for itself are summed over its children if the scope has those. */
+function moduleFacts(node, withChildren) {
   const given = (value, format) => value != null && format(value);
+  const members = [node];
+  if (withChildren) for (const each of members) members.push(...each.children);
+  const sum = (read) => {
+    const values = members.map(read).filter((value) => value != null);
+    return values.length ? values.reduce((a, b) => a + b) : null;
+  };
+  const counted = sum((each) => each.flops);
+  const countedSeconds = sum((each) => each.flops_per_second && each.flops / each.flops_per_second);
+  // Some figures exist in one scope only.
+  const always = (name) => (node.children.length && !withChildren ? `${name}, with children` : name);
   return factList([
     ["Calls", given(node.calls, count)],
-    ["Fused", given(node.fused_ms, (value) => `~${ms(value)}`), FUSED_HINT],
-    ["Parameters", given(node.parameters, compactFormat.format)],
-    ["Kernels", given(node.kernels, count)],
-    ["GPU idle", given(node.gpu_idle_ms, ms), "The GPU had nothing to do while the host was in this module"],
-    ["For backward", given(node.saved_bytes, bytes), "Kept from forward until backward, children included"],
-    ["Weights", given(node.parameter_bytes, bytes), "Its parameters on this rank, children included"],
-    ["Gradients", given(node.gradient_bytes, bytes), "On this rank, children included"],
-    ["Optimizer state", given(node.optimizer_bytes, bytes), "On this rank, children included"],
-    ["Allocated", given(node.allocated_bytes, bytes), "During forward, children included"],
-    ["Still held", given(node.held_bytes, bytes), "Allocated during forward and alive when it returned"],
-    ["Counted", node.flops && flops(node.flops), "Its own matrix products, convolutions and attention"],
-    ["Rate", node.flops_per_second && `${flops(node.flops_per_second)}/s`],
-    ["Slowest rank", given(node.slowest_rank, (rank) => `${rank} (${ms(node.slowest_rank_ms)})`)],
+    ["Fused", given(sum((each) => each.fused_ms), (value) => `~${ms(value)}`), FUSED_HINT],
+    [always("Parameters"), given(node.parameters, compactFormat.format)],
+    ["Kernels", given(sum((each) => each.kernels), count)],
+    ["GPU idle", given(sum((each) => each.gpu_idle_ms), ms), "The GPU had nothing to do while the host was in this module"],
+    [always("Allocated"), given(node.allocated_bytes, bytes), "During forward, children included"],
+    [always("Still held"), given(node.held_bytes, bytes), "Allocated during forward and alive when it returned"],
+    ["Counted", counted && flops(counted), "Matrix products, convolutions and attention"],
+    ["Rate", countedSeconds && `${flops(counted / countedSeconds)}/s`],
+    [withChildren ? "Slowest rank, self" : "Slowest rank", given(node.slowest_rank, (rank) => `${rank} (${ms(node.slowest_rank_ms)})`)],
   ]);
 }
 
@@ -74,8 +81,8 @@ function workTables(store, work) {
     entries?.length > 0 &&
     table(
       [[title], ["Calls", "number"], [unit, "number"]],
-      entries.map(([name, calls, cost]) => [
-        h("code", { class: "clipped", title: texts[name] }, texts[name]),
+      entries.map(([name, calls, cost, shortened]) => [
+        h("code", { title: texts[name] }, texts[shortened]),
         count(calls),
         time(cost),
       ]),
@@ -102,8 +109,8 @@ function moduleDetails(store, node) {
   const scope = nested ? (state.scope === "own" ? ", without children" : ", with children") : "";
   return [
     passTable(`${measure.device} ms`, lines),
-    moduleFacts(node),
     h("h3", {}, `What it runs${scope}`),
+    moduleFacts(node, nested && state.scope === "total"),
     work ? workTables(store, work) : h("p", { class: "muted" }, "No operators were recorded."),
     series && [h("h3", {}, `Trend in ${view.trend.device} ms${scope}`), lineChart(view.trend, series)],
   ];
@@ -116,25 +123,31 @@ function changeDetails(store, node) {
   const lines = node.children.length
     ? [...sides("total", ", with children"), ...sides("own", ", self")]
     : sides("own", "");
-  const delta = ([by, share]) => `${signedTime(by)} ms ${signedPercent(share)}`;
-  const rows = change.operators.map(([name, phase, before, after, [by]]) => [
+  const delta = ([by, share], tone) => [`${signedTime(by)} ms ${signedPercent(share)} `, verdict(tone)];
+  const nested = node.children.length > 0;
+  return [
+    factList([
+      ["With children", nested && delta(change.total, change.tones[ALL])],
+      ["Self", delta(change.own, change.own_tone)],
+    ]),
+    passTable(`${store.measure.device} ms`, lines),
+    change.operators.length && [h("h3", {}, "Its own operators that changed most"), operatorChanges(change.operators)],
+  ];
+}
+
+function operatorChanges(changes) {
+  const rows = changes.map(([name, phase, before, after, [by]]) => [
     h("div", { class: "operator" }, h("code", {}, name), h("span", { class: "phase" }, swatch(phase), phase)),
     time(before),
     time(after),
     signedTime(by),
   ]);
-  return [
-    factList([
-      ["Verdict", verdict(change.tones[ALL])],
-      ["Self", delta(change.own)],
-      ["With children", node.children.length && delta(change.total)],
-    ]),
-    passTable(`${store.measure.device} ms`, lines),
-    rows.length && [
-      h("h3", {}, "Its own operators that changed most"),
-      table([["Operator"], ["Before", "number"], ["After", "number"], ["Change", "number strong"]], rows),
-    ],
-  ];
+  return table([["Operator"], ["Before", "number"], ["After", "number"], ["Change", "number strong"]], rows);
+}
+
+function operatorChangeCard({ view, measure }) {
+  const remark = h("p", { class: "remark" }, `${measure.device} ms a step, by size of change. Operators are not tested against noise.`);
+  return card("details", "Operators that changed most", null, operatorChanges(view.operator_changes), remark);
 }
 
 function detailsCard(store) {
@@ -166,6 +179,8 @@ function detailsCard(store) {
         "header",
         {},
         h("h2", {}, state.phase ? `Operators: ${state.phase}` : "Operators of the step"),
+        state.phase &&
+          h("button", { class: "link", onclick: () => store.set({ phase: null }) }, store.tree.root ? "Back to the module" : "Back to the whole step"),
       );
       put(
         element,
@@ -175,8 +190,9 @@ function detailsCard(store) {
     }
     element.scrollTop = 0;
   });
+  store.hasDetailsBeside = () => element.previousElementSibling?.offsetTop === element.offsetTop;
   store.showDetails = () => {
-    element.scrollIntoView({ block: "nearest" });
+    element.scrollIntoView({ block: store.hasDetailsBeside() ? "nearest" : "start" });
     element.focus({ preventScroll: true });
   };
   return element;

@@ -67,6 +67,7 @@ const TONES = {
   removed: ["−", "removed"],
   unclear: ["?", "unclear"],
   moved: ["↔", "moved"],
+  mixed: ["±", "mixed"],
   same: ["", "within noise"],
 };
 

@@ -21,7 +21,7 @@ function icicleFrames(store, top, width) {
   function frame(node, phase, name, row) {
     rows = Math.max(rows, row + 1);
     const children = [];
-    const small = { name: "", node, phase, value: 0, merged: 0 };
+    const small = { name: "", node, phase, value: 0, merged: 0, members: [] };
     for (const child of node.children) {
       const value = area(child, phase);
       if (value >= least && value > 0) {
@@ -29,6 +29,7 @@ function icicleFrames(store, top, width) {
       } else if (value > 0) {
         small.value += value;
         small.merged += 1;
+        small.members.push(child);
       }
     }
     if (small.value >= least && small.merged) {
@@ -86,7 +87,7 @@ function icicleCard(store) {
   const canvas = h("div", { class: "canvas", "data-focus": "icicle" });
   const trail = h("nav", { class: "trail", "aria-label": "Zoom" });
   const readout = h("p", { class: "readout" }, help);
-  const topNode = () => store.tree.byName.get(state.zoom) ?? store.tree.root;
+  const topNode = () => (state.zoom !== null && store.tree.byName.get(state.zoom)) || store.tree.root;
   let frames = d3.select(null);
   let width = 0;
 
@@ -123,8 +124,10 @@ function icicleCard(store) {
 
   function mark() {
     const query = state.search.toLowerCase();
+    const path = new Set(store.chosen ? [...ancestors(store.chosen), store.chosen] : []);
+    const isChosen = ({ data }) => (data.merged ? data.members.some((each) => path.has(each)) : data.node === store.chosen);
     frames
-      .attr("aria-selected", ({ data }) => !data.merged && data.node === store.chosen)
+      .attr("aria-selected", isChosen)
       .classed("dimmed", ({ data, depth }) => query && depth > 1 && !matchesSearch(data.node, query));
   }
 

@@ -120,7 +120,7 @@ function rankCard(store) {
     const bar = (rank) => rank.bars[store.state.measure];
     const scale = Math.max(...ranks.map((rank) => bar(rank).total_ms));
     const rows = ranks.map((rank) => [
-      String(rank.rank),
+      [String(rank.rank), " ", rank.is_slow && h("span", { class: "verdict slower" }, "▲ slowest")],
       stepBar(bar(rank), scale),
       time(rank.wall_ms),
       time(rank.exposed_communication_ms),
@@ -132,7 +132,7 @@ function rankCard(store) {
     ]);
     const columns = [
       ["Rank"],
-      [`The step on the ${store.measure.device}`, "wide"],
+      [`${store.measure.device} time without communication`, "wide"],
       ["Step, ms", "number strong"],
       ["Exposed communication", "number"],
       ["Data wait", "number"],
@@ -156,11 +156,12 @@ function trendCard(store) {
     return h("figure", {}, h("figcaption", {}, h("strong", {}, title), span), lineChart(trend, values));
   };
   const panels = [
-    panel("Whole step", trend.wall_ms),
+    trend.unprofiled_ms.some(Boolean) && panel("Unprofiled step", trend.unprofiled_ms),
+    panel("Profiled step", trend.wall_ms),
     trend.featured.map((name) => panel(moduleLink(store, name), store.trends.get(name).own)),
   ];
   const remark =
-    `The step's length, and the modules with the most self time in ${trend.device} ms. ` +
+    `The step's length, and the modules with the most self time in profiled steps, in ${trend.device} ms. ` +
     "Choose any module for its own trend.";
   return card(
     "trend",

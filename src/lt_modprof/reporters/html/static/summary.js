@@ -100,7 +100,7 @@ function stepChangeCard({ view }) {
     h("strong", {}, ms(side.wall_ms)),
   ]);
   const rows = view.step_changes.map(({ label, before_ms, after_ms, change, tone }) => [
-    [swatch(label === "data wait" ? "data" : label), label],
+    [swatch(label.split(" ")[0]), label],
     time(before_ms),
     time(after_ms),
     signedTime(change[0]),
@@ -117,7 +117,7 @@ function stepChangeCard({ view }) {
     "Bars are means of the profiled steps. " +
     "Wall and data wait are from unprofiled steps if both sides have them.";
   const pair = h("div", { class: "bar-pair" }, bars);
-  return card("step", title, null, pair, table(columns, rows), h("p", { class: "remark" }, remark));
+  return card("step", title, null, pair, scroller("Changes of the step", table(columns, rows)), h("p", { class: "remark" }, remark));
 }
 
 function adviceItem(store, { code, cost_ms, up_to, message, module }) {

@@ -31,10 +31,12 @@ function treeCard(store) {
   // Ranked by self time, or searched, a tree would bury what was asked for under its ancestors.
   const isFlat = () => state.scope === "own" || state.search !== "";
   const isOpen = (node) => state.opened.get(node.name) ?? node.depth < openLevels;
-  const sorting = () =>
-    columns.some(({ key }) => key && key === state.sort?.key)
-      ? state.sort
-      : { key: "main", descending: true };
+  // `state.sort` is a column's key, with a minus in front if it descends.
+  function sorting() {
+    const key = state.sort?.replace(/^-/, "");
+    const isKnown = columns.some((column) => column.key && column.key === key);
+    return isKnown ? { key, descending: key !== state.sort } : { key: "main", descending: true };
+  }
 
   function sorted(nodes) {
     const { key, descending } = sorting();
@@ -107,7 +109,7 @@ function treeCard(store) {
       "aria-expanded": !isFlat() && node.children.length ? isOpen(node) : null,
       "aria-selected": node === store.chosen,
       style: { top: `${index * ROW_HEIGHT}px` },
-      onclick: () => store.choose(node.name),
+      onclick: () => store.choose(node.name, { show: !store.hasDetailsBeside() }),
     };
     return h("div", attributes, cells);
   }
@@ -141,7 +143,7 @@ function treeCard(store) {
     const now = sorting();
     const descending = key === now.key ? !now.descending : key !== "name";
     const onclick = () => {
-      store.set({ sort: { key, descending } });
+      store.set({ sort: (descending ? "-" : "") + key });
       head.querySelector("[aria-sort] button").focus();
     };
     const order = key === now.key ? (now.descending ? "descending" : "ascending") : null;
@@ -184,7 +186,7 @@ function treeCard(store) {
       End: Infinity,
       Home: -Infinity,
     };
-    const move = (by) => store.choose(rows[Math.max(Math.min(at + by, rows.length - 1), 0)].name);
+    const move = (by) => store.choose(rows[Math.max(Math.min(at + by, rows.length - 1), 0)].name, { isPassing: true });
     if (event.key in steps) move(steps[event.key]);
     else if (event.key === "ArrowRight" && folds) isOpen(node) ? move(1) : setOpen(node, true);
     else if (event.key === "ArrowLeft" && folds && isOpen(node)) setOpen(node, false);
@@ -209,7 +211,7 @@ function treeCard(store) {
     "aria-label": "Search modules",
     "data-focus": "search",
     value: state.search,
-    oninput: () => store.set({ search: search.value.trim() }),
+    oninput: () => store.set({ search: search.value.trim() }, true),
   });
   const scope = toggle(store, "scope", "Time", [
     ["total", "Total", "With child modules, as a tree"],

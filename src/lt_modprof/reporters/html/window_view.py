@@ -1,0 +1,45 @@
+"""The view of a window in a folder: with its trend, its ranks and the files that it comes from."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from lt_modprof.profile_reader import load_ranks
+from lt_modprof.reporters.html.ranks import ranks_to_show
+from lt_modprof.reporters.html.report import report_view
+from lt_modprof.reporters.html.trend import Point, read_point, trend
+from lt_modprof.reporters.html.view import Source, View
+from lt_modprof.reporters.terminal import printable
+from lt_modprof.schema import ProfileData
+from lt_modprof.trace.layout import Window
+
+_FILES_NAMED = 64
+
+
+def window_view(
+    profile: ProfileData,
+    run_name: str,
+    window: Window,
+    others: Sequence[Window],
+    read: Callable[[Window], Point] = read_point,
+) -> View:
+    view = report_view(profile, *trend(profile, window, others, read))
+    sources = [source_of(profile, run_name, window)]
+    by_rank = {}
+    with suppress(ValueError, OSError):  # a file may have gone since
+        for own in load_ranks(window, ranks_to_show(profile)):
+            by_rank[str(own.run.rank)] = replace(report_view(own), sources=sources, ranks=view.ranks)
+    return replace(view, sources=sources, by_rank=by_rank)
+
+
+def source_of(profile: ProfileData, run_name: str, window: Window | None, side: str = "") -> Source:
+    """Without a window, `run_name` is the file."""
+    files = []
+    for each in window.recordings if window else ():
+        path = each.trace if profile.run.damaged_profile and each.trace else each.path
+        files.append(os.path.join(os.path.basename(each.folder), os.path.basename(path)))
+    files = [name for name in files if not name.endswith(profile.run.unread_files)]
+    more = [f"and {len(files) - _FILES_NAMED:,} more"] if len(files) > _FILES_NAMED else []
+    return Source(side, printable(run_name), [*map(printable, sorted(files)[:_FILES_NAMED]), *more])
