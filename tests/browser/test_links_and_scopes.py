@@ -136,7 +136,10 @@ def test_the_slow_rank_is_marked_and_can_be_chosen(run_command, tmp_path):
 
 def test_traces_without_modules(show, profile):
     def bare(factor):
-        rows = [replace(each, module=None, cuda_ms=each.cuda_ms * (factor if each.phase == "backward" else 1)) for each in profile.operators]
+        rows = [
+            replace(each, module=None, cuda_ms=each.cuda_ms * (factor if each.phase == "backward" else 1))
+            for each in profile.operators
+        ]
         return replace(profile, modules=(), operators=tuple(rows))
 
     changes = show(diff_html(bare(1), bare(2))).locator(".details tbody tr")
@@ -166,25 +169,41 @@ def test_instances_are_found_remembered_and_shown(show, profile):
 
 
 def test_kernel_names_show_where_they_differ(show, profile):
-    kernels = tuple(Part(f"void elementwise<{'x' * 400}, {word}, {'y' * 400}>", 1, 1) for word in ("Add", "Mul"))
-    page = show(report_html(replace(profile, operators=tuple(replace(each, kernels=kernels) for each in profile.operators)), ""))
+    kernels = tuple(
+        Part(f"void elementwise<{'x' * 400}, {word}, {'y' * 400}>", 1, 1) for word in ("Add", "Mul")
+    )
+    page = show(
+        report_html(
+            replace(profile, operators=tuple(replace(each, kernels=kernels) for each in profile.operators)),
+            "",
+        )
+    )
     shown = page.locator(".details code", has_text="void elementwise").all_inner_texts()
     assert ["Add" in shown[0], "Mul" in shown[1], max(map(len, shown)) < 120] == [True] * 3
 
 
 @pytest.mark.parametrize("width", [700, 390])
 def test_a_narrow_screen_cuts_nothing_off(show, page, tmp_path, width):
-    budget = (BudgetRow(kind="train", name="", seconds=9), BudgetRow(kind="callback", name="Averaging", seconds=3))
+    budget = (
+        BudgetRow(kind="train", name="", seconds=9),
+        BudgetRow(kind="callback", name="Averaging", seconds=3),
+    )
     profile = replace(recorded_profile("h100_vgg13"), budget=budget)
     for rank in range(2):
         for epoch in range(2):
             save_window(tmp_path / "run", epoch, MODEL, rank, world_size=2)
     page.set_viewport_size({"width": width, "height": 800})
-    for html in (report_html(profile, "a file"), diff_html(profile, profile), report_html(load(tmp_path / "run"), str(tmp_path / "run"))):
+    for html in (
+        report_html(profile, "a file"),
+        diff_html(profile, profile),
+        report_html(load(tmp_path / "run"), str(tmp_path / "run")),
+    ):
         show(html)
         assert page.evaluate("document.documentElement.scrollWidth") == width
         # Wide tables scroll inside their card. Nothing else may stick out of one.
-        sticking_out = page.locator(".card").evaluate_all("cards => cards.filter(c => c.scrollWidth > c.clientWidth).map(c => c.className)")
+        sticking_out = page.locator(".card").evaluate_all(
+            "cards => cards.filter(c => c.scrollWidth > c.clientWidth).map(c => c.className)"
+        )
         assert sticking_out == []
         cut = page.locator(".entry, .number, figcaption").evaluate_all(
             "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.textContent)"

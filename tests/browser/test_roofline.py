@@ -15,7 +15,7 @@ def test_modules_lie_under_their_roof_and_can_be_chosen(show):
     profile = load(trace_path("h100_vgg13"))
     page = show(report_html(profile, "a file"))
     dots = page.locator(".roofline circle")
-    expect(dots).to_have_count(13)
+    expect(dots).to_have_count(12)  # two of the 13 products are equal, and folded
     expect(page.locator(".roofline svg")).to_contain_text("tf32 peak")
     top = min(roof.bounding_box()["y"] for roof in page.locator(".roofline .roof").all())
     assert all(dot.bounding_box()["y"] > top for dot in dots.all())
@@ -26,5 +26,5 @@ def test_modules_lie_under_their_roof_and_can_be_chosen(show):
     expect(page.locator(".details")).to_contain_text("177.6 GFLOP")
 
     page = show(report_html(replace(profile, run=replace(profile.run, gpu="Another")), "a file"))
-    expect(page.locator(".roofline circle")).to_have_count(13)
+    expect(page.locator(".roofline circle")).to_have_count(12)
     expect(page.locator(".roofline .roof")).to_have_count(0)

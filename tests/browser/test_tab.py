@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 from builder import training_trace
-from lightning.pytorch.loggers import TensorBoardLogger
-from training import fit, loader, scalars
 from chromium import MODEL, chromium, names, page, row, save_window  # noqa: F401
+from lightning.pytorch.loggers import TensorBoardLogger
 from msgspec.structs import replace
 from playwright.sync_api import expect
 from tensorboard_server import tensorboard, wait_for
+from training import fit, loader, scalars
 from werkzeug.test import Client
 
 from lt_modprof import load
@@ -82,7 +82,9 @@ def test_the_tab_picks_compares_and_downloads(page, server, logdir):
     pick(tab, "Window", "epoch 0, step 5")
     expect(tab.locator(".masthead")).to_contain_text("epoch 0")
     expect(tab.get_by_text("Trace not kept: keep_last")).to_be_visible()
-    expect(tab.locator(".headline")).to_contain_text("GPU")  # though this run's newest window has only CPU time
+    expect(tab.locator(".headline")).to_contain_text(
+        "GPU"
+    )  # though this run's newest window has only CPU time
 
 
 def test_the_tabs_address_holds_what_it_shows(page, server):
@@ -226,8 +228,14 @@ def test_a_second_fit_is_another_run_and_steps_are_the_loggers(tmp_path, capsys)
     for batches in (20, 12):
         logger = TensorBoardLogger(tmp_path / "logs")
         options = {"logger": logger, "max_epochs": 2, "accumulate_grad_batches": 2}
-        profiler, _ = fit(tmp_path, data=loader(batches), dirpath=tmp_path / "logs/lightning_logs/both", trainer=options)
-    assert capsys.readouterr().out.splitlines()[-1].endswith(f"--logdir {tmp_path}/logs/lightning_logs  # the Modules tab")
+        profiler, _ = fit(
+            tmp_path, data=loader(batches), dirpath=tmp_path / "logs/lightning_logs/both", trainer=options
+        )
+    assert (
+        capsys.readouterr()
+        .out.splitlines()[-1]
+        .endswith(f"--logdir {tmp_path}/logs/lightning_logs  # the Modules tab")
+    )
     routes = Routes(tmp_path / "logs/lightning_logs")
     second, first = routes.get("runs").json["runs"]
     assert (first["name"], second["name"]) == ("both", "both (fit 2)")

@@ -15,9 +15,9 @@ from torch import nn
 from training import WIDTH, At, Model, Planted, export_instead, fit, loader, our_warnings, rows, scalars
 
 from lt_modprof import Alert, ModuleProfiler, load, profile
+from lt_modprof.recording.results import WindowResult
 from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window
 from lt_modprof.schema import BudgetKind, Clock
-from lt_modprof.recording.results import WindowResult
 
 STEP_KEYS = ["wall", "forward", "backward", "optimizer", "communication", "data_wait", "other"]
 
@@ -60,7 +60,11 @@ def test_defaults(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"net\.N\.fc +Linear +2 ", printed)
     assert re.search(r"optimizer .*\ndata .*\nremainder .*\ntotal .*100\.0%", printed)
-    assert shlex.split(printed.splitlines()[-1], comments=True)[1:] == ["tensorboard", "--logdir", loggers[0].root_dir]
+    assert shlex.split(printed.splitlines()[-1], comments=True)[1:] == [
+        "tensorboard",
+        "--logdir",
+        loggers[0].root_dir,
+    ]
 
 
 def test_a_recorded_cuda_trace_becomes_cuda_metrics(tmp_path, monkeypatch):

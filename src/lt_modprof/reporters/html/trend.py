@@ -41,7 +41,10 @@ def point_of(profile: ProfileData) -> Point:
     rows = (*profile.modules, *fold(profile.modules))
     modules = {row.name: (short(row.times.self_ms), short(row.times.total_ms)) for row in rows}
     return Point(
-        profile.device, short(profile.totals.wall_ms), profile.clock and short(profile.clock.wall_ms), modules
+        profile.device,
+        short(profile.totals.wall_ms),
+        short(profile.clock.wall_ms) if profile.clock else None,
+        modules,
     )
 
 

@@ -9,7 +9,16 @@ from typing import Literal
 from msgspec import Struct
 
 Tone = Literal[
-    "same", "slower", "faster", "holds-slower", "holds-faster", "added", "removed", "unclear", "moved", "mixed"
+    "same",
+    "slower",
+    "faster",
+    "holds-slower",
+    "holds-faster",
+    "added",
+    "removed",
+    "unclear",
+    "moved",
+    "mixed",
 ]
 
 

@@ -29,6 +29,7 @@ function addressOf(target, prefix = "") {
 }
 
 /** Draws a view that stands alone. */
+// eslint-disable-next-line no-unused-vars -- the page's last line calls it
 function mountPage(element, view) {
   const address = addressOf(window);
   const show = (choices) => mount(element, view, { choices, onChoice: address.write });
