@@ -109,7 +109,8 @@ def test_no_hook_of_fsdps_is_a_modules_work(run):
 @pytest.mark.parametrize("name", ["fsdp1", "flat", "fsdp2"])
 def test_sharding_changes_no_name_and_no_parameter_count(fits, name):
     def described(fit):
-        return [(row.name, row.type, row.group, row.parameters) for row in load(fits[0] / fit).modules]
+        rows = load(fits[0] / fit).modules  # the root's class is the script's own for each fit
+        return [(row.name, row.name and row.type, row.group, row.parameters) for row in rows]
 
     assert described(name) == described("ddp")
     assert ("net.2.N", sum(each.numel() for each in transformer().net[2][0].parameters())) in [

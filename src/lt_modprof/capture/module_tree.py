@@ -23,17 +23,18 @@ class ModuleTree:
     paths: dict[int, str] = field(default_factory=dict)  # by the id of each module and wrapper
 
 
-def walk(model: nn.Module, force_eager: bool = False) -> ModuleTree:
+def walk(model: nn.Module, force_eager: bool = False, wrapper: nn.Module | None = None) -> ModuleTree:
+    """`wrapper` is what a trainer has put around the model. Only FSDP1's knows the root's whole shapes."""
     tree = ModuleTree()
     paths = tree.paths
-    shapes = _Shapes(model)
+    shapes = _Shapes(model, wrapper)
     pending: list[tuple[nn.Module, str, str | None]] = [(model, ROOT, None)]
     while pending:
         outermost, path, parent = pending.pop()
         *wrappers, module = _layers(outermost)
         # A shared module goes by its first name, as in named_modules(), and so does a second wrapper of it.
         is_new, name = id(module) not in paths, paths.setdefault(id(module), path)
-        paths |= {id(wrapper): name for wrapper in wrappers}
+        paths |= {id(each): name for each in wrappers}
         tree.timed += [(name, each) for each in wrappers if _runs_something_else(each)]
         if not is_new:
             continue
@@ -82,11 +83,11 @@ def _type_name(module: nn.Module) -> str:
 class _Shapes:
     """Each module's signature and parameter count, children included, as they are before any sharding."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, wrapper: nn.Module | None) -> None:
         self._known: dict[int, tuple[str, int]] = {}
         self._sharded: dict[int, dict[str, torch.Size]] = {}
         children_first: list[nn.Module] = []
-        pending = [(model, False)]
+        pending = [(each, False) for each in (model, wrapper) if each is not None]
         while pending:  # no recursion: a model may be nested as deeply as Python can call it
             module, is_expanded = pending.pop()
             if is_expanded:

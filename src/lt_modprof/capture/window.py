@@ -43,6 +43,7 @@ class Window:
     def __init__(
         self,
         model: nn.Module,
+        wrapper: nn.Module | None,
         device: torch.device | None,
         marks_root: bool,
         options: RecordingOptions,
@@ -56,7 +57,7 @@ class Window:
         if _open_windows or torch_internals.another_profiler_is_open():
             raise ProfilerBusy
         protect_forked_children(_is_profiling)
-        self._tree = module_tree.walk(model, options.force_eager)
+        self._tree = module_tree.walk(model, options.force_eager, wrapper)
         self.ranges = Ranges(
             (each for each in self._tree.timed if each[0] != ROOT or not marks_root), check_size
         )

@@ -42,6 +42,10 @@ class TrainerLoop(FrameworkLoop):
             self.step = trainer.state.global_step * self._accumulate
 
     @property
+    def wrapper(self) -> "torch.nn.Module | None":
+        return self._trainer.model_wrapped  # type: ignore[no-any-return]
+
+    @property
     def device(self) -> "torch.device":
         return self._trainer.args.device  # type: ignore[no-any-return]
 

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from lt_modprof.capture.ranges import is_compiling
+from lt_modprof.capture.ranges import is_compiling, uncompiled
 from lt_modprof.capture.torch_internals import dynamo_is_watching
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.recording.budget import Activity
@@ -73,8 +71,8 @@ class _Proxy:
         self._actions: dict[str, _Action] = {}
         self._open: dict[str, object] = {}  # by the range's name
         # A compiled step may fetch, or run the optimizer.
-        self._started_unwatched = torch.compiler.disable(self._started)
-        self._stopped_unwatched = torch.compiler.disable(self._stopped)
+        self._started_unwatched = uncompiled(self._started)
+        self._stopped_unwatched = uncompiled(self._stopped)
 
     def profile(self, action_name: str) -> AbstractContextManager[Any]:
         """Lightning calls this some thirty times a step."""

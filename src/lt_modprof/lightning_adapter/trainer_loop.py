@@ -52,6 +52,10 @@ class TrainerLoop(FrameworkLoop):
             self.stand_in_for_monitored_keys()
 
     @property
+    def wrapper(self) -> "torch.nn.Module | None":
+        return self._trainer.model
+
+    @property
     def device(self) -> "torch.device":
         return self._trainer.strategy.root_device
 

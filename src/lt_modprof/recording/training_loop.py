@@ -34,6 +34,11 @@ class TrainingLoop:
         self.step = 0  # batches finished, over the whole run
 
     @property
+    def wrapper(self) -> "torch.nn.Module | None":
+        """What the trainer has put around the model to distribute it."""
+        return None
+
+    @property
     def device(self) -> "torch.device | None":
         """Where it computes, if the model's parameters may not tell."""
         return None
