@@ -12,6 +12,7 @@ from lt_modprof.schema import BatchSize
 
 MAX_PARTS = 4096  # containers and what they hold; a batch may even hold itself
 _PARTS_PER_STEP = 8
+_SEQUENCES, _MAPPINGS = (list, tuple), (dict, Mapping)
 _PLAIN = (str, bytes, int, float, type(None))
 
 
@@ -40,6 +41,9 @@ def measure_batch(batch: object) -> tuple[BatchSize | None, int]:
     token_ids = None
     parts = [batch]
     for part in parts:
+        if type(part) in _SEQUENCES:  # the usual batch, and `isinstance` on a tensor's class is slow
+            parts += _inner_parts(part, MAX_PARTS - len(parts))
+            continue
         if isinstance(part, torch.Tensor):
             count = part.numel()
             rows = part.size(0) if count > 1 else 1
@@ -48,7 +52,7 @@ def measure_batch(batch: object) -> tuple[BatchSize | None, int]:
             rows = len(part) if count > 1 else 1
         else:
             if not isinstance(part, _PLAIN):
-                if token_ids is None and not isinstance(part, list | tuple):
+                if token_ids is None and not isinstance(part, _SEQUENCES):
                     token_ids = _token_ids(part)
                 parts += _inner_parts(part, MAX_PARTS - len(parts))
             continue
@@ -63,7 +67,7 @@ def measure_batch(batch: object) -> tuple[BatchSize | None, int]:
 
 
 def _token_ids(part: object) -> "torch.Tensor | numpy.ndarray[Any, Any] | None":
-    if isinstance(part, dict | Mapping):  # `in` first, since a defaultdict would gain the key
+    if isinstance(part, _MAPPINGS):  # `in` first, since a defaultdict would gain the key
         found = part["input_ids"] if "input_ids" in part else None  # noqa: SIM401
     else:
         found = getattr(part, "__dict__", {}).get("input_ids")
@@ -71,10 +75,10 @@ def _token_ids(part: object) -> "torch.Tensor | numpy.ndarray[Any, Any] | None":
 
 
 def _inner_parts(part: object, limit: int) -> list[object]:
-    if isinstance(part, list | tuple):
+    if isinstance(part, _SEQUENCES):
         # A long list of numbers or words says nothing, and would cost much.
         return [] if len(part) > 16 and isinstance(part[0], _PLAIN) else list(part[:limit])
-    if isinstance(part, dict | Mapping):
+    if isinstance(part, _MAPPINGS):
         return list(islice(part.values(), limit))
     if callable(part):  # a model or a class that travels with the batch
         return []

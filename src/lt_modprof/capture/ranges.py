@@ -23,7 +23,7 @@ from lt_modprof.trace.metadata import ThreadCall
 from lt_modprof.trace.names import module_range
 
 is_compiling = torch.compiler.is_compiling
-uncompiled = torch.compiler.disable
+uncompiled: Callable[[Callable[[str], None]], Callable[[str], None]] = torch.compiler.disable
 
 _CALLS_PER_CHECK = 256
 _MAX_THREAD_CALLS = 50_000

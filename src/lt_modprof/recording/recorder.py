@@ -312,7 +312,13 @@ class Recorder:
             self._size.refresh()
             loop = self._loop
             self._window = Window(
-                loop.model, loop.wrapper, loop.device, loop.marks_root, self._options, self._give_way, self._check_size
+                loop.model,
+                loop.wrapper,
+                loop.device,
+                loop.marks_root,
+                self._options,
+                self._give_way,
+                self._check_size,
             )
             self._follow(self._window.gpus)  # a plain loop may have moved its model since the start
         elif state is State.RECORDING and self._window is not None:
