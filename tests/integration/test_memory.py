@@ -5,12 +5,14 @@ import io
 
 import pytest
 import torch
+from msgspec.structs import replace
 from saved_tensors import saved_by_hooks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import Model, fit, profile_steps, rows
 
 from lt_modprof import diff, load
+from lt_modprof.analysis.ranks import merge
 from lt_modprof.reporters.tables import to_csv
 
 WIDTH, WORDS = 32, 20_000
@@ -141,6 +143,25 @@ def test_blocks_of_one_class_and_unequal_size_are_advised_together(tmp_path):
     saving = before.memory_peak.bytes - after.memory_peak.bytes
     assert before.memory_peak.checkpointing[0].peak_saving_bytes == pytest.approx(saving, rel=0.1)
     assert "* Checkpoint each Wide (6 modules)" in str(before)
+
+
+def test_compiled_code_is_not_said_to_gain_nothing(plain):
+    without_options = replace(plain, memory_peak=replace(plain.memory_peak, checkpointing=()))
+    assert "by under 5%" in str(without_options)
+    root, *others = plain.modules
+    compiled = replace(without_options, modules=(replace(root, compiled=True), *others))
+    assert "by under 5%" not in str(compiled) and "force_eager=True" in str(compiled)
+
+
+def test_ranks_give_their_mean_and_the_fullest_ones_peak(plain, checkpointed):
+    ranks = [
+        replace(each, run=replace(each.run, rank=rank, world_size=2), peak_memory_bytes=100 + rank)
+        for rank, each in enumerate([checkpointed, plain])
+    ]
+    merged = merge(ranks)
+    assert (merged.memory_peak, merged.peak_memory_bytes) == (plain.memory_peak, 101)
+    assert rows(merged)[""].saved_bytes == sum(rows(each)[""].saved_bytes for each in ranks) / 2
+    assert rows(merged)[""].parameter_bytes == rows(plain)[""].parameter_bytes
 
 
 def test_the_peak_adds_up(plain):

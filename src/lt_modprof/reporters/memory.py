@@ -88,6 +88,10 @@ def checkpoint_advice(profile: ProfileData) -> list[str]:
         )
 
     if not peak.checkpointing and any(row.saved_bytes for row in profile.modules):
+        if any(row.compiled and row.saved_bytes for row in profile.modules):
+            return [
+                "What compiled code keeps is not split by module. For advice on it, pass force_eager=True."
+            ]
         return ["Checkpointing one module, or all blocks of one class, would lower this peak by under 5%."]
     return [sentence(each, "Or only" if at else "Checkpoint") for at, each in enumerate(peak.checkpointing)]
 
