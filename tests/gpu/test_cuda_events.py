@@ -88,7 +88,7 @@ def test_a_compiled_region_has_gpu_time_in_both_phases(tmp_path):
     model.net = torch.compile(model.net, fullgraph=True)
     row = rows(fit(tmp_path, model, trainer=ON_GPU)[0].last_profile)["net"]
     assert row.compiled
-    assert min(row.cuda.self_forward_ms, row.cuda.self_backward_ms) > 0
+    assert min(row.cuda.forward_ms, row.cuda.backward_ms) > 0  # they are those of the modules inside
 
 
 def test_item_is_found(tmp_path):
