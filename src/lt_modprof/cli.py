@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     writes_folder = options.format in _TRACE_FORMATS
     sources = [getattr(options, name) for name in ("path", "before", "after") if name in options]
     try:
-        cli_output.check_target(options.output, sources, writes_folder)
+        cli_output.check_target(options.output, sources, writes_folder, _json_result(options))
         with status_line(sys.stderr) as progress:
             output, status = options.run(options, progress)
         cli_output.write(output, None if writes_folder else options.output)
@@ -66,6 +66,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     with suppress(OSError, AttributeError):  # standard error may be closed too
         sys.stderr.write(f"lt-modprof: {printable(problem)}\n")
     return BAD_INPUT
+
+
+def _json_result(options: argparse.Namespace) -> str | None:
+    if options.format != "json":
+        return None
+    return "diff" if "before" in options else "profile" if options.module is None else "modules"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -175,8 +181,7 @@ def _convert_traces(options: argparse.Namespace, progress: Progress) -> str:
     paths = [options.path]
     if storage.is_folder(options.path):
         window = newest_window(options.path, options.stage)
-        newest = {(each.folder, each.worker): each.trace for each in reversed(window.recordings)}
-        paths = [path for path in newest.values() if path]
+        paths = [each.trace for each in window.latest if each.trace]
         if not paths:
             raise InputError(f"{options.path}: its newest window has a saved profile but no trace")
     stems = [re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?$", "", PurePath(path).name) for path in paths]

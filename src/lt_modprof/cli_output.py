@@ -10,22 +10,23 @@ from lt_modprof.trace import layout, storage
 STANDARD_OUTPUT = "-"
 
 
-def check_target(target: str | None, sources: Iterable[str], is_folder: bool) -> None:
+def check_target(target: str | None, sources: Iterable[str], is_folder: bool, result: str | None) -> None:
+    """`result` is what it is if written as JSON: `profile`, `diff` or `modules`."""
     if target is None or (target == STANDARD_OUTPUT and not is_folder):
         return
     if target == STANDARD_OUTPUT:
         raise InputError("this format is written to a folder, not to standard output")
     if not is_folder and (target.endswith(("/", os.sep)) or storage.is_folder(target)):
         raise InputError(f"cannot write {target}: it is a folder; name a file in it")
-    refuse_to_replace(target, sources)
+    refuse_to_replace(target, sources, result)
 
 
-def refuse_to_replace(target: str, sources: Iterable[str]) -> None:
+def refuse_to_replace(target: str, sources: Iterable[str], result: str | None = None) -> None:
     place = storage.canonical(target)
     for source in sources:
         files = _recorded_files(source) if storage.is_folder(source) else [source]
         is_read = place in map(storage.canonical, files) and not storage.is_stream(place)
-        if is_read and (source in files or not _is_an_earlier_result(target)):
+        if is_read and (len(files) == 1 or not result or _earlier_result(target) != result):
             raise InputError(f"{target}: it is read, and the result would replace it; choose another with -o")
 
 
@@ -51,11 +52,12 @@ def _recorded_files(folder: str) -> list[str]:
     return [path for each in recordings for path in (each.trace, each.profile) if path]
 
 
-def _is_an_earlier_result(path: str) -> bool:
-    """In a folder of another tool's traces, any JSON file counts as a recording."""
+def _earlier_result(path: str) -> str | None:
+    """In a folder of another tool's traces, any JSON file counts as a recording, our own output too."""
+    if not path.endswith(".json") or path.endswith(".modprof.json"):
+        return None
     with storage.open_file(path) as file:
-        return (
-            path.endswith(".json")
-            and not path.endswith(".modprof.json")
-            and b'"schema_version"' in file.read(32)
-        )
+        start = file.read(128)
+    if b'"schema_version"' in start[:32]:
+        return "diff" if b'"verdict"' in start else "profile"
+    return "modules" if b'"device"' in start[:32] else None

@@ -104,9 +104,12 @@ def load_ranks(window: layout.Window, ranks: Sequence[int]) -> Iterator[ProfileD
     for recording in window.recordings:
         named = window.rank_of(recording)
         if wanted and named in (None, *wanted):
-            profile = _load_recording(recording, DEFAULT_MAX_BYTES, _silent)
+            try:
+                profile = _load_recording(recording, DEFAULT_MAX_BYTES, _silent)
+            except NotATrace:  # such as a config.json
+                continue
             rank = profile.run.rank if profile.run.world_size > 1 else named
-            if rank in wanted:
+            if rank in wanted and not profile.ranks:  # a merged profile is no rank's own
                 wanted.remove(rank)
                 yield replace(
                     profile, run=replace(profile.run, rank=rank, world_size=max(profile.run.world_size, 2))
@@ -130,11 +133,11 @@ def _by_file_names(
     window: layout.Window, path: str, newest: ProfileData, others: Iterator[tuple[str, ProfileData]]
 ) -> ProfileData:
     """Of traces that do not say which rank they are. Names such as `rank1_trace.json` may."""
-    latest = {(each.folder, each.worker): each.path for each in reversed(window.recordings)}
-    numbers = {each: layout.rank_in_name(each) for each in latest.values()}
+    numbers = {each.path: layout.rank_in_name(each.path) for each in window.latest}
     ranks = [rank for rank in numbers.values() if rank is not None]
-    if numbers[path] is None or len(ranks) < 2 or len(set(ranks)) < len(ranks):
-        unread = sorted(os.path.relpath(each, window.run_folder) for each in numbers if each != path)
+    # With no rank 0, the word means something else, as in `lora_rank8.json`.
+    if numbers[path] is None or 0 not in ranks or len(ranks) < 2 or len(set(ranks)) < len(ranks):
+        unread = sorted(window.file_name(each) for each in numbers if each != path)
         return replace(newest, run=replace(newest.run, unread_files=tuple(unread)))
     ranked = (
         replace(profile, run=replace(profile.run, rank=rank, world_size=max(ranks) + 1))

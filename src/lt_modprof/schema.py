@@ -17,7 +17,7 @@ Phase = Literal["forward", "backward", "recompute", "optimizer", "communication"
 OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
 Stage = Literal["train", "validate", "test", "predict"]
 Framework = Literal["lightning", "huggingface"]
-StepSource = Literal["loader", "optimizer", "unknown"]
+StepSource = Literal["loader", "training_batches", "optimizer", "unknown"]
 BudgetKind = Literal[
     "train", "data", "validation", "checkpoint", "callback", "logger", "start_up", "profiler", "other"
 ]

@@ -209,5 +209,9 @@ def test_a_narrow_screen_cuts_nothing_off(show, page, tmp_path, width):
             "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.textContent)"
         )
         assert cut == []
+        grid, main_figure = (
+            page.locator(each).bounding_box() for each in (".grid[role]", ".head [aria-sort]")
+        )
+        assert main_figure["x"] + main_figure["width"] <= grid["x"] + grid["width"]
         page.locator(".rows .row").last.locator(".name").click()
         expect(page.locator(".details h2")).to_be_in_viewport()

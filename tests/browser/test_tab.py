@@ -209,12 +209,27 @@ def test_each_trace_of_a_folder_is_listed_under_its_own_name(tmp_path):
     assert ["cut off" in answer["error"] for answer in answers.values()] == [True]
 
 
+def test_traces_of_one_name_in_ranks_folders_are_told_apart(tmp_path):
+    for rank in range(2):
+        training_trace([MODEL]).save(tmp_path / f"run/rank{rank}/trace.json")
+    *singles, both = Routes(tmp_path).windows()
+    files = ["rank0/trace.json", "rank1/trace.json"]
+    assert sorted(each["name"] for each in singles) == [each["label"] for each in both["traces"]] == files
+
+
 def test_a_damaged_profile_gives_way_to_its_trace(tmp_path):
     save_window(tmp_path, 0).write_bytes(DAMAGED)
     routes = Routes(tmp_path)
     view = routes.get("report", window=routes.windows()[0]["id"]).json["view"]
     assert "saved profile is damaged" in " ".join(view["notes"])
     assert view["sources"][0]["files"][0].endswith(".pt.trace.json")
+
+
+def test_the_tab_opens_on_training_though_validation_came_last(tmp_path):
+    save_window(tmp_path / "run", 0)
+    later = save_window(tmp_path / "run", 1).parent
+    later.rename(later.with_name(f"validate-{later.name}"))
+    assert [run["name"] for run in Routes(tmp_path).get("runs").json["runs"]] == ["run", "run/validate"]
 
 
 def test_long_run_names_are_told_apart(tmp_path):

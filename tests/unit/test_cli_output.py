@@ -45,6 +45,18 @@ def test_a_result_may_replace_an_earlier_one_and_keeps_its_mode(trace, tmp_path)
         assert os.stat(name).st_mode & 0o777 == 0o640
 
 
+def test_a_result_replaces_only_its_own_kind(trace, tmp_path):
+    commands = [["report", "one", "--module", "*"], ["diff", "one/trace.json", "one"], ["report", "one"]]
+    for index, command in enumerate(commands):
+        os.utime(trace, (4e9, 4e9))  # so that it stays the newest
+        arguments = [*command, "--format", "json", "-o", f"one/{index}.json"]
+        assert main(arguments) == main(arguments) == 0
+    saved = (tmp_path / "one/2.json").read_bytes()
+    assert main(["report", "one", "-o", "one/2.json"]) == 2
+    assert main(["diff", "one", "one", "--format", "json", "-o", "one/2.json"]) == 2
+    assert (tmp_path / "one/2.json").read_bytes() == saved
+
+
 def test_a_tilde_is_the_home_folder(trace, tmp_path):
     assert main(["report", "~/one", "--output=~/r.txt"]) == 0
     load("~/one").save("~/saved.json")

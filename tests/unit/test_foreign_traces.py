@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 from collections import Counter
 
@@ -12,6 +13,7 @@ from simulated import simulated_path
 
 from lt_modprof import diff, load
 from lt_modprof.cli import main
+from lt_modprof.reporters.html import report_html
 from lt_modprof.reporters.operator_text import operator_report
 from lt_modprof.schema import figure
 from lt_modprof.trace.names import is_collective_kernel
@@ -49,9 +51,46 @@ def test_steps_are_inferred_and_said_to_be(tmp_path, options, source):
     few, many = (unmarked(steps, **options).load(tmp_path) for steps in (5, 40))
     assert (few.steps, many.steps, few.run.steps_from) == (5, 40, source)
     assert few.phases.forward_ms == many.phases.forward_ms == pytest.approx(6)
-    assert "They are inferred from" in str(few)
+    assert "They are inferred from" in str(few) and "inferred" in str(diff(few, many))
     assert not diff(few, many).regressions and few.wall_ms == pytest.approx(many.wall_ms, rel=0.03)
     assert diff(unmarked(5, ms=3, **options).load(tmp_path), many).verdict == "slower"
+
+
+@pytest.mark.parametrize(("has_loader", "second"), [(False, "SGD"), (True, "SGD"), (True, "Adam")])
+def test_optimizers_that_take_turns_make_one_step(tmp_path, has_loader, second):
+    trace = TraceBuilder()
+    for start in range(0, 50, 10):
+        if has_loader:
+            trace.range(FETCH, start, start + 1)
+        for at, name in ((start + 1, "Adam"), (start + 5, second)):
+            trace.op("aten::mm", at, at + 2, sequence=at)
+            trace.node("MmBackward0", at + 2, at + 3, sequence=at)
+            trace.range(f"Optimizer.step#{name}.step", at + 3, at + 4)
+    result = trace.load(tmp_path)
+    assert (result.steps, result.phases.forward_ms) == (5, pytest.approx(4))
+
+
+@pytest.mark.parametrize(("gpu_ms", "wall_ms"), [(2, 10), (30, 30)])  # the second with the host far ahead
+@pytest.mark.parametrize("place", [0, 2, 5])
+def test_a_validation_loop_is_no_part_of_an_inferred_step(tmp_path, place, gpu_ms, wall_ms):
+    trace = TraceBuilder()
+    for index, trains in enumerate([True] * place + [False] * 9 + [True] * (5 - place)):
+        trace.range(FETCH, start := 10 * index, start + 1)
+        trace.op("aten::mm", start + 1, start + 7, sequence=index)
+        trace.launch(start + 2, start + 3, (wall_ms * index + 3, wall_ms * index + 3 + gpu_ms))
+        if trains:
+            trace.node("MmBackward0", start + 7, start + 10, sequence=index)
+    result = trace.load(tmp_path)
+    assert (result.steps, result.phases.forward_ms) == pytest.approx((5, gpu_ms))
+    assert result.wall_ms == pytest.approx(wall_ms, abs=0.7)  # the first kernel begins 3 ms late
+    assert "those with no backward" in " ".join(str(result).split())
+
+
+def test_one_batch_used_again_and_again_is_of_unknown_length(tmp_path):
+    few, many = (unmarked(steps) for steps in (5, 40))
+    for trace in (few, many):
+        trace.range(FETCH, 0, 0.5)
+    assert diff(few.load(tmp_path), many.load(tmp_path)).verdict == "inconclusive"
 
 
 def test_there_is_no_verdict_on_unknown_lengths(tmp_path):
@@ -133,6 +172,9 @@ def test_each_kernel_has_its_own_time(tmp_path):
         ("void softmax<WarpAllReduce<float>>(float*)", False),
         ("triton_poi_fused_all_reduce_div_0", False),
         ("all_gather_gemm_kernel", False),
+        ("void small_reduce_kernel<float>(float*)", False),
+        ("void SmallGatherKernel(float*)", False),
+        ("void trt::oneShotAllReduceKernel<half>(Params)", True),
         ("void at::native::reduce_kernel<512, 1>(ReduceOp)", False),
     ],
 )
@@ -189,12 +231,36 @@ def test_ranks_that_only_their_names_tell_are_merged(tmp_path, names):
     assert [(row.rank, row.totals.cpu.forward_ms) for row in result.ranks] == [(0, 2), (1, 6)]
 
 
-def test_files_that_were_not_read_are_named(tmp_path):
-    for name in ("a.json", "b.json"):
+@pytest.mark.parametrize("names", [("a.json", "b.json"), ("lora_rank8.json", "lora_rank16.json")])
+def test_files_that_were_not_read_are_named(tmp_path, names):
+    for name in names:
         unmarked(3, optimizers=1).save(tmp_path / name)
     result = load(tmp_path)
     assert not result.ranks and len(result.run.unread_files) == 1
     assert result.run.unread_files[0] in str(result)
+
+
+def page_of(folder):
+    html = report_html(load(folder), str(folder))
+    return json.loads(re.search(r'id="view"[^>]*>(.*?)</script>', html, re.DOTALL)[1])
+
+
+@pytest.mark.parametrize("names", [("a.json", "data.json"), ("w.1.pt.trace.json", "w.2.pt.trace.json")])
+def test_a_page_names_only_the_file_that_it_shows(tmp_path, names):
+    for age, name in enumerate(names):
+        os.utime(unmarked(3, optimizers=1).save(tmp_path / name), (age, age))
+    assert page_of(tmp_path)["sources"][0]["files"] == [f"{tmp_path.name}/{names[1]}"]
+
+
+def test_a_ranks_view_is_its_own_whatever_else_the_folder_holds(tmp_path):
+    for rank in range(2):
+        built = training_trace([{"fc": (1 + 4 * rank, 1)}] * 2, rank=rank, world_size=2)
+        built.save(tmp_path / f"rank{rank}.json")
+    alone = {rank: view["folded"] for rank, view in page_of(tmp_path)["by_rank"].items()}
+    load(tmp_path).save(tmp_path / "merged.json")
+    (tmp_path / "config.json").write_text("{}")
+    assert {rank: view["folded"] for rank, view in page_of(tmp_path)["by_rank"].items()} == alone
+    assert alone["0"] != alone["1"]
 
 
 def test_a_cpp_functions_node_comes_from_that_function():

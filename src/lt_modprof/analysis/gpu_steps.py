@@ -1,5 +1,6 @@
 """When each step ran on the GPU, and which steps the trace holds whole."""
 
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import replace
 from math import fsum
@@ -56,17 +57,22 @@ def _gpu_bounds(trace: Trace, steps: Steps, launches: Launches) -> list[Interval
         return []  # the GPU was behind at the start by an amount that nobody measured
     counted = set(steps.counted(launches.runtime))
     work: list[list[Span]] = [[] for _ in steps.bounds]
+    backlog = [steps.bounds[0][0]] * (len(steps) + 1)  # when the GPU ended the validation before each step
     for event in trace.by_kind[Kind.GPU]:
         launch = launches.by_correlation.get(event.args.correlation)
         if launch is not None and launch in counted:
             work[steps.index(launch.start)].append(event)
+        elif launch is not None and steps.source:
+            later = bisect_right(steps.bounds, (launch.start,))
+            backlog[later] = max(backlog[later], event.end)
     lag_ms = trace.metadata and trace.metadata.gpu_lag_ms
     done = steps.bounds[0][0] + round((lag_ms or 0.0) * NS_PER_MS)
     if work[0]:  # the lag comes from another clock, and must not cut into the main stream's work
         ((stream, _),) = Counter(event.thread for event in work[0]).most_common(1)
         done = min(done, *(event.start for event in work[0] if event.thread == stream))
     bounds = []
-    for (start, end), events in zip(steps.bounds, work, strict=True):
+    for (start, end), events, earlier in zip(steps.bounds, work, backlog, strict=False):
+        done = max(done, earlier)
         bounds.append((max(start, done), max(end, done, *(event.end for event in events))))
         done = bounds[-1][1]
     return bounds

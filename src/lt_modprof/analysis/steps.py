@@ -70,7 +70,13 @@ class Steps:
 def find_steps(trace: Trace) -> Steps:
     if not trace.steps:
         bounds, source = infer_steps(trace, main_thread := _likeliest_main_thread(trace))
-        return Steps(bounds, [1 / len(bounds)] * len(bounds), main_thread, source=source)
+        return Steps(
+            bounds,
+            [1 / len(bounds)] * len(bounds),
+            main_thread,
+            exact=source == "training_batches",
+            source=source,
+        )
     main_thread = Counter(step.thread for step in trace.steps).most_common(1)[0][0]
     marks = [step for step in trace.steps if step.thread == main_thread]
     if not trace.threads[main_thread]:

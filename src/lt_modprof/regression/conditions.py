@@ -49,6 +49,10 @@ class Conditions:
         if any(each.run.steps_from == "unknown" for each in samples.profiles):
             self.doubts.append(UNKNOWN_LENGTH)
             self.excused_ms = inf
+        elif any(each.run.steps_from for each in samples.profiles):
+            self.notes.append(
+                "A trace marks no steps, so they are inferred from its DataLoader or optimizer."
+            )
         if samples.device == "cpu" or self.unknowns:  # the pace also stands in for sizes that are unknown
             self._allow_for_pace(self_times.reshape(-1, len(samples.rows)))
         if samples.without_extra_work:

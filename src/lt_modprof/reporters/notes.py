@@ -26,6 +26,8 @@ _OPAQUE: dict[OpaqueReason, str] = {
 }
 _STEPS_FROM: dict[StepSource, str] = {
     "loader": "The trace marks no steps. They are inferred from the DataLoader's batches.",
+    "training_batches": "The trace marks no steps. They are inferred from the DataLoader's batches, "
+    "leaving out those with no backward.",
     "optimizer": "The trace marks no steps. They are inferred from the optimizer's.",
     "unknown": "The trace marks no steps and none can be inferred, so times are for all of it.",
 }

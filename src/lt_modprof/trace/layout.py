@@ -67,6 +67,15 @@ class Window:
     def step(self) -> int | None:
         return int(match[1]) if (match := re.search(r"step(\d+)", self.name)) else None
 
+    @property
+    def latest(self) -> list[Recording]:
+        """Each process's newest."""
+        return list({(each.folder, each.worker): each for each in reversed(self.recordings)}.values())
+
+    def file_name(self, path: str) -> str:
+        """With its folder where that is a rank's, since the files in those may have one name."""
+        return path.removeprefix(self.run_folder).lstrip("/" + os.sep)
+
     def rank_of(self, recording: Recording) -> int | None:
         """As far as names tell."""
         ours = _FOLDER.fullmatch(os.path.basename(recording.folder))

@@ -108,7 +108,7 @@ _NOT_THE_USERS = re.compile(
 _COLLECTIVE_KERNEL = re.compile(
     r"(void )?(nccl|rccl|msccl|hccl|oneccl|deep_ep::|(nv|roc)shmem|pplx::"
     r"|(?!triton_|[^<]*(gemm|matmul|norm))[^<(]*(\(anonymous namespace\)[^<(]*)?"
-    r"(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce))",
+    r"((?-i:(?<![A-Za-z])(all|ALL)|All)_?(reduce|gather|to_?all)|reduce_?scatter|cross_device_reduce))",
     re.IGNORECASE,
 )
 

@@ -1,6 +1,5 @@
 """Each module's time over the windows of a run, from the saved profiles alone."""
 
-import os
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -56,7 +55,7 @@ def window_label(window: Window) -> str:
     match = _NAME.fullmatch(window.name)
     if not match:
         first, *others = window.recordings
-        return f"all {len(others) + 1} traces, as ranks" if others else os.path.basename(first.path)
+        return f"all {len(others) + 1} traces, as ranks" if others else window.file_name(first.path)
     epoch = f"epoch {int(match['epoch'])}, " if match["epoch"] else ""
     saved = next((each.profile for each in window.recordings if each.profile), None)
     logged = _logged_step(saved) if saved else None

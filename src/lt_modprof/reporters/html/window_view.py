@@ -37,9 +37,10 @@ def window_view(
 def source_of(profile: ProfileData, run_name: str, window: Window | None, side: str = "") -> Source:
     """Without a window, `run_name` is the file."""
     files = []
-    for each in window.recordings if window else ():
+    for each in window.latest if window else ():
+        if window and window.file_name(each.path) in profile.run.unread_files:
+            continue
         path = each.trace if profile.run.damaged_profile and each.trace else each.path
         files.append(os.path.join(os.path.basename(each.folder), os.path.basename(path)))
-    files = [name for name in files if not name.endswith(profile.run.unread_files)]
     more = [f"and {len(files) - _FILES_NAMED:,} more"] if len(files) > _FILES_NAMED else []
     return Source(side, printable(run_name), [*map(printable, sorted(files)[:_FILES_NAMED]), *more])

@@ -96,12 +96,12 @@ class Catalog:
         self._fresh_until = float("-inf")
 
     def runs(self) -> dict[str, Run]:
-        """By id. The run with the newest window comes first."""
+        """By id. The training run with the newest window comes first."""
         with self._lock:
             start = time.monotonic()
             if start >= self._fresh_until:
                 found = [run for root in self._roots for run in _scan(root)]
-                found.sort(key=lambda run: -max(each.recordings[0].stamp for each in run.windows.values()))
+                found.sort(key=_place)
                 self._runs = {digest(run.root.folder, run.name): run for run in found}
                 end = time.monotonic()
                 rest = max(_MIN_SECONDS_BETWEEN_SCANS, _REST_PER_SECOND_OF_SCAN * (end - start))
@@ -117,13 +117,18 @@ class Catalog:
         return None
 
 
+def _place(run: Run) -> tuple[bool, int]:
+    return min((each.stage != "train", -each.recordings[0].stamp) for each in run.windows.values())
+
+
 def _each_trace(window: Window) -> list[Window]:
     """Another tool's traces in one folder may be ranks of one window, or be unrelated."""
     if window.name or len(window.recordings) < 2:
         return [window] if window.recordings else []
     singles = [replace(window, recordings=(each,)) for each in reversed(window.recordings)]
-    processes = {(each.folder, each.worker): each for each in reversed(window.recordings)}
-    latest = [each for each in processes.values() if each.is_stamped or window.rank_of(each) is not None]
+    numbers = {each: window.rank_of(each) for each in window.latest}
+    has_ranks = 0 in numbers.values()
+    latest = [each for each, rank in numbers.items() if each.is_stamped or (has_ranks and rank is not None)]
     ranks = tuple(sorted(latest, key=lambda each: -each.stamp))
     return [*singles, *([replace(window, recordings=ranks)] if len(ranks) > 1 else [])]
 

@@ -183,6 +183,6 @@ def _traces(window: Window) -> list[dict[str, str]]:
     for recording in window.recordings:
         if recording.trace:
             rank = _RANK.search(recording.folder) if window.name else None
-            label = f"rank {rank[1]}" if rank else _text(os.path.basename(recording.trace))
+            label = f"rank {rank[1]}" if rank else _text(window.file_name(recording.trace))
             found.append({"id": digest(recording.trace), "label": label})
     return sorted(found, key=lambda trace: (len(trace["label"]), trace["label"]))

@@ -57,11 +57,16 @@ function diffColumns({ state: { scope } }) {
       kind: "number strong",
     },
     numberColumn("percent", "%", (node) => (node.times.after ? node.change[scope][1] : null), signedPercent),
-    { title: "Verdict", width: 124, cell: (node) => verdict(scope === "own" ? node.change.own_tone : node.change.tones[ALL]) },
+    { title: "Verdict", isFirstOnPhone: true, width: 124, cell: (node) => verdict(scope === "own" ? node.change.own_tone : node.change.tones[ALL]) },
   ];
 }
 
+const isPhone = () => matchMedia("(max-width: 599px)").matches;
+
 function moduleColumns(store) {
   const name = { key: "name", title: "Module", value: (node) => node.label };
-  return [name, ...(store.view.kind === "diff" ? diffColumns(store) : reportColumns(store))].filter(Boolean);
+  const others = (store.view.kind === "diff" ? diffColumns(store) : reportColumns(store)).filter(Boolean);
+  // There the table scrolls sideways, so what it is sorted by comes first.
+  const first = others.filter((column) => isPhone() && (column.key === "main" || column.isFirstOnPhone));
+  return [name, ...new Set([...first, ...others])];
 }

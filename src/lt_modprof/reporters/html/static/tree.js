@@ -156,7 +156,8 @@ function treeCard(store) {
     openLevels = levelsOpenAtFirst(store.tree.nodes);
     const widths = columns.slice(1).map(({ width }) => width);
     grid.style.setProperty("--columns", `minmax(0, 1fr) ${widths.map((width) => `${width}px`).join(" ")}`);
-    grid.style.setProperty("--least-width", `${widths.reduce((sum, width) => sum + width, 190)}px`);
+    const nameWidth = !isPhone() ? 190 : store.view.kind === "diff" ? 155 : 270;
+    grid.style.setProperty("--least-width", `${widths.reduce((sum, width) => sum + width, nameWidth)}px`);
     put(head, columns.map(headCell));
     grid.scrollTop = 0;
     arrange();
