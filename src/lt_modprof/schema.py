@@ -443,6 +443,7 @@ class WhatIf(Struct, frozen=True, kw_only=True, omit_defaults=True):
     phase: Phase | None = None
     op: str | None = None
     source: str | None = None
+    callback: str | None = None
     count: float | None = None
     spent_ms: float  # in the cause, as recorded
     detail: str = ""  # for the finding's message

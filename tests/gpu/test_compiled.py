@@ -23,7 +23,7 @@ MODES = ["default", "reduce-overhead"]
 @pytest.fixture(scope="module")
 def eager(tmp_path_factory):
     folder = tmp_path_factory.mktemp("eager")
-    return fit_on_gpu(folder, LanguageModel(), tokens())[0].last_profile
+    return fit_on_gpu(folder, LanguageModel(), tokens(), with_flops=True)[0].last_profile
 
 
 def assert_meets_targets(result, eager, regions=("net",)):
@@ -62,8 +62,13 @@ def replays(result):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_whole_model(tmp_path, eager, mode):
-    result = fit_on_gpu(tmp_path, whole(LanguageModel(), mode=mode), tokens())[0].last_profile
+    result = fit_on_gpu(tmp_path, whole(LanguageModel(), mode=mode), tokens(), with_flops=True)[
+        0
+    ].last_profile
     assert_meets_targets(result, eager)
+    ours, eagers = ({row.name: row.flops for row in each.modules if row.flops} for each in (result, eager))
+    assert eagers and ours == (pytest.approx(eagers) if mode == "default" else {})
+    assert result.totals.flops == (pytest.approx(eager.totals.flops) if mode == "default" else None)
     assert replays(result) == pytest.approx(2 * (mode == "reduce-overhead"))
     assert products(result, "backward")["net.blocks.1.up"] == 2
     assert rows(result)["net.blocks.0.ln2"].fused_ms > 0

@@ -3,12 +3,13 @@
 import itertools
 
 import pytest
-from device_model import ADD, record
+from builder import TraceBuilder, module_tree
+from device_model import ADD, HALF_GEMM, record
 from recorded import recorded_profile
 
 from lt_modprof.reporters.glossary import explain
 from lt_modprof.reporters.text import summary
-from lt_modprof.trace import names
+from lt_modprof.trace import metadata, names
 
 COPY = "void at::native::elementwise_kernel<128, 2, at::native::direct_copy_kernel_cuda>"
 
@@ -118,6 +119,104 @@ def test_a_copy_inside_another_operator_is_not_the_users(tmp_path):
             device.kernel(20, COPY, "aten::to")
 
     assert planted(autocast, tmp_path).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("op", "there", "back", "fires"),
+    [
+        ("aten::conv2d", "nchwToNhwc", "nhwcToNchw", True),
+        ("aten::conv2d", "nhwcToNchw", "nchwToNhwc", False),  # it is channels-last already
+        ("aten::conv1d", "nchwToNhwc", "nhwcToNchw", False),
+    ],
+)
+def test_channels_last_is_advised_only_where_it_can_help(tmp_path, op, there, back, fires):
+    def program(device):
+        with device.module("a"), device.op(op):
+            for name in (there, there, "xmma_fprop_bf16", back):
+                device.kernel(5, name, "aten::cudnn_convolution")
+
+    assert codes(record(program).load(tmp_path)) == ["channels-last"] * fires
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "fires"),
+    [
+        ("aten::add_", ADD, True),
+        ("aten::zeros_like", ADD, False),  # the first step makes the state
+        ("aten::addmm", HALF_GEMM, False),  # Muon
+    ],
+)
+def test_only_a_loop_that_can_be_fused_is_blamed(tmp_path, op, kernel, fires):
+    def program(device):
+        with device.range(names.OPTIMIZER_RANGE):
+            for _ in range(40):
+                device.kernel(0.5, kernel, op)
+
+    assert codes(record(program).load(tmp_path)) == ["optimizer-loop"] * fires
+
+
+def test_a_copy_inside_torchs_attention_module_is_not_the_users(tmp_path):
+    def program(device):
+        with device.module("a"):
+            device.kernel(20, COPY, "aten::contiguous")
+
+    trace = record(program)
+    assert codes(trace.load(tmp_path)) == ["needless-copy"]
+    trace.header[metadata.KEY]["modules"][-1][1] = "MultiheadAttention"
+    assert codes(trace.load(tmp_path)) == []
+
+
+def test_a_recompute_is_no_part_of_the_attention_whose_backward_began_it(tmp_path):
+    trace = TraceBuilder()
+    trace.module("a", 0, 10)
+    trace.op("aten::_scaled_dot_product_attention_math", 1, 5)
+    trace.op("aten::_softmax", 2, 3, sequence=1, kernel=(3, 13))
+    trace.node("SoftmaxBackward0", 11, 20, sequence=1)
+    trace.module("a", 12, 15)
+    trace.op("aten::gelu", 13, 14, kernel=(14, 44))
+    trace.step(0, 45)
+    trace.describe(module_tree(["a"]))
+    assert [each.spent_ms for each in trace.load(tmp_path).what_ifs if each.code == "attention-fallback"] == [
+        10
+    ]
+
+
+@pytest.mark.parametrize(
+    ("op", "copy", "words"),
+    [
+        ("aten::index", "HtoD (Pageable -> Device)", "copied from the host"),
+        ("aten::nonzero", "DtoH (Device -> Pinned)", "torch.where"),
+        ("aten::_unique2", "DtoH (Device -> Pinned)", "fixed size"),
+        ("aten::repeat_interleave", "DtoH (Device -> Pinned)", "output_size"),
+    ],
+)
+def test_the_advice_for_a_sync_fits_its_copy(tmp_path, op, copy, words):
+    profile = planted(lambda device: device.item(op, f"Memcpy {copy}"), tmp_path)
+    assert words in found(profile, "host-sync").message
+
+
+def test_a_sync_in_a_callback_names_it(tmp_path):
+    def program(device):
+        device.kernel(40)
+        with device.range(f"{names.CALLBACK_PREFIX}Watcher"):
+            device.item()
+
+    assert "aten::item in Watcher makes" in found(record(program).load(tmp_path), "host-sync").message
+
+
+def test_a_step_of_no_length(tmp_path):
+    trace = TraceBuilder()
+    trace.op("aten::add", 0, 0, kernel=(0, 0))
+    assert trace.load(tmp_path).findings == ()
+
+
+def test_expandable_segments_are_not_advised_when_they_are_on(tmp_path):
+    def program(device):
+        with device.module("a"), device.op("aten::empty"):
+            device.call("cuMemCreate", 4)
+            device.launch(1)
+
+    assert "Try fewer different shapes" in found(record(program).load(tmp_path), "allocator").message
 
 
 @pytest.mark.parametrize(

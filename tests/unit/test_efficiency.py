@@ -18,7 +18,7 @@ A100, BF16, SIDE = "NVIDIA A100-SXM4-80GB", "c10::BFloat16", 8192
 FLOPS = 2 * SIDE**3
 
 
-def built(folder, gpu=A100, dtype=BF16, kernel="gemm", product_ms=10, custom_ms=0):
+def built(folder, gpu=A100, dtype=BF16, kernel="gemm", product_ms=10, custom_ms=0, custom="my_flash_fwd"):
     """A product of two square matrices, and a GELU of 1 ms on one of them, in a step of 200 ms."""
     trace = TraceBuilder()
     trace.header["deviceProperties"] = [{"name": gpu}]
@@ -27,7 +27,7 @@ def built(folder, gpu=A100, dtype=BF16, kernel="gemm", product_ms=10, custom_ms=
         [
             ("fc", "aten::mm", 2, kernel, product_ms),
             ("act", "aten::gelu", 1, "gelu", 1),
-            ("own", "Mine", 1, "my_flash_fwd", custom_ms),
+            ("own", "Mine", 1, custom, custom_ms),
         ]
     ):
         start, begin = index, 100 * bool(index) + 10 * index + 1
@@ -73,8 +73,11 @@ def test_an_unknown_peak_gives_a_rate_and_no_mfu(tmp_path, gpu):
     assert "there is no MFU" in " ".join(str(result).split())
 
 
-def test_products_of_unknown_size_leave_the_step_without_a_rate(tmp_path):
-    result, rows = built(tmp_path, custom_ms=3)
+@pytest.mark.parametrize(
+    "kernel", ["my_flash_fwd", "matmul_kernel", "ampere_scudnn_128x64_relu", "volta_fp16_s884cudnn_fp16"]
+)
+def test_products_of_unknown_size_leave_the_step_without_a_rate(tmp_path, kernel):
+    result, rows = built(tmp_path, custom_ms=3, custom=kernel)
     assert (rows["fc"].flops, rows["own"].flops, result.totals.flops) == (FLOPS, None, None)
     assert not {"modprof/step/mfu", "modprof/step/tflops"} & result.metrics().keys()
     assert "FLOPs are unknown for 3.00 ms" in str(result)

@@ -138,6 +138,17 @@ def test_loading_saves_only_what_the_gpu_does_not_hide(tmp_path, load_ms, gain):
     assert gains(profile_of(program, tmp_path), "input-bound").get(None) == pytest.approx(gain, abs=0.05)
 
 
+def test_loading_that_makes_the_gpu_idle_only_later(tmp_path):
+    def program(device, fixed):
+        device.fetch(0 if fixed else 30)
+        device.kernel(40, host_ms=25)
+
+    clock = Clock(steps=9, wall_ms=step_ms(partial(program, fixed=False)), data_wait_ms=0)
+    profile = with_findings(replace(profile_of(program, tmp_path), clock=clock))
+    assert gains(profile, "input-bound") == {None: pytest.approx(true_gain(program), abs=0.1)}
+    assert "Fetching takes the host 30 ms" in str(profile)
+
+
 def test_nothing_else_is_promised_while_the_workers_set_the_pace(tmp_path):
     def program(device, fixed):
         device.fetch(40, "_MultiProcessingDataLoaderIter")
@@ -148,6 +159,19 @@ def test_nothing_else_is_promised_while_the_workers_set_the_pace(tmp_path):
         ("input-bound", 39),
         ("host-sync", 0),
     ]
+
+
+def test_a_wait_for_workers_behind_a_busy_gpu_hides_no_other_gain(tmp_path):
+    def program(device, fixed):
+        device.fetch(30, "_MultiProcessingDataLoaderIter")
+        if not fixed:
+            item(device, "a")
+        device.work(25)
+        device.kernel(70)
+
+    profile = profile_of(program, tmp_path)
+    assert (profile.bound, gains(profile, "input-bound")) == ("host", {})
+    assert gains(profile) == {"a": pytest.approx(true_gain(program), abs=0.1)}
 
 
 @pytest.mark.parametrize(("wire_ms", "gain"), [(15, None), (35, 15)])
@@ -201,6 +225,17 @@ def test_all_ranks_gain_from_the_fix_of_one(tmp_path):
             tmp_path / f"rank{rank}.json"
         )
     assert gains(load(tmp_path)) == {"a": pytest.approx(21, abs=0.05)}
+
+
+def test_a_cause_that_is_worst_elsewhere_on_each_rank_is_named_once(tmp_path):
+    def program(device, worst):
+        for index in range(40):
+            with device.module("ab"[index % 2]):
+                device.kernel(0.01, host_ms=0.6 if index % 2 == worst else 0.5)
+
+    for rank in range(2):
+        record(partial(program, worst=rank), rank=rank, world_size=2).save(tmp_path / f"rank{rank}.json")
+    assert [finding.code for finding in load(tmp_path).findings] == ["launch-bound"]
 
 
 def test_ranks_saved_without_replays_keep_their_findings(tmp_path):

@@ -13,7 +13,7 @@ from lt_modprof import load
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.kernel_kinds import kind_of
 from lt_modprof.reporters.text import summary
-from lt_modprof.schema import Clock
+from lt_modprof.schema import BatchSize, Clock
 
 
 def every_cause(device):
@@ -101,6 +101,23 @@ def test_a_step_that_only_recording_slows_is_not_bound_by_the_host(tmp_path):
     assert (profile.bound, unprofiled.bound, unprofiled.findings) == ("host", "gpu", ())
 
 
+@pytest.mark.parametrize(
+    ("gpu_ms", "usual_size", "clock_ms", "bound"), [(10, 8, 80, "gpu"), (45, 1 / 3, 50, "host")]
+)
+def test_the_bound_is_that_of_the_usual_batch(tmp_path, gpu_ms, usual_size, clock_ms, bound):
+    def program(device):
+        with device.module("a"):
+            for _ in range(100):
+                device.kernel(gpu_ms / 100, host_ms=0.5 if bound == "gpu" else 0.6)
+
+    profile = record(program).load(tmp_path)
+    rows = tuple(replace(row, batch=BatchSize(1, 300, 1)) for row in profile.step_rows)
+    clock = Clock(steps=9, wall_ms=clock_ms, batch_elements=300 * usual_size)
+    profile = with_findings(replace(profile, step_rows=rows, clock=clock))
+    assert profile.bound == bound
+    assert any(finding.cost_ms for finding in profile.findings) == (bound == "host")
+
+
 def test_bounds_on_a_cpu_and_where_they_are_unknown(tmp_path):
     def bound(**options):
         return training_trace([{"a": (5, 5)}], gpu=False, **options).load(tmp_path).bound
@@ -123,6 +140,7 @@ def test_bounds_on_a_cpu_and_where_they_are_unknown(tmp_path):
         ("triton_tem_fused_mm_1", "", "matmul"),
         ("void at::native::vectorized_layer_norm_kernel<float>", "aten::native_layer_norm", "reduction"),
         ("ncclDevKernel_AllReduce_Sum_f32_RING_LL", "", "communication"),
+        ("void fbgemm_gpu::permute_2D_data_kernel<long>", "", "other"),
         ("my_kernel", "", "other"),
     ],
 )

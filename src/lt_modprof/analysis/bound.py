@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from lt_modprof.analysis.coverage import untypical_size
 from lt_modprof.schema import Bound, IdleCause, ProfileData
 
 MIN_LOSS = 0.2  # of the step
@@ -41,7 +42,7 @@ def real_idle_ms(profile: ProfileData) -> dict[IdleCause, float]:
     """By cause, in an unprofiled step. What those do not have is our doing, or happened only once."""
     idle = idle_by_cause(profile)
     idle.pop("unrecorded", None)  # probably work
-    real = max(sum(idle.values()) - (profile.totals.wall_ms - profile.wall_ms), 0.0)
+    real = spare_ms(profile)
     if profile.clock:
         idle.pop("start_up", None)
     data = idle.pop("data", 0.0)
@@ -50,6 +51,12 @@ def real_idle_ms(profile: ProfileData) -> dict[IdleCause, float]:
     data, rest = min(data, real), sum(idle.values())
     scale = min((real - data) / rest, 1.0) if rest else 0.0
     return {"data": data, **{cause: ms * scale for cause, ms in idle.items()}}
+
+
+def spare_ms(profile: ProfileData) -> float:
+    """What the GPU's work leaves of an unprofiled step. That work is taken to follow the batch's size."""
+    busy = profile.totals.wall_ms - sum(row.ms for row in profile.idle if row.cause != "unrecorded")
+    return max(profile.wall_ms - busy / (untypical_size(profile) or 1.0), 0.0)
 
 
 def idle_by_cause(profile: ProfileData) -> dict[IdleCause, float]:

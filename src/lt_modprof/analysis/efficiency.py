@@ -11,16 +11,13 @@ from msgspec.structs import replace
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.flops import COUNTED, HAS_FLOPS, Work, count_work
 from lt_modprof.analysis.gpu_peaks import peaks_of
+from lt_modprof.analysis.kernel_kinds import PRODUCTS, kind_of
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.schema import ProfileData
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 
-# Kernels and operators that multiply matrices. Outside a counted operator, their FLOPs are unknown.
-# Inductor's other kernels are named after the operators whose results they work on.
-_PRODUCT_KERNEL = re.compile(
-    r"triton_tem_|(?!triton_).*(gemm|gemv|cijk_|nvjet|fprop|[dw]grad|conv(?!er)|flash|fmha|_attn)", re.I
-)
+# They multiply matrices on a CPU, and their FLOPs are unknown.
 _PRODUCT_OPERATOR = re.compile(r"mkl(dnn)?::_(mkl_)?(linear|conv)")
 _TF32_KERNEL = re.compile(r"tf32|s1688|tensorop|xf32", re.I)
 _MAX_UNCOUNTED_SHARE = 0.02  # of the time of all matrix products
@@ -100,7 +97,8 @@ class Efficiency:
                     if not attribution.on_gpu:
                         self._note_uncounted(span, weights[span.step])
         names = {event.name for event in attribution.launched}
-        products, tf32 = set(filter(_PRODUCT_KERNEL.match, names)), set(filter(_TF32_KERNEL.search, names))
+        products = {name for name in names if kind_of(name) in PRODUCTS}
+        tf32 = set(filter(_TF32_KERNEL.search, names))
         for event in attribution.launched:
             if counted := around.get(event.parent):
                 counted.ns += event.end - event.start

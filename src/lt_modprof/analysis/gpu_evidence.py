@@ -90,5 +90,12 @@ class GpuEvidence:
         return round(fsum([weights[span.step] for span in spans]), 6)
 
 
+def called_operator(event: Span) -> Span | None:
+    """The outermost operator that a GPU event comes from. In backward, that of forward."""
+    operator = event.parent.operator if event.parent else None
+    operator = operator.forward or operator if operator else None
+    return operator.operator or operator if operator else None
+
+
 def times_of(spans: Iterable[Span]) -> list[Interval]:
     return [(span.start, span.end) for span in spans]

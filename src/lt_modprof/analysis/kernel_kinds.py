@@ -20,9 +20,12 @@ _KINDS: tuple[tuple[KernelKind, str], ...] = (
     ("copy", r"^\S* mem(cpy|set)|^aten::(copy_|cat|_foreach_copy_) |copy_kernel|catarraybatchedcopy"),
     ("elementwise", r"^\S* triton_poi_"),
     ("reduction", r"^\S* triton_(red|per)_"),  # their names go on to list whatever was fused
-    ("attention", r"attention|flash_(fwd|bwd|attn)|fmha|attn_(fwd|bwd)|_sdpa_"),
-    ("convolution", r"convol|conv[123]d|conv_|[dw]grad|fprop|winograd|scudnn"),
-    ("matmul", r"^aten::(_scaled_|_int_|add|b|badd)?mm |gemm|gemv|matmul|cijk_|nvjet|triton_tem_|splitk"),
+    ("attention", r"attention|flash_?(fwd|bwd|attn)|fmha|attn_(fwd|bwd)|_attn|_sdpa_"),
+    ("convolution", r"convol|conv[123]d|conv_|[dw]grad|fprop|winograd|[s\d]cudnn"),
+    (
+        "matmul",
+        r"^aten::(_scaled_|_int_|add|b|badd)?mm |(?<!fb)gemm|gemv|matmul|cijk_|nvjet|triton_tem_|splitk",
+    ),
     ("reduction", r"norm|softmax|reduce|pool|bn_[fb]w|moments|nll_loss|scan"),
     ("elementwise", r"elementwise|multi_tensor_apply|dropout"),
 )

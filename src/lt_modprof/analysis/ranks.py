@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lt_modprof.analysis.findings import cause_key
 from lt_modprof.analysis.folding import costliest_first, sum_rows
 from lt_modprof.schema import Clock, ModuleRow, ProfileData, RankRow, Recompiles
 
@@ -161,7 +162,7 @@ def _add(parts: list[RankSum]) -> RankSum:
         if any(each.what_ifs is None for each in profiles)
         else _largest(
             (row for each in profiles for row in each.what_ifs or ()),
-            key=lambda row: (row.code, row.module, row.phase, row.op, row.source),
+            key=cause_key,
             size=lambda row: (sum(row.before_ms[:1]) - sum(row.after_ms[:1]), row.spent_ms),
         ),
         findings=_largest(

@@ -5,6 +5,8 @@ without each cause. Its `find` reads only the finished profile, so it can run ag
 are added.
 """
 
+from collections.abc import Hashable
+
 from msgspec.structs import replace
 
 from lt_modprof.analysis.bound import find_bound
@@ -35,7 +37,7 @@ from lt_modprof.analysis.findings import (
 )
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.what_if import StepReplay
-from lt_modprof.schema import ProfileData
+from lt_modprof.schema import ProfileData, WhatIf
 from lt_modprof.trace.names import Kind
 
 _REPLAYED_RULES = (
@@ -64,6 +66,15 @@ _RULES = (
     straggler,
     untypical_window,
 )
+
+
+def cause_key(what_if: WhatIf) -> Hashable:
+    """Equal for one cause on several ranks. Most rules name only where it costs the most, and that varies."""
+    if what_if.code in (host_sync.CODE, needless_copy.CODE):
+        return what_if.code, what_if.module, what_if.phase, what_if.op, what_if.source, what_if.callback
+    if what_if.code in (outlier_instance.CODE, slow_host.CODE):
+        return what_if.code, what_if.module, what_if.phase
+    return what_if.code
 
 
 def with_what_ifs(profile: ProfileData, evidence: GpuEvidence) -> ProfileData:

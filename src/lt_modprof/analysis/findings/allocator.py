@@ -17,7 +17,7 @@ MIN_SHARE = 0.03
 def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
     calls = evidence.allocations
     empties_cache = any(wait.is_users and "Free" in wait.op for wait in evidence.waits)  # see host_sync
-    if empties_cache or evidence.ms(calls) < MIN_SHARE * profile.totals.wall_ms:
+    if not calls or empties_cache or evidence.ms(calls) < MIN_SHARE * profile.totals.wall_ms:
         return
     places, names = Counter[tuple[str | None, Phase]](), Counter[str]()
     for call in calls:
@@ -39,17 +39,16 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
 def _advice(evidence: GpuEvidence, calls: list[Span], slowest: str) -> str:
     if "Host" in slowest:
         return "That is pinned memory: reuse one buffer, or leave pinning to the DataLoader."
-    frees = [call for call in calls if "Free" in call.name]
+    frees = [call for call in calls if "Free" in call.name or "Unmap" in call.name]
     if frees and evidence.ms(filter(vendor_library, frees)) > evidence.ms(frees) / 2:
         return (
             "Convolutions give memory back, as they do when they search for an algorithm or lack workspace. "
             "If input shapes vary, turn torch.backends.cudnn.benchmark off. Otherwise use less memory."
         )
     cause = "The allocator runs out of memory, empties its cache and retries" if frees else "Its cache grows"
-    return (
-        f"{cause}. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, fewer different shapes, "
-        "or a smaller batch."
-    )
+    is_expandable = any(call.name.endswith(("MemCreate", "MemMap", "MemUnmap")) for call in calls)
+    setting = "" if is_expandable else "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, "
+    return f"{cause}. Try {setting}fewer different shapes, or a smaller batch."
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:

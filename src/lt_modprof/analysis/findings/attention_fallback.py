@@ -35,8 +35,10 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
 def _is_in_fallback(event: Span) -> bool:
     """Or in the backward of one of its operators."""
     span = event.parent
+    # A checkpoint's recompute runs inside whichever node needs it first.
+    follows_nodes = event.owner.phase != "recompute"
     while span is not None and span.name != _MATH:
-        span = span.forward if span.kind is Kind.NODE else span.parent
+        span = span.forward if span.kind is Kind.NODE and follows_nodes else span.parent
     return span is not None
 
 

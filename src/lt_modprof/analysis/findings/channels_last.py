@@ -1,18 +1,28 @@
 """Convolutions transpose their tensors to the layout that tensor cores need, and back."""
 
+import re
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
-from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.gpu_evidence import GpuEvidence, called_operator
 from lt_modprof.analysis.what_if import Fix
 from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 
 CODE = "channels-last"
 MIN_SHARE = 0.03
+_TO_LAST, _TO_FIRST = re.compile(r"ToN[dh]+wc", re.I), re.compile(r"ToNc[dh]+w", re.I)
+_ONE_DIMENSIONAL = ("aten::conv1d", "aten::conv_transpose1d")  # their tensors have no such format
 
 
 def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
-    events = evidence.by_kind["layout"]
+    events = [
+        event
+        for event in evidence.by_kind["layout"]
+        if (operator := called_operator(event)) is None or operator.name not in _ONE_DIMENSIONAL
+    ]
+    # Two inputs are transposed for each output. So this model is channels-last, and its kernels are not.
+    if sum(bool(_TO_FIRST.search(e.name)) - bool(_TO_LAST.search(e.name)) for e in events) > 0:
+        return
     if (ms := evidence.ms(events)) >= MIN_SHARE * profile.totals.wall_ms and events:
         what_if = WhatIf(code=CODE, count=evidence.count(events), spent_ms=ms)
         yield what_if, Fix(events=dict.fromkeys(events, 0.0))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from lt_modprof.analysis.bound import real_idle_ms, spare_ms
 from lt_modprof.analysis.coverage import untypical_size
 from lt_modprof.analysis.what_if import Fix
 from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf, label
@@ -33,7 +34,9 @@ def saved_ms(profile: ProfileData, what_if: WhatIf, up_to: bool = False) -> floa
     if profile.clock is None:  # the replay's own error must not make a gain longer than the step
         return round(gain * min(true_ms / before, 1.0), 6)
     if untypical_size(profile):  # the clock's steps differ for another reason
-        return round(gain * true_ms / before, 6)
+        # The usual batch may keep the GPU busier. The last replay shows what is saved on the GPU alone.
+        at_most = spare_ms(profile) + replays[-1][1] * true_ms / (replays[-1][0] or 1.0)
+        return round(min(gain * true_ms / before, at_most), 6)
     target = min(true_ms, before)
     if len(replays) == 1:  # another tool's trace was not replayed for a clock
         return round(max(gain - (before - target), 0.0), 6)
@@ -54,7 +57,11 @@ def _interpolate(replays: list[tuple[float, float]], step_ms: float) -> float:
 
 def _waits_for_workers(profile: ProfileData) -> bool:
     """Then the loader sets the pace, and a quicker step would only wait longer for it."""
-    return profile.batches_from_workers and (profile.data_wait_ms or 0) >= MIN_INPUT_SHARE * profile.wall_ms
+    return (
+        profile.batches_from_workers
+        and (profile.data_wait_ms or 0) >= MIN_INPUT_SHARE * profile.wall_ms
+        and real_idle_ms(profile)["data"] > _NOISE * profile.wall_ms  # else the GPU's work hides the wait
+    )
 
 
 def finding(what_if: WhatIf, gain_ms: float, message: str, up_to: bool = True) -> Finding:

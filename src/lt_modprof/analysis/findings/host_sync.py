@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from math import fsum
 
+from lt_modprof.analysis.bound import spare_ms
 from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
 from lt_modprof.analysis.findings.incomplete_trace import has_unrecorded_work
 from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
@@ -22,19 +23,21 @@ _COPIES = ("aten::to", "aten::copy_", "aten::_to_copy")
 
 
 def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
-    places: dict[tuple[str | None, Phase, str, str | None], list[Wait]] = defaultdict(list)
+    places: dict[tuple[str | None, Phase, str, str | None, str | None], list[Wait]] = defaultdict(list)
     for wait in evidence.waits:
         if wait.is_users:
             owner = wait.span.owner
-            places[evidence.groups.get(owner.module), owner.phase, wait.op, wait.source].append(wait)
+            module, callback = evidence.groups.get(owner.module), owner.callback and owner.callback[1]
+            places[module, owner.phase, wait.op, wait.source, callback].append(wait)
     ranked = sorted(places.items(), key=lambda item: -_blocked_ms(evidence, item[1]))
-    for (module, phase, op, source), waits in ranked[:MAX_PLACES]:
+    for (module, phase, op, source, callback), waits in ranked[:MAX_PLACES]:
         what_if = WhatIf(
             code=CODE,
             module=module,
             phase=phase,
             op=op,
             source=source,
+            callback=callback,
             count=evidence.count(wait.span for wait in waits),
             spent_ms=_blocked_ms(evidence, waits),
             detail=_direction(waits),
@@ -42,7 +45,7 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
         yield what_if, _without(evidence, waits)
     if len(ranked) > 1:  # with one of them gone, the host may only wait the longer at the next
         waits = [wait for _, some in ranked for wait in some]
-        named = [f"{op} in {place(module, phase)}" for (module, phase, op, _), _ in ranked[:3]]
+        named = [f"{op} in {name or place(module, phase)}" for (module, phase, op, _, name), _ in ranked[:3]]
         what_if = WhatIf(
             code=CODE,
             count=evidence.count(wait.span for wait in waits),
@@ -93,8 +96,9 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         ):
             # The replay takes unrecorded stretches for work. Should they be idle, more could be saved.
             up_to = has_unrecorded_work(profile)
-            gain = max(gain, _idle_after_ms(profile, what_if)) if up_to else gain
-            where = place(what_if.module, what_if.phase) + (f" at {what_if.source}" if what_if.source else "")
+            gain = max(gain, min(_idle_after_ms(profile, what_if), spare_ms(profile))) if up_to else gain
+            where = what_if.callback or place(what_if.module, what_if.phase)
+            where += f" at {what_if.source}" if what_if.source else ""
             if gain < HARMLESS_SHARE * profile.wall_ms:
                 effect = "Removing only this would save next to nothing."
             else:
@@ -120,6 +124,12 @@ def _advice(what_if: WhatIf) -> str:
         return "The copies go from the device to the host: keep the values on the GPU, or read them later."
     if op in _COPIES:
         return "Copy from pinned memory with non_blocking=True, or make the tensor on the GPU."
+    if what_if.detail == "HtoD":
+        return "An index or other argument is copied from the host: keep it in a tensor on the GPU."
+    if op == "aten::repeat_interleave":
+        return "The result's size depends on the data: pass output_size."
+    if "unique" in op or op == "aten::bincount":
+        return "The result's size depends on the data: use scatter_add_ into a tensor of fixed size."
     if op in ("aten::nonzero", "aten::index", "aten::masked_select", "aten::index_put_"):
         return "The result's size depends on the data: use torch.where or multiply by the mask."
     if "Free" in op:

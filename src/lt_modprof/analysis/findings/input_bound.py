@@ -50,9 +50,13 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         )
     else:
         advice = "Raise num_workers, and pass dataloader_workers=True to see where the workers' time goes."
+    loss = f"Each step waits {figure(waited)} ms of its {figure(profile.wall_ms)} ms for data."
+    if waited < cost / 2:  # the clock counts only the part of a fetch in which the GPU idles
+        fetching_ms = profile.totals.data_wait_ms or 0.0
+        loss = f"Fetching takes the host {figure(fetching_ms)} ms a step, so it falls behind the GPU."
     yield Finding(
         code=CODE,
         op=ranges[0].name if ranges else None,
         cost_ms=cost,
-        message=f"Each step waits {figure(waited)} ms of its {figure(profile.wall_ms)} ms for data. {advice}",
+        message=f"{loss} {advice}",
     )

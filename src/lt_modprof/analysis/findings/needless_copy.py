@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
-from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.gpu_evidence import GpuEvidence, called_operator
 from lt_modprof.analysis.what_if import Fix
 from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
 from lt_modprof.trace.reader import Span
@@ -29,12 +29,13 @@ _ADVICE = {
 def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
     places: dict[tuple[str | None, str], list[Span]] = defaultdict(list)
     copies = evidence.by_kind["copy"]
+    torchs = {
+        row.name for row in profile.modules if row.type == "MultiheadAttention"
+    }  # not the user's to drop
     for event in copies if evidence.ms(copies) >= MIN_SHARE * profile.totals.wall_ms else ():
-        operator = event.parent.operator if event.parent else None
-        operator = operator.forward or operator if operator else None
-        operator = operator.operator or operator if operator else None
-        in_model = event.owner.phase in ("forward", "backward", "recompute")
-        if operator and operator.name in _ADVICE and in_model and not _crosses_devices(event):
+        operator, owner = called_operator(event), event.owner
+        is_users = owner.phase in ("forward", "backward", "recompute") and owner.module not in torchs
+        if operator and operator.name in _ADVICE and is_users and not _crosses_devices(event):
             places[evidence.groups.get(event.owner.module), operator.name].append(event)
     for (module, op), events in sorted(places.items(), key=lambda item: -evidence.ms(item[1]))[:MAX_PLACES]:
         if (ms := evidence.ms(events)) >= MIN_SHARE * profile.totals.wall_ms:

@@ -12,6 +12,8 @@ from lt_modprof.trace.reader import Span
 CODE = "optimizer-loop"
 MIN_PARAMETERS = 32
 MIN_SHARE = 0.02
+# The last three make the optimizer's state, once.
+_NOT_LOOPS = ("aten::_foreach_", "aten::_fused_", "aten::zeros", "aten::full", "aten::clone")
 
 
 def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
@@ -20,11 +22,12 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
     looped = []
     for event in events:
         operator = event.parent.operator if event.parent else None
-        if operator and operator.name.startswith("aten::") and not operator.name.startswith("aten::_f"):
-            calls[event.step, operator.name].add(operator)  # neither _foreach_ nor _fused_
+        if operator and operator.name.startswith("aten::") and not operator.name.startswith(_NOT_LOOPS):
+            calls[event.step, operator.name].add(operator)
             looped.append(event)
     counts = {key: len(each) for key, each in calls.items() if len(each) >= MIN_PARAMETERS}
-    if not counts:
+    # Muon and Shampoo multiply matrices for each parameter, which no option fuses.
+    if not counts or any(event.owner.phase == "optimizer" for event in evidence.by_kind["matmul"]):
         return
     names = {name for _, name in counts}
     advice = ["Pass foreach=True or fused=True, or use an optimizer that has them."] * (
