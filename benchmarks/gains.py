@@ -335,6 +335,17 @@ def ranks_all_reduces(fixed):
     return Loop([host_work(20)], after_backward=reduce)
 
 
+@case("exposed-communication", "Two ranks: large all-reduces after backward, then none")
+def ranks_exposed(fixed):
+    gradients = torch.ones(2**25, device="cuda")
+
+    def reduce(_):
+        for _ in range(0 if fixed else 8):
+            dist.all_reduce(gradients)
+
+    return Loop([gpu_work(40)], after_backward=reduce)
+
+
 def promised(loop, code, folder):
     """The finding of that code with the largest gain, or None."""
     loop.prepare()
