@@ -2,6 +2,7 @@
 
 import csv
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -143,6 +144,25 @@ def test_blocks_of_one_class_and_unequal_size_are_advised_together(tmp_path):
     saving = before.memory_peak.bytes - after.memory_peak.bytes
     assert before.memory_peak.checkpointing[0].peak_saving_bytes == pytest.approx(saving, rel=0.1)
     assert "* Checkpoint each Wide (6 modules)" in str(before)
+
+
+def test_a_cast_of_the_input_is_no_saving(tmp_path):
+    """A checkpoint would keep the wider original in its place."""
+    net, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(8))), torch.ones(2048, 16)
+
+    def step(call):
+        y = x
+        with torch.autocast("cpu", torch.bfloat16):
+            for layer in net:
+                y = nn.functional.gelu(call(layer, y)).float()
+        y.sum().backward()
+
+    before, after = (
+        profile_steps(tmp_path, net, partial(step, call), profile_memory=True)
+        for call in (lambda layer, y: layer(y), partial(checkpoint, use_reentrant=False))
+    )
+    assert after.memory_peak.bytes > before.memory_peak.bytes
+    assert before.memory_peak.checkpointing == ()
 
 
 def test_compiled_code_is_not_said_to_gain_nothing(plain):

@@ -93,7 +93,7 @@ def retry(device):
             20.4,
             "_last",
         ),
-        (lambda d: d.kernel(20, COPY, "aten::contiguous"), "needless-copy", 20, "strided"),
+        (lambda d: d.kernel(20, COPY, "aten::contiguous"), "needless-copy", 20, "ms a step. Drop it"),
         (lambda d: d.kernel(20, COPY, "aten::to"), "needless-copy", 20, "upcasts"),
         (
             lambda d: d.kernel(20, ADD.replace("c10::BFloat16", "double"), "aten::add"),

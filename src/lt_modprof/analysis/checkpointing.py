@@ -83,7 +83,9 @@ def _effects(
     effects: list[tuple[Span, tuple[float, float], int]] = []
     for call, alive in survivors.items():
         output = _output(alive)
-        inside = sum(block.size for block in alive if block is not output and _is_saved_in(block, call))
+        # A checkpoint keeps the input, so nothing is gained on the copy that autocast made of it.
+        staying = {output, *(b for b in alive if _operator(b) is _operator(alive[0]) and _is_cast(b))}
+        inside = sum(block.size for block in alive if block not in staying and _is_saved_in(block, call))
         effects.append((call, (call.end, needed[call]), -inside))
         if output.saver is None and output.freed < needed[call]:  # the next block would keep it as its input
             effects.append((call, (output.freed, needed[call]), output.size))
@@ -98,6 +100,13 @@ def _output(alive: Sequence[Block]) -> Block:
 
 def _operator(block: Block) -> Span | None:
     return block.maker and (block.maker.operator or block.maker)
+
+
+def _is_cast(block: Block) -> bool:
+    span = block.maker
+    while span is not None and span.kind is not Kind.MODULE and span.name != "aten::_to_copy":
+        span = span.parent
+    return span is not None and span.kind is not Kind.MODULE
 
 
 def _is_saved_in(block: Block, call: Span) -> bool:

@@ -48,10 +48,11 @@ def _crosses_devices(event: Span) -> bool:
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
+    backward = " with its backward" if profile.phases.backward_ms else ""
     for what_if, gain in gains(profile, CODE, MIN_SHARE):
         yield finding(
             what_if,
             gain,
             f"{what_if.op} in {place(what_if.module, 'forward')} only copies, for {figure(what_if.spent_ms)} "
-            f"ms a step with its backward. {_ADVICE.get(what_if.op or '', '')}",
+            f"ms a step{backward}. {_ADVICE.get(what_if.op or '', '')}",
         )
