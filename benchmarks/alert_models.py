@@ -46,7 +46,31 @@ class Convolutional(nn.Module):
         return self.head(self.blocks(self.stem(x.transpose(1, 2))).transpose(1, 2)).square().mean()
 
 
-MODELS = {"transformer": Encoder, "convolutional": Convolutional}
+class GatedBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.gate, self.up = nn.Linear(width, 3 * width), nn.Linear(width, 3 * width)
+        self.act = nn.SiLU()
+        self.down = nn.Linear(3 * width, width)
+
+    def forward(self, x):
+        y = self.norm(x)
+        return x + self.down(self.act(self.gate(y)) * self.up(y))
+
+
+class Gated(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.embed = nn.Linear(FEATURES, width)
+        self.blocks = nn.Sequential(*(GatedBlock(width) for _ in range(6)))
+        self.head = nn.Linear(width, 6 * width)
+
+    def forward(self, x):
+        return self.head(self.blocks(self.embed(x))).square().mean()
+
+
+MODELS = {"transformer": Encoder, "convolutional": Convolutional, "gated": Gated}
 SIZES = {"cpu": (96, 3, 40), "cuda": (512, 32, 192)}  # width, batch size, typical length
 
 

@@ -85,7 +85,7 @@ class Run:
         """The reviews of its window, and of any confirming one. `slow` has factors by module."""
         first = self.random.randrange(RECORDED_STEPS - ACTIVE + 1)
         reviews = [self.monitor.review(self._window(range(first, first + ACTIVE), slow))]
-        if self.monitor.wants_confirmation:
+        while self.monitor.wants_confirmation:
             self.confirming_windows += 1
             reviews.append(self.monitor.review(self._window(range(RECORDED_STEPS), slow), is_confirming=True))
         return reviews

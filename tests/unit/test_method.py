@@ -28,10 +28,10 @@ def test_without_floors_it_is_students_t_test(monkeypatch):
 
 @pytest.mark.parametrize(
     ("slow", "left_out"),
-    [([0.55], 0), ([0.62], 1), ([1.0] * 3, 2)],
-    ids=["within four deviations", "beyond them", "one step in eight"],
+    [([0.42], 0), ([0.47], 1), ([-0.42], 0), ([-5.0], 1), ([1.0] * 5, 4)],
+    ids=["within three deviations", "beyond them", "a little quick", "nearly no time", "one step in four"],
 )
-def test_hiccups_are_left_out_of_the_test(slow, left_out):
+def test_outliers_are_left_out_of_the_test(slow, left_out):
     usual = [-0.1, 0.1] * 20 + [0.0]
     later = [*slow, *[0.0] * (16 - len(slow))]
     design = Design(np.repeat([0, 1], [len(usual), 16]), np.ones(len(usual) + 16), Noise(0.01, 0, 0))
@@ -111,7 +111,7 @@ ALL = ("attn", "mlp", "head", "embed", "tiny")
 MOST = {"slowed": ALL, **CPU}
 PINNED = {
     "a steady GPU": ({}, 9.2),
-    "a noisy GPU": ({"noise": 0.05}, 5.3),
+    "a noisy GPU": ({"noise": 0.05}, 4.5),
     "a long baseline": ({"earlier": 8, "steps": 9}, 5.0),
     "a small share of the step": ({"slowed": ("embed",)}, 26.3),
     "a tiny model": ({"base": {"head": (0.01, 0.02)}}, 33.4),
@@ -120,16 +120,18 @@ PINNED = {
     "windows that differ": ({"earlier": 5, "between": 0.05}, 33.1),
     "lengths that vary": ({"spread": 0.3, "slowed": ("attn",), "seed": 2}, 10.9),
     "hiccups": ({"steps": 16, "hiccups": (3, 1.35, 1.33), "earlier": 3}, 8.6),
-    "a hiccup among noise": ({"steps": 8, "hiccups": (1.75,), "noise": 0.12}, 22.2),
-    "a small hiccup": ({"hiccups": (1.28,)}, 70.1),
+    "a hiccup among noise": ({"steps": 8, "hiccups": (1.75,), "noise": 0.12}, 19.9),
+    "a small hiccup": ({"hiccups": (1.28,)}, 14.9),
     "a steady CPU": (CPU, 22.3),
-    "a slower core": ({"core": 1.3, **CPU}, 78.0),
-    "a shared core": ({"queued": 0.5, **CPU}, 53.6),
-    "two modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8)}, **CPU}, 42.3),
+    "a slower core": ({"core": 1.3, **CPU}, 43.3),
+    "a shared core": ({"queued": 0.5, **CPU}, 42.2),
+    "two modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8)}, **CPU}, 41.9),
     "three modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8), "attn": (4, 8)}, **CPU}, 18.5),
-    "all modules on a GPU, with no sizes": ({"slowed": ALL, "sizes": False, "earlier": 8, "steps": 9}, 5.0),
-    "all modules": (MOST, 28.9),
-    "all modules on a slower core": ({"core": 1.3, **MOST}, 89.8),
+    "all modules on a GPU, with no sizes": ({"slowed": ALL, "sizes": False, "earlier": 8, "steps": 9}, 5.1),
+    "all modules": (MOST, 28.7),
+    "all modules on a shared core": ({"queued": 0.5, **MOST}, 98.4),
+    "a block that holds the median": ({"slowed": ("mlp",), "noise": 0.05, "steps": 9, **CPU}, 24.9),
+    "all modules on a slower core": ({"core": 1.3, **MOST}, 62.6),
 }
 
 
@@ -149,11 +151,11 @@ def test_the_least_slowdown_that_is_remarked_on():
         least_pct(lambda each: each.conditions.unsettled or is_significant(each), **MOST),
         least_pct(lambda each: each.conditions.may_all_be_slower or is_significant(each), **MOST),
     ]
-    assert found == pytest.approx([7.1, 10.0, 10.1, 20.8], abs=0.11)
+    assert found == pytest.approx([7.1, 10.0, 10.1, 20.6], abs=0.11)
 
 
 @pytest.mark.parametrize(
-    ("device", "noise", "between", "missed"), [("cuda", 0.03, 0.01, []), ("cpu", 0.05, 0.02, [4])]
+    ("device", "noise", "between", "missed"), [("cuda", 0.03, 0.01, []), ("cpu", 0.05, 0.02, [])]
 )
 def test_seeded_runs_with_lengths_that_vary(device, noise, between, missed):
     """No alert in 12 unchanged windows, and then one for a quarter more in a module, within two."""
@@ -164,8 +166,8 @@ def test_seeded_runs_with_lengths_that_vary(device, noise, between, missed):
         for epoch in range(14):
             factor = 1.25 if epoch >= 12 else 1
             reviews = [monitor.review(windows(factor, f"{seed} {epoch}", **options)[1])]
-            if monitor.wants_confirmation:
-                longer = windows(factor, f"{seed} {epoch} again", steps=9, **options)[1]
+            while monitor.wants_confirmation:
+                longer = windows(factor, f"{seed} {epoch} {len(reviews)}", steps=9, **options)[1]
                 reviews.append(monitor.review(longer, is_confirming=True))
             for _, event in (pair for review in reviews for pair in review.events):
                 assert epoch >= 12
@@ -173,3 +175,25 @@ def test_seeded_runs_with_lengths_that_vary(device, noise, between, missed):
                 if event.module == "layers.N.attn":
                     named.add(seed)
     assert sorted(set(range(8)) - named) == missed
+
+
+def test_windows_that_are_too_weak_alone_confirm_together():
+    before, after = windows(1.2, **CPU)
+    assert not is_significant(Comparison(before, after))
+    monitor = Monitor(10, (), [Alert("*", increase_pct=15)], None)
+    assert [bool(monitor.review(each).events) for each in (*before, after, after)] == [0, 0, 1]
+
+
+def test_a_step_with_nearly_no_time_does_not_lower_the_earlier_figure():
+    odd = made([BASE, BASE, BASE | {"head": (0.01, 0.01)}], "cpu")
+    usual = made([BASE] * 3, "cpu")
+    comparison = Comparison([usual, odd, usual], usual)
+    assert comparison.self_ms["head"][:, 0].sum() == pytest.approx(12, rel=0.04)
+    assert not comparison.suspects
+
+
+@pytest.mark.parametrize(("queued", "is_doubted"), [(0.74, False), (0.76, True)])
+def test_an_overloaded_machine_is_a_doubt(queued, is_doubted):
+    comparison = Comparison(*windows(1.5, queued=queued, **MOST))
+    assert not is_significant(comparison)
+    assert any("overloaded" in each for each in comparison.conditions.doubts) == is_doubted

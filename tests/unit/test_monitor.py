@@ -7,7 +7,7 @@ import pytest
 from built_windows import BASE, at_length, load_of, made, steady, with_lengths
 from msgspec.structs import replace
 
-from lt_modprof import Alert
+from lt_modprof import Alert, diff
 from lt_modprof.recording.monitor import Monitor
 from lt_modprof.reporters.metrics import REGRESSION_KEY
 from lt_modprof.schema import Clock, Repeat
@@ -291,3 +291,38 @@ def test_one_window_without_kernels_does_not_blind_a_given_baseline():
         watching.review(made([BASE] * 3, "cpu", gpu_in_use=True))
     reviews = [watching.review(GOOD) for _ in range(5)]
     assert [(each.warning, each.metrics[REGRESSION_KEY]) for each in reviews] == [(None, 0)] * 5
+
+
+def test_a_gpu_run_without_kernels_is_never_judged_on_host_times():
+    good, slow = (made([each] * 3, "cpu", gpu_in_use=True) for each in (BASE, BASE | {"head": (9, 20)}))
+    watching = monitor()
+    reviews = [watching.review(each) for each in (good, good, slow, slow)]
+    assert not any(each.events or REGRESSION_KEY in each.metrics for each in reviews)
+    assert reviews[3].warning.endswith("They hold no GPU records.")
+    assert diff(good, slow).verdict == "inconclusive"
+
+
+def test_a_clock_does_not_confirm_itself():
+    usual, slow = (
+        replace(GOOD, clock=Clock(steps=30, wall_ms=ms, wall_by_block_ms=(ms - 1, ms, ms + 1)))
+        for ms in (80, 120)
+    )
+    watching = monitor(Alert(step="wall", increase_pct=20))
+    messages(watching, [usual, usual, slow])
+    assert watching.wants_confirmation
+    assert not watching.review(slow, is_confirming=True).events
+
+
+def test_a_suspect_near_the_limit_gets_a_few_more_looks():
+    watching, wanted = monitor(), []
+    watching.review(GOOD)
+    for _ in range(6):
+        assert not watching.review(steady(head=1.18)).events
+        wanted.append(watching.wants_confirmation)
+    assert wanted == [1, 1, 1, 0, 0, 0]
+
+
+def test_an_outlier_does_not_lift_a_small_slowdown_over_the_limit():
+    small = BASE | {"head": (4.4, 8.8)}
+    lifted = made([small] * 8 + [BASE | {"head": (9, 18)}])
+    assert not any(messages(monitor(), [GOOD, GOOD, lifted, lifted, lifted]))

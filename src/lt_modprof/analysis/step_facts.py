@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from msgspec.structs import replace
 
@@ -43,23 +43,35 @@ def _waits_by_step(facts: tuple[StepFacts, ...], attribution: Attribution) -> It
     """A thread that waits records nothing, so a wait lies in the longest silences of its stretch."""
     trace = attribution.trace
     spans = trace.threads[attribution.steps.main_thread]
-    edges = sorted(time for span in spans for time in (span.start, span.end))
+    edges = sorted(
+        {*chain(*attribution.steps.bounds), *(t for span in spans for t in (span.start, span.end))}
+    )
     zero = trace.base_ns + trace.origin_us * 1000
     for each, (step_start, step_end) in zip(facts, attribution.steps.bounds, strict=True):
         waits: _Waits = Counter()
         for start, end, left in each.queued:
-            start, end = max(start - zero, step_start), min(end - zero, step_end)
-            times = [start, *edges[bisect_right(edges, start) : bisect_left(edges, end)], end]
-            for length, since in sorted(((b - a, a) for a, b in pairwise(times)), reverse=True):
-                if left <= 0 or length <= 0:
-                    break
-                span, _ = innermost(spans, since + length // 2)
+            for middle, ns in _place(edges, start - zero, end - zero, left):
+                if not step_start <= middle < step_end:  # between two steps
+                    continue
+                span, _ = innermost(spans, middle)
                 module, phase = (
                     (span.owner.module, span.owner.phase) if span and span.owner else (None, "other")
                 )
-                waits[module, "backward" if phase == "recompute" else phase] += min(length, left)
-                left -= length
+                waits[module, "backward" if phase == "recompute" else phase] += ns
         yield waits
+
+
+def _place(edges: list[int], start: int, end: int, left: int) -> Iterator[tuple[int, int]]:
+    """The middles of the silences that take a stretch's wait, and what each takes."""
+    first, last = bisect_right(edges, start), bisect_left(edges, end)
+    # A wait may reach into the next stretch, so a silence counts with what lies just outside this one.
+    before = max([start - (end - start), *edges[max(first - 1, 0) : first]])
+    after = min([end + (end - start), *edges[last : last + 1]])
+    for since, until in sorted(pairwise([before, *edges[first:last], after]), key=lambda s: s[0] - s[1]):
+        since, until = max(since, start), min(until, end)
+        if left > 0 and until > since:
+            yield (since + until) // 2, min(until - since, left)
+            left -= until - since
 
 
 def _by_phase(waits: _Waits) -> Breakdown:

@@ -17,8 +17,10 @@ from lt_modprof.schema import HostLoad
 
 Stretch = tuple[int, int, int]  # start and end since the Unix epoch, and the wait between them, in ns
 
-_BUSY_SHARE = 0.01  # of the time spent queueing, from which on it is worth knowing where
-_SAMPLE_EVERY_S = 0.001
+_BUSY_SHARE = 0.05  # of the time spent queueing, from which on it is worth knowing where
+_SAMPLE_EVERY_S = 0.002
+_WAIT_PER_SAMPLER_NS = 1.5  # on a core that they share, the sampler costs its own time and the switches
+_CALM_NS = 50_000_000  # after which it stops: a short step can fall between two waits
 _LEAST_WAIT_NS = 20_000
 _PROBE_LENGTH = 4000  # about 70 us
 
@@ -55,16 +57,18 @@ class HostWatch:
     def __init__(self) -> None:
         self._thread = threading.get_native_id()
         self._sampler: _WaitSampler | None = None
-        self._first = self._began = self._read()
+        self._waits: list[Stretch] = []
+        self._sampler_cpu_ns = self._calm_ns = 0
+        self._began = self._read()
 
     def begin_step(self) -> None:
         now = self._read()
-        queued = (now.queued_ns or 0) - (self._first.queued_ns or 0)
-        if self._sampler is None and queued > _BUSY_SHARE * (now.wall_ns - self._first.wall_ns):
+        if not self._was_busy(now):
+            self.close()
+        elif self._sampler is None:
             with suppress(OSError, RuntimeError):  # no more threads or files: the waits stay unplaced
-                self._sampler = _WaitSampler(self._thread)
-                now = self._read()
-        self._began = now
+                self._sampler, self._sampler_cpu_ns = _WaitSampler(self._thread, self._waits), 0
+        self._began = self._read()
 
     def end_step(self) -> tuple[HostLoad, tuple[int, int]]:
         """The step's load, and its start and end for `waits`."""
@@ -80,12 +84,23 @@ class HostWatch:
         return load, (began.wall_ns, now.wall_ns)
 
     def waits(self, start_ns: int, end_ns: int) -> tuple[Stretch, ...]:
-        found = self._sampler.waits if self._sampler else []
-        return tuple(each for each in found if each[1] > start_ns and each[0] < end_ns)
+        return tuple(each for each in self._waits if each[1] > start_ns and each[0] < end_ns)
 
     def close(self) -> None:
         if self._sampler is not None:
             self._sampler.stop()
+            self._sampler = None
+
+    def _was_busy(self, now: _Reading) -> bool:
+        """Since the last step began. Waits for the sampler itself are no reason to keep it."""
+        queued: float = (now.queued_ns or 0) - (self._began.queued_ns or 0)
+        if self._sampler is not None:
+            earlier, self._sampler_cpu_ns = self._sampler_cpu_ns, self._sampler.cpu_ns
+            queued -= _WAIT_PER_SAMPLER_NS * (self._sampler_cpu_ns - earlier)
+        span = now.wall_ns - self._began.wall_ns
+        is_busy = queued > _BUSY_SHARE * span
+        self._calm_ns = 0 if is_busy else self._calm_ns + span
+        return is_busy or (self._sampler is not None and self._calm_ns < _CALM_NS)
 
     def _read(self) -> _Reading:
         others: dict[str, int] = {}
@@ -99,9 +114,9 @@ class HostWatch:
 class _WaitSampler(threading.Thread):
     """Finds out when the thread that starts it queues for a core, so that no module is charged for that."""
 
-    def __init__(self, thread: int) -> None:
+    def __init__(self, thread: int, waits: list[Stretch]) -> None:
         super().__init__(name="modprof-waits", daemon=True)
-        self.waits: list[Stretch] = []
+        self.waits, self.cpu_ns = waits, 0
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._path = f"/proc/self/task/{thread}/schedstat"
         self._stopping = False
@@ -122,7 +137,7 @@ class _WaitSampler(threading.Thread):
                 now = (time.time_ns(), time.clock_gettime_ns(self._cpu_clock), queued)
                 if last is not None:
                     self._note(last[0], now[0], now[0] - last[0] - (now[1] - last[1]), now[2] - last[2])
-                last = now
+                last, self.cpu_ns = now, time.thread_time_ns()
                 time.sleep(_SAMPLE_EVERY_S)
 
     def _note(self, start: int, end: int, off_core_ns: int, queued_ns: int) -> None:

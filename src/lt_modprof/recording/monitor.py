@@ -90,7 +90,8 @@ class Monitor:
     def review(self, profile: ProfileData, is_extra: bool = False, is_confirming: bool = False) -> Review:
         """An extra window is one that was opened because training slowed down."""
         baseline = self._baseline_for(profile)
-        judgement = self._judge.look_at(profile, baseline)
+        # A confirming window's clock may hold the very steps that raised the suspicion.
+        judgement = self._judge.look_at(profile, baseline, with_clock=not is_confirming)
         self._judge.remember(profile, judgement, may_join=not is_extra and self._may_join(profile))
         review = Review(metrics(profile, self._modules_to_log(profile), self.watch))
         key = key_in(profile.run.stage, REGRESSION_KEY)
@@ -105,7 +106,6 @@ class Monitor:
         self._credits = min(self._credits + (-CONFIRMING_PRICE if is_confirming else 1), MAX_CREDITS)
         self.wants_confirmation = (
             judgement is not None
-            and not is_confirming
             and self._credits >= CONFIRMING_PRICE
             and any(alerts.may_fire(rule, judgement) for rule in self.rules)
         )
@@ -138,8 +138,6 @@ class Monitor:
     def _warning_of_blindness(self, profile: ProfileData, judgement: Judgement | None) -> str | None:
         """Whoever relies on alerts must hear when they cannot come."""
         reasons = judgement.comparison.conditions.doubts if judgement else why_no_baseline(profile)
-        if judgement is None and not self._may_join(profile):  # the baseline is of the GPU
-            reasons = ["They hold no GPU records."]
         self._unjudged = self._unjudged + 1 if reasons else 0
         if self._unjudged != _UNJUDGED_BEFORE_WARNING or not self.can_confirm:
             return None

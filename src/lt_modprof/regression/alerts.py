@@ -12,6 +12,7 @@ from lt_modprof.regression.judge import Judgement
 from lt_modprof.schema import ProfileData, Times, figure
 
 NEAR_LIMIT = 0.75  # of `increase_pct`
+MOST_LOOKS = 4  # windows in a row, after which a suspect gets no more of its own
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def check(rule: Alert, profile: ProfileData, judgement: Judgement | None) -> lis
         ]
     if judgement is None:
         return []
-    slower = _matching(rule, judgement.confirmed, rule.increase_pct or 0)
+    slower = _firing(rule, judgement)
     if rule.module is not None:
         slower = judgement.comparison.tree.culprits(slower)
     return [event(profile, change, str(change)) for change in slower]
@@ -101,17 +102,28 @@ def may_fire(rule: Alert, judgement: Judgement) -> bool:
     """Whether a suspect is near enough to the rule's limit to be worth a confirming window."""
     if rule.increase_pct is None:
         return False
-    near = _matching(rule, judgement.unconfirmed, NEAR_LIMIT * rule.increase_pct)
-    return bool(near) or judgement.comparison.conditions.may_all_be_slower
+    comparison, firing = judgement.comparison, _firing(rule, judgement)
+    near = _near(rule, judgement, judgement.unconfirmed if firing else comparison.suspects)
+    is_open = any(
+        comparison.evidence[each.key].windows < MOST_LOOKS for each in near if each.key in comparison.likely
+    )
+    return (is_open and not firing) or comparison.conditions.may_all_be_slower
 
 
-def _matching(rule: Alert, changes: Iterable[Change], above_pct: float) -> list[Change]:
+def _firing(rule: Alert, judgement: Judgement) -> list[Change]:
+    """The printed figures must be above the limit, and not just by an outlier."""
+    near = _near(rule, judgement, judgement.confirmed)
+    return [change for change in near if change.increase_pct > (rule.increase_pct or 0)]
+
+
+def _near(rule: Alert, judgement: Judgement, changes: Iterable[Change]) -> list[Change]:
     def is_covered(change: Change) -> bool:
         if rule.module is None or change.module is None:
             return rule.module is change.module and rule.step == change.quantity
         return matches(change.module, rule.module) and rule.phase in ("all", change.quantity)
 
-    return [change for change in changes if change.increase_pct > above_pct and is_covered(change)]
+    evidence, least_pct = judgement.comparison.evidence, NEAR_LIMIT * (rule.increase_pct or 0)
+    return [each for each in changes if evidence[each.key].increase_pct > least_pct and is_covered(each)]
 
 
 def event(profile: ProfileData, change: Change, message: str) -> AlertEvent:

@@ -1,6 +1,6 @@
 """Compares one window with earlier ones. docs/alerts.md explains the method and gives its error rates."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -8,18 +8,20 @@ import numpy as np
 
 from lt_modprof.regression.changes import STEP_QUANTITIES, Change, Key
 from lt_modprof.regression.conditions import NOISE, Conditions
+from lt_modprof.regression.evidence import Evidence
 from lt_modprof.regression.module_tree import ModuleTree
 from lt_modprof.regression.samples import Samples
-from lt_modprof.regression.t_test import Array, Design, Fit
+from lt_modprof.regression.t_test import Array, Design, Fit, p_value
 from lt_modprof.schema import Clock, ProfileData
 
 FALSE_ALARM_RATE = 0.01  # shared among all the series of one comparison (Bonferroni)
-SUSPICIOUS = 0.05  # a p-value that is worth another look
+SUSPICIOUS, LIKELY = 0.05, 0.01  # p-values that are worth remembering, and a confirming window
 # Anything smaller does not matter, however certain it is.
 MIN_CHANGE, MIN_SHARE_OF_STEP, MIN_MS = 0.05, 0.0075, 0.01
 MIN_UNCLEAR = 0.1  # an increase that cannot be passed over in silence
 RUNS_REGULARLY = 0.75  # of the steps; rarer work may have been missed on the other side by chance
 MIN_CLOCK_STEPS = 6
+_ALL_NEW = (np.log(1e3), 1e-6, 0, 1e3)  # as a result of `_estimates`: large, and certain
 
 Verdict = Literal["slower", "faster", "unclear", "same"]
 
@@ -35,9 +37,16 @@ class _Series(NamedTuple):
 
 
 class Comparison:
-    """All windows are of one device."""
+    """All windows are of one device. `earlier` is the evidence of the windows just before `after`."""
 
-    def __init__(self, before: Sequence[ProfileData], after: ProfileData) -> None:
+    def __init__(
+        self,
+        before: Sequence[ProfileData],
+        after: ProfileData,
+        earlier: Mapping[Key, Evidence] | None = None,
+        with_clock: bool = True,
+    ) -> None:
+        self._earlier = earlier or {}
         self._samples = samples = Samples([*before, after])
         self.tree = ModuleTree(samples.profiles)
         self_times = samples.self_times(self.tree.names)
@@ -52,7 +61,10 @@ class Comparison:
         self.step: list[Change] = []  # every quantity that was measured
         self.changes: dict[Verdict, list[Change]] = {"slower": [], "faster": [], "unclear": []}
         self.suspects: list[Change] = []  # slower, or likely enough to be
-        clocked = self._clock_series()
+        self.evidence: dict[Key, Evidence] = {}  # for each suspect, pooled with the earlier
+        self.likely: set[Key] = set()  # suspects that are worth a window of their own
+        self.established: set[Key] = set()  # suspects that are significant, alone or so pooled
+        clocked = self._clock_series() if with_clock else []
         tables = [self._module_series(self_times, figures), *clocked, self._step_series(clocked)]
         threshold = FALSE_ALARM_RATE / max(sum(len(table.keys) for table in tables), 1)
         for table in tables:
@@ -128,7 +140,9 @@ class Comparison:
         before, after = table.before_ms, table.after_ms
         matters = abs(after - before) >= np.maximum(self._least_ms, MIN_CHANGE * before)
         is_slower = after > before
-        p = _p_values(table, is_slower) if matters.any() else np.ones(len(before))
+        p, estimates = np.ones(len(before)), np.zeros((len(before), 4))
+        if matters.any():
+            p, estimates = _estimates(table, is_slower, threshold)
         unexcused = after - before * table.excused_factor - self.conditions.excused_ms
         is_clear = np.where(
             is_slower,
@@ -149,18 +163,35 @@ class Comparison:
                 self.changes["unclear"].append(change)
             if matters[index] and is_slower[index] and p[index] <= SUSPICIOUS:
                 self.suspects.append(change)
+                shift, own, shared, freedom = estimates[index].tolist()
+                self.evidence[key] = pooled = Evidence(shift, own, shared).after(self._earlier.get(key))
+                pooled_p = p_value(*map(np.array, (pooled.shift, pooled.variance, freedom)))
+                if pooled_p <= LIKELY:
+                    self.likely.add(key)
+                was_contradicted = key in self._earlier and pooled.windows == 1
+                # Windows in a row can share a small drift, so a small change must hold in this one alone.
+                is_enough = significant or (is_clear[index] and pooled.increase_pct >= 100 * MIN_UNCLEAR)
+                if is_enough and pooled_p <= threshold and not was_contradicted:
+                    self.established.add(key)
 
 
-def _p_values(table: _Series, is_slower: Array) -> Array:
-    """For the direction in which the figures went. Steps with periodic work are compared among themselves."""
+def _estimates(table: _Series, is_slower: Array, threshold: float) -> tuple[Array, Array]:
+    """P-values for the direction in which the figures went, and rows of shift, its two variances and freedom.
+
+    Steps with periodic work are compared among themselves, and the kind of step that says more counts.
+    """
     after, ran = table.design.is_after, table.times > 0
     kinds = [steps for steps in (~table.has_extra_work, table.has_extra_work) if steps.any()]
     # One fit for both kinds, so that the rare one can borrow the other's measure of noise.
     fit = Fit(np.concatenate([table.times * steps for steps in kinds]), table.design)
-    agrees = (fit.shift > 0) == np.tile(is_slower, len(kinds))
-    p: Array = np.where(agrees, fit.p_values(), 1.0).reshape(len(kinds), -1).min(axis=0)
+    shift, variances = fit.shift * np.tile(np.where(is_slower, 1, -1), len(kinds)), fit.variances()
+    p = p_value(shift, np.add(*variances), fit.freedom)
+    best = np.where(p <= threshold, -shift, p).reshape(len(kinds), -1).argmin(axis=0)
+    chosen = best * len(ran) + np.arange(len(ran))
+    p, estimates = p[chosen], np.column_stack([shift, *variances, fit.freedom])[chosen]
     for steps in kinds:
         for side in (after, ~after):  # time that is all new, or all gone
             if (steps & side).any():
-                p[(ran[:, steps & side].mean(axis=1) >= RUNS_REGULARLY) & ~ran[:, ~side].any(axis=1)] = 0
-    return p
+                is_new = (ran[:, steps & side].mean(axis=1) >= RUNS_REGULARLY) & ~ran[:, ~side].any(axis=1)
+                p[is_new], estimates[is_new] = 0, _ALL_NEW
+    return p, estimates

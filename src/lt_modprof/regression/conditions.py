@@ -5,7 +5,7 @@ from math import exp, hypot, inf, log
 
 import numpy as np
 
-from lt_modprof.regression.busy import unplaced_wait_ms, was_busy
+from lt_modprof.regression.busy import has_host_times_only, unplaced_wait_ms, was_busy
 from lt_modprof.regression.samples import Samples
 from lt_modprof.regression.t_test import Array, Covariate, Design, Fit, Noise
 from lt_modprof.schema import Device, figure
@@ -14,8 +14,15 @@ NOISE: dict[Device, Noise] = {"cuda": Noise(0.01, 0.01, 0.02), "cpu": Noise(0.03
 SIZE_MARGIN = 1.25  # how far a prediction may reach beyond the sizes that were seen
 # A change that all modules share is the code's if the probe leaves it this unlikely, and may be from here on.
 SHARED_IS_REAL, SHARED_MAY_BE_REAL = 0.005, 0.02
-PACE_DRIFT = 0.05  # between windows, unseen by the probe
-UNEVEN_PACE, UNEVEN_WAITS = 0.25, 0.1  # modules differ in what a slower core, or a shared one, costs them
+PACE_DRIFT = 0.07  # between windows, unseen by the probe
+# Modules differ in what a slower core, or a shared one, costs them, even beyond their fitted slopes.
+UNEVEN_PACE, UNEVEN_WAITS = 0.15, 0.1
+PACE_LEEWAY = 0.15
+OWN_CHANGE = 0.1  # a module that leaves the others by more has no say in the pace
+MISPLACED = 0.02  # of the waits for a core, as noise in the time that is left
+OVERLOADED = 0.75  # of a step spent waiting
+# The same for all modules together. The probe needs no cache, so it misses what sharing a core costs them.
+UNEVEN_PROBE, SHARED_CORE = 0.25, 0.4
 _LEAST_SHARED, _LEAST_UNSETTLED = log(1.05), log(1.1)
 _PACE_SERIES = 6  # fewer cannot outvote a module that changed
 _WORTH_A_NOTE = 0.02
@@ -41,7 +48,7 @@ class Conditions:
         self.unsettled: list[str] = []  # a change in all modules, of unknown cause, that is put down to pace
         self.may_all_be_slower = False
         self.has_new_sizes = False
-        self._wait_change = 0.0
+        self._wait_change = self._wait_share = 0.0
         self._allow_for_sizes()
         if samples.device == "cpu":
             self._allow_for_waits()
@@ -102,8 +109,13 @@ class Conditions:
         walls = means(np.array([row.wall_ms for row in rows]))
         placed = means(np.array([row.queued.total_ms if row.queued else 0.0 for row in rows]))
         shares = [float(ms / wall) if wall else 0.0 for ms, wall in zip(placed, walls, strict=True)]
-        self._wait_change = abs(shares[1] - shares[0])
+        self._wait_change, self._wait_share = abs(shares[1] - shares[0]), max(shares)
         self.machine_factor = (1 - min(shares[0], 0.99)) / (1 - min(shares[1], 0.99))
+        self.design = _noisier(self.design, MISPLACED * self._wait_share / max(1 - self._wait_share, 0.01))
+        if self._wait_share > OVERLOADED:
+            self.doubts.append(
+                f"The machine was overloaded: {self._wait_share:.0%} of a step was waiting for a core."
+            )
         if max(shares) >= _WORTH_A_NOTE:
             self.notes.append(
                 f"Waits for a core are left out ({shares[0]:.0%} before, {shares[1]:.0%} after)."
@@ -125,6 +137,9 @@ class Conditions:
                 self.doubts.append(f"The window {side} lost some of the GPU's records.")
         if any(before):
             self.excused_ms = inf
+        if any(map(has_host_times_only, self._samples.profiles)):
+            self.doubts.append("The work ran on a GPU, but only the host's times were recorded.")
+            self.excused_ms = inf
 
     def _allow_for_pace(self, times: Array) -> None:
         """A core's speed changes from step to step. The median module shows it, and the probe checks it."""
@@ -138,18 +153,18 @@ class Conditions:
         steady = times[(times > 0).all(axis=1)]
         if len(steady) < _PACE_SERIES:
             self._add(*probe)
-            self.design = _noisier(self.design, PACE_DRIFT if samples.device == "cpu" else 0)
+            drift = PACE_DRIFT if samples.device == "cpu" else 0
+            self.design, uneven = _noisier(self.design, drift, SHARED_CORE * self._wait_share), UNEVEN_PROBE
             pace = probe[0].slope * probe[0].values if probe else np.zeros(len(samples.rows))
         else:
             # The larger half: tiny modules are mostly the profiler's own cost.
             largest = np.argsort(-samples.means(steady)[0])[: max(len(steady) // 2, _PACE_SERIES)]
-            pace = np.median(Fit(steady[largest], self.design).unexplained(), axis=0)
+            pace = _median_module(Fit(steady[largest], self.design).unexplained(), samples.is_after)
             pace -= self._change_in_all_modules(pace, probe) * samples.is_after
-            self._add(Covariate(pace, 1, 0.15))
+            self._add(Covariate(pace, 1, PACE_LEEWAY))
+            uneven = UNEVEN_PACE
         before, after = map(float, samples.means(pace))
-        self.design = _noisier(
-            self.design, UNEVEN_PACE * abs(after - before), UNEVEN_WAITS * self._wait_change
-        )
+        self.design = _noisier(self.design, uneven * abs(after - before), UNEVEN_WAITS * self._wait_change)
         factor = exp(after - before)
         self.machine_factor *= factor
         if abs(factor - 1) >= _WORTH_A_NOTE:
@@ -163,7 +178,7 @@ class Conditions:
         if self._samples.device == "cpu":
             before, after = map(float, self._samples.means(probe[0].values)) if probe else (0, 0)
             design = _noisier(
-                design, PACE_DRIFT, UNEVEN_PACE * abs(after - before), UNEVEN_PACE * self._wait_change
+                design, PACE_DRIFT, UNEVEN_PROBE * abs(after - before), SHARED_CORE * self._wait_share
             )
         fit = Fit(np.exp(pace)[None], design)
         shift = float(fit.shift[0])
@@ -181,9 +196,18 @@ class Conditions:
         return 0.0
 
 
+def _median_module(logs: Array, is_after: Array) -> Array:
+    """Of those that went with the others: a slower block would drag the median along, and look less slow."""
+    pace = np.median(logs, axis=0)
+    for _ in range(2):
+        after, before = (np.median((logs - pace)[:, side], axis=1) for side in (is_after, ~is_after))
+        distance = abs(after - before)
+        pace = np.median(logs[distance <= max(OWN_CHANGE, np.median(distance))], axis=0)
+    return np.asarray(pace)
+
+
 def _noisier(design: Design, *deviations: float) -> Design:
-    between = hypot(design.noise.least_between_windows, *deviations)
-    return replace(design, noise=replace(design.noise, least_between_windows=between))
+    return replace(design, noise=replace(design.noise, lasting=hypot(design.noise.lasting, *deviations)))
 
 
 def _is_outside(logs: Array, is_after: Array) -> Array:

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lt_modprof.regression.baseline import Baseline
-from lt_modprof.regression.busy import was_busy
+from lt_modprof.regression.busy import has_host_times_only, was_busy
 from lt_modprof.regression.changes import FACTOR_FROM_PCT, Change, Key
+from lt_modprof.regression.evidence import AGREES, Evidence
 from lt_modprof.schema import ProfileData
 
 if TYPE_CHECKING:
     from lt_modprof.regression.comparison import Comparison
-
-AGREES = 0.5  # the first of the two windows must have shown this much of the second one's increase
 
 
 @dataclass(frozen=True)
@@ -35,19 +34,22 @@ class Judge:
         self.last_good: ProfileData | None = None
         self.suspected: dict[Key, float] = {}  # in the last window that was judged, with the increase in %
         self.confirmed: set[Key] = set()
+        self.evidence: dict[Key, Evidence] = {}
         self._all_suspected = False
         self._held_back: ProfileData | None = None  # joins the baseline if the next window clears it
 
-    def look_at(self, profile: ProfileData, baseline: Sequence[ProfileData]) -> Judgement | None:
+    def look_at(
+        self, profile: ProfileData, baseline: Sequence[ProfileData], with_clock: bool
+    ) -> Judgement | None:
         """Remembers nothing. None if the window cannot be judged."""
         from lt_modprof.regression.comparison import Comparison  # reports do without numpy
 
         if not baseline or not _is_steady(profile):
             return None
-        comparison = Comparison(baseline, profile)
+        comparison = Comparison(baseline, profile, self.evidence, with_clock)
         conditions = comparison.conditions
-        confirmed = [each for each in comparison.suspects if self._is_confirmed(each)]
-        unconfirmed = [each for each in comparison.suspects if not self._is_confirmed(each)]
+        confirmed = [each for each in comparison.suspects if self._is_confirmed(each, comparison)]
+        unconfirmed = [each for each in comparison.suspects if not self._is_confirmed(each, comparison)]
         modules = (each for each in unconfirmed if each.module is not None)
         awaited = any(each.significant or self._agrees(each) for each in modules)
         is_open = awaited or conditions.may_all_be_slower or bool(conditions.doubts)
@@ -73,7 +75,7 @@ class Judge:
         if self._held_back is not None and not is_repeated:
             self._admit(self._held_back)
         self.suspected, self.confirmed, self._held_back = suspected, confirmed, None
-        self._all_suspected = conditions.may_all_be_slower
+        self._all_suspected, self.evidence = conditions.may_all_be_slower, judgement.comparison.evidence
         was_slower = any(each.module is not None for each in judgement.comparison.changes["slower"])
         if may_join and not (is_repeated or was_slower):
             if suspected or self._all_suspected:
@@ -85,8 +87,8 @@ class Judge:
         earlier_pct = self.suspected.get(change.key, 0)
         return self._all_suspected or earlier_pct >= AGREES * min(change.increase_pct, FACTOR_FROM_PCT)
 
-    def _is_confirmed(self, change: Change) -> bool:
-        return self._agrees(change) and (change.significant or change.key in self.confirmed)
+    def _is_confirmed(self, change: Change, comparison: "Comparison") -> bool:
+        return self._agrees(change) and (change.key in comparison.established or change.key in self.confirmed)
 
     def _admit(self, profile: ProfileData, has_new_sizes: bool = False) -> None:
         self.last_good = profile
@@ -99,11 +101,13 @@ def _percents(changes: Iterable[Change]) -> dict[Key, float]:
 
 def _is_steady(profile: ProfileData) -> bool:
     is_cold = profile.run.cold or any(finding.code == "cold-step" for finding in profile.findings)
-    return not (is_cold or profile.lacks_kernels)
+    return not (is_cold or profile.lacks_kernels or has_host_times_only(profile))
 
 
 def why_no_baseline(profile: ProfileData) -> list[str]:
     """Why other windows cannot be compared with this one, if that is so."""
+    if has_host_times_only(profile):
+        return ["They hold no GPU records."]
     if not _is_steady(profile):
         return ["They lost GPU records." if profile.lacks_kernels else "They hold start-up work: raise wait."]
     return ["The machine is too busy."] if was_busy(profile) else []
