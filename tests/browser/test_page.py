@@ -232,7 +232,7 @@ def test_the_comparison_marks_changes_in_words_and_colour(show, tmp_path):
         "faster inside",
         "added",
         "removed",
-        "noise",
+        "significant",
     ]
     expect(page.locator(".advice")).to_contain_text("head backward is up 100%")
     expect(page.locator(".details")).to_contain_text("MmBackward0")

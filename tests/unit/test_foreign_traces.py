@@ -307,3 +307,10 @@ def test_the_plain_export_has_one_launch_for_each_kernel(tmp_path):
     (plain,) = tmp_path.glob("*.gz")
     assert (launches(simulated_path("ddp")), launches(plain)) == (2, 1)
     assert load(plain) == load(simulated_path("ddp"))
+
+
+def test_a_slow_start_without_a_schedule_gets_advice_that_fits(tmp_path):
+    trace = unmarked(5, optimizers=1)
+    trace.op("aten::uniform_", -500, -1)
+    (cold,) = [each.message for each in trace.load(tmp_path).findings if each.code == "cold-step"]
+    assert cold.endswith("Start the profiler after a few steps have run.")

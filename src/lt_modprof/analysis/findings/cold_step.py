@@ -10,9 +10,11 @@ MIN_SHARE = 0.1
 FIRST_STEP_RATIO = 3.0
 FIRST_STEP_MIN_MS = 50.0
 _ADVICE = "Raise wait, so that it is over before the window begins."
+_ADVICE_WITHOUT_SCHEDULE = "Start the profiler after a few steps have run."
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
+    advice = _ADVICE_WITHOUT_SCHEDULE if profile.run.steps_from else _ADVICE
     start_up = sum(each.duration_ms for each in profile.start_ups) / profile.steps
     first, *later = (row.wall_ms for row in profile.step_rows)
     if profile.start_ups and start_up >= MIN_SHARE * profile.totals.wall_ms:
@@ -26,14 +28,14 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             count=len(profile.start_ups) / profile.steps,
             cost_ms=0.0,
             message=f"The window holds one-off start-up work: {worst.op}{place} took "
-            f"{worst.duration_ms:,.1f} ms{kernel}. {_ADVICE}",
+            f"{worst.duration_ms:,.1f} ms{kernel}. {advice}",
         )
     elif later and _is_far_above(first, max(later) * _growth(profile)) and not _does_more(profile):
         yield Finding(
             code="cold-step",
             cost_ms=0.0,
             message=f"The window's first step took {first:,.1f} ms, and the others {median(later):,.1f} ms. "
-            f"{_ADVICE}",
+            f"{advice}",
         )
 
 

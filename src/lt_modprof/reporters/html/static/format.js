@@ -68,7 +68,7 @@ const TONES = {
   unclear: ["?", "unclear"],
   moved: ["↔", "moved"],
   mixed: ["±", "mixed"],
-  same: ["", "within noise"],
+  same: ["", "not significant"],
 };
 
 function verdict(tone) {
