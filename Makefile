@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 GPUSIM_VENV ?= .venv-gpusim
 ON_GPUSIM := tools/gpusim/run $(GPUSIM_VENV)/bin/python
 
-.PHONY: setup demo test test-fast test-gpu test-gpusim lint bench bench-alerts bench-compile bench-gains
+.PHONY: setup setup-gpusim demo test test-fast test-gpu test-gpusim lint bench bench-alerts bench-compile bench-gains
 
 setup: $(VENV)/.installed
 
@@ -14,6 +14,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[test,lint]"
 	touch $@
+
+setup-gpusim: $(GPUSIM_VENV)/.installed
 
 $(GPUSIM_VENV)/.installed: pyproject.toml tools/gpusim/requirements.txt
 	PYTHON=$(PYTHON) tools/gpusim/setup $(GPUSIM_VENV) --quiet --editable . hypothesis pytest-xdist peft "transformers[torch]"

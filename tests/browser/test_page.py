@@ -124,11 +124,11 @@ def test_gpu_and_cpu_time_keep_their_own_names(report, tmp_path):
     trace.op("aten::mm", 0, 2, kernel=(2, 9))
     trace.describe(module_tree([]))
     page = report(trace.load(tmp_path))
-    assert cells(page, "(root)")[3] == "7.00"
+    assert cells(page, "(root)")[-2] == "7.00"
     expect(page.locator(".details table").nth(1)).to_contain_text("GPU ms")
     expect(page.locator("[data-part=data]")).to_have_text("Datanot measured")
     button(page, "CPU time").click()
-    assert cells(page, "(root)")[3] == "2.00"
+    assert cells(page, "(root)")[-2] == "2.00"
     expect(page.locator(".details table").nth(1)).to_contain_text("CPU ms")
     expect(page.locator(".headline")).to_contain_text("CPU")
 

@@ -22,6 +22,7 @@ from lt_modprof import ModuleProfiler, load
 from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
 from lt_modprof.recording import results, worker
 from lt_modprof.recording.publisher import Publisher
+from lt_modprof.schema import ProfileData
 from lt_modprof.trace import storage
 
 
@@ -265,10 +266,15 @@ def test_200_epochs_stay_flat(tmp_path):
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    readings = {}
+    gc.collect()
+    readings, others = {}, sum(type(each) is ProfileData for each in gc.get_objects())
 
     def measure(trainer, model):
         if trainer.current_epoch in (40, 199):
+            gc.collect()
+            # When the baseline fills, and whether suspects' windows are held, depends on the load.
+            assert sum(type(each) is ProfileData for each in gc.get_objects()) - others < 30
+            trainer.callbacks[0]._monitors["train"].forget()
             gc.collect()
             traces = len(list(tmp_path.glob("modprof/*/*.pt.trace.json.gz")))
             readings[trainer.current_epoch] = (

@@ -50,4 +50,5 @@ def test_the_main_job_runs_outside_the_checkout(tmp_path, source):
 def test_distilgpt2_is_almost_wholly_attributed(tmp_path):
     output = run(sys.executable, PROJECT / "examples/distilgpt2.py", "--logdir", tmp_path)
     assert float(re.search(r"([\d.]+)% of forward and backward", output)[1]) >= 95
-    assert re.search(r"gpt\.transformer\.h\.N\.mlp\.c_fc +Conv1D +6 ", output)
+    assert "gpt.transformer." in output  # the prefix, shown once
+    assert re.search(r"\n\*h\.N\.mlp\.c_fc +Conv1D +6 ", output)

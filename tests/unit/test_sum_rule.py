@@ -78,6 +78,8 @@ steps = st.lists(
 @given(steps, st.sampled_from([MAIN, AUTOGRAD]), st.randoms(use_true_random=False))
 def test_sum_rule(tmp_path, steps, backward_thread, random):
     generated = Generated(backward_thread)
+    if len(steps) > 1:  # a last step far smaller than all others is taken for what followed the loop
+        steps = [*steps, steps[0]]
     for step in steps:
         generated.step(*step)
     random.shuffle(generated.trace.events)
