@@ -1,10 +1,12 @@
 """Training with the callback is training without it."""
 
 import copy
+import gc
 import io
 import pickle
 import random
 import signal
+import sys
 from contextlib import ExitStack, suppress
 from functools import partial
 from unittest import mock
@@ -305,3 +307,11 @@ def test_the_users_profiler_sees_all_that_it_saw_without_us(tmp_path, name):
 
     with ExitStack() as patches:
         assert actions(ModuleProfiler()) == actions()
+
+
+def test_asking_dynamo_what_it_does_costs_no_reference():
+    gc.collect()
+    before = sys.getrefcount(None)
+    for _ in range(1000):
+        torch_internals.dynamo_is_watching()
+    assert sys.getrefcount(None) > before - 500

@@ -1,10 +1,11 @@
 """Every private name of torch's that we use, each with what happens where it is missing."""
 
+import ctypes
 import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import CodeType
 from typing import Any
 
@@ -34,10 +35,29 @@ def only_picks_the_call(module_call: object) -> bool:
 this_thread_is_recorded: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 # Autograd numbers the nodes that each thread makes. Without this, only module calls tell a step's size.
 next_sequence_number: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", int)
+
+
+def _dynamos_callback_getter() -> Callable[[], object]:
+    """torch 2.6's returns a reference that it does not own, so calling it crashes Python in the end."""
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    get, put = getattr(frames, "get_eval_frame_callback", None), getattr(frames, "set_eval_frame", None)
+    if get is None or put is None:
+        return bool
+    probe = partial(int)
+    former = put(probe)  # no Python function may be called until it is back
+    try:
+        before = sys.getrefcount(probe)
+        given = get()
+        is_sound = sys.getrefcount(probe) > before
+    finally:
+        put(former)
+    if not is_sound:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(given))
+    return get if is_sound else bool
+
+
 # True in the plain parts of a compiled function, where dynamo would compile what we call. Without it, it may.
-dynamo_is_watching: Callable[[], object] = getattr(
-    getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None), "get_eval_frame_callback", bool
-)
+dynamo_is_watching = _dynamos_callback_getter()
 
 
 def flattened_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Size]]:

@@ -76,6 +76,8 @@ class TrainerRun(RecordedRun):
             )
         for name in _OUTERMOST:
             wrap_method(patches, trainer, name, self._closing_on_exception)
+        # Before transformers 5 no method lies around an epoch.
+        wrap_method(patches, trainer.callback_handler, "call_event", self._closing_on_exception)
         if self._is_alone:
             wrap_method(patches, trainer, "compute_metrics", self._closing_on_exception)
         for callback in others:
