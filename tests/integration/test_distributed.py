@@ -122,7 +122,10 @@ def test_ranges_and_callbacks_have_rows_on_two_ranks(outcomes):
     assert (len(result.ranks), mine.module, mine.calls) == (2, "", 1)
     assert 0 < mine.backward_cpu_ms < mine.cpu_ms
     (pacemaker,) = [row for row in result.callbacks if row.name == "Pacemaker"]
-    assert pacemaker.calls == 1 and pacemaker.cpu_ms >= 10
+    # Its hook comes after ours, and so in the next step. One that follows a validation has none before it.
+    follows_validation = result.run.step % 5 == 0
+    assert pacemaker.calls == pytest.approx(1 - follows_validation / result.steps)
+    assert pacemaker.cpu_ms >= 20 * pacemaker.calls  # the mean of the two ranks' 10 and 30 ms
 
 
 def test_rank_0_logs_what_another_rank_recorded_into_rank_0s_folder(outcomes):

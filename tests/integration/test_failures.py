@@ -261,6 +261,7 @@ def test_a_remote_folder(tmp_path):
     assert files(tmp_path) == []
 
 
+@pytest.mark.no_cover  # coverage keeps a tracer for every thread that has ever run
 def test_200_epochs_stay_flat(tmp_path):
     def resident():
         with open("/proc/self/statm") as file:
