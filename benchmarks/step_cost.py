@@ -1,14 +1,13 @@
 """What a step outside the window costs, for a small and a huge model.
 
 A real step varies by far more than this, so the hooks that a step runs are called directly, inside a fit.
-The figures are CPU time, which other processes disturb less.
+The figures are CPU time, and the least of 25 rounds: other work only ever slows a core down.
 """
 
 import contextlib
 import io
 import tempfile
 import time
-from statistics import median
 
 import lightning
 import torch
@@ -38,7 +37,7 @@ class Wide(lightning.LightningModule):
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if self.current_epoch == 1 and batch_idx == 9:  # the first epoch has the window
-            self.microseconds = median(self.time_hooks(batch) for _ in range(9))
+            self.microseconds = min(self.time_hooks(batch) for _ in range(25))
 
     def time_hooks(self, batch):
         trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
