@@ -7,8 +7,10 @@ import re
 import resource
 import signal
 import sys
+import threading
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import fsspec
 import pytest
@@ -261,8 +263,11 @@ def test_a_remote_folder(tmp_path):
     assert files(tmp_path) == []
 
 
-@pytest.mark.no_cover  # coverage keeps a tracer for every thread that has ever run
-def test_200_epochs_stay_flat(tmp_path):
+def test_200_epochs_stay_flat(tmp_path, request):
+    # Coverage keeps a tracer for every thread that has ever run under it.
+    request.addfinalizer(partial(threading.settrace, threading.gettrace()))
+    threading.settrace(None)
+
     def resident():
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
