@@ -10,6 +10,7 @@ from lt_modprof.lightning_adapter.evaluation_loop import EvaluationLoop
 from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
 from lt_modprof.lightning_adapter.trainer_run import TrainerRun
 from lt_modprof.recording.callback_base import CallbackBase
+from lt_modprof.recording.class_names import class_names
 from lt_modprof.schema import Stage
 
 if TYPE_CHECKING:
@@ -202,7 +203,7 @@ class ModuleProfiler(CallbackBase, _Callback):
 def _refuse_other_profilers(trainer: Any) -> None:
     if sum(isinstance(callback, ModuleProfiler) for callback in trainer.callbacks) > 1:
         raise ValueError("a Trainer can have only one ModuleProfiler: two profilers at once crash torch")
-    if any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__):
+    if "PyTorchProfiler" in class_names(trainer.profiler):
         raise ValueError(
             "ModuleProfiler cannot run beside Trainer(profiler='pytorch'): two profilers crash torch"
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.recording import alert_channels
+from lt_modprof.recording.class_names import class_names
 
 _PRINTERS = {"PrinterCallback", "ProgressCallback", "NotebookProgressCallback"}
 
@@ -37,7 +38,9 @@ class TrainerLogs:
         context = {name: getattr(handler, name, None) for name in named}
         for callback in handler.callbacks:
             # Ranks get here at different steps, so a collective in the user's own `on_log` would hang.
-            if not _kinds(callback) & _PRINTERS and (trainer.args.world_size == 1 or is_tracker(callback)):
+            if not class_names(callback) & _PRINTERS and (
+                trainer.args.world_size == 1 or is_tracker(callback)
+            ):
                 with warn_on_failure(f"log to {type(callback).__name__}"):
                     callback.on_log(
                         trainer.args, trainer.state, copy(trainer.control), logs=dict(logs), **context
@@ -53,7 +56,7 @@ class TrainerLogs:
         step = self._trainer.state.global_step
         for callback in self._trainer.callback_handler.callbacks:
             with warn_on_failure(f"send an alert to {type(callback).__name__}"):
-                kinds = _kinds(callback)
+                kinds = class_names(callback)
                 if "WandbCallback" in kinds:
                     alert_channels.to_wandb(callback._wandb.run, message)
                 elif "MLflowCallback" in kinds:
@@ -63,7 +66,3 @@ class TrainerLogs:
                     )
                 elif "TensorBoardCallback" in kinds and callback.tb_writer:
                     alert_channels.to_tensorboard(callback.tb_writer, message, step)
-
-
-def _kinds(callback: object) -> set[str]:
-    return {kind.__name__ for kind in type(callback).__mro__}

@@ -10,6 +10,7 @@ from lt_modprof.capture.ranges import is_compiling, uncompiled
 from lt_modprof.capture.torch_internals import dynamo_is_watching
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.recording.budget import Activity
+from lt_modprof.recording.class_names import class_names
 from lt_modprof.schema import ROOT
 from lt_modprof.trace import names
 
@@ -153,7 +154,7 @@ class _Proxy:
         defined_in = getattr(getattr(owner, hook, None), "__module__", None) or ""
         if owner is None or defined_in.endswith((".callbacks.callback", ".core.hooks")):  # it does nothing
             return
-        kinds, name = {kind.__name__ for kind in type(owner).__mro__}, type(owner).__name__
+        kinds, name = class_names(owner), type(owner).__name__
         if "ModuleProfiler" in kinds:
             action.activity = self._run.budget.profiler
             return

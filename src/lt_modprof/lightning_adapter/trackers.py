@@ -1,9 +1,10 @@
-"""Lightning's loggers: where a run's files go, and each tracker's own channel for alerts."""
+"""Lightning's loggers: where a run's files go, and which alert channel each one has."""
 
 import os
 from typing import TYPE_CHECKING, Any
 
 from lt_modprof.recording import alert_channels
+from lt_modprof.recording.class_names import class_names
 from lt_modprof.regression.alerts import AlertEvent
 from lt_modprof.reporters.terminal import printable
 from lt_modprof.trace import storage
@@ -26,16 +27,12 @@ def run_folder(trainer: "Trainer") -> str:
 
 def tensorboard_roots(trainer: "Trainer") -> list[str]:
     """The folders that hold all versions of the run's TensorBoard loggers."""
-    ours = [
-        each
-        for each in trainer.loggers
-        if "TensorBoardLogger" in {kind.__name__ for kind in type(each).__mro__}
-    ]
+    ours = [each for each in trainer.loggers if "TensorBoardLogger" in class_names(each)]
     return [storage.absolute(str(logger.root_dir)) for logger in ours]
 
 
 def notify(logger: Any, event: AlertEvent, step: int) -> None:
-    kinds = {kind.__name__ for kind in type(logger).__mro__}  # by name, to cover both Lightning packages
+    kinds = class_names(logger)
     message = printable(event.message)
     if "WandbLogger" in kinds:
         alert_channels.to_wandb(logger.experiment, message)
