@@ -13,9 +13,10 @@ from lt_modprof.analysis.ranks import merge
 from lt_modprof.analysis.summary import summarise, without_gc
 from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.schema import ProfileData, Run, Stage
-from lt_modprof.trace import content, document, layout, storage
-from lt_modprof.trace.content import DEFAULT_MAX_BYTES
-from lt_modprof.trace.reader import read_trace
+from lt_modprof.trace import document, layout, storage
+from lt_modprof.trace.content import DEFAULT_MAX_BYTES, Source
+from lt_modprof.trace.pieces import TraceFile
+from lt_modprof.trace.reader import Trace, read_trace
 
 Progress = Callable[[str], None]
 _SAME_WINDOW_NS = 3600 * 10**9  # generous, since the clocks of hosts differ
@@ -38,13 +39,18 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
     name = os.path.basename(path)
     with reading(path):
         progress(f"reading {name}")
-        decoded, text = document.decode(content.read(path, max_bytes))
-        if decoded.events is None:
-            return _with_old_costs_as_bounds(document.decode_profile(text, decoded.schema_version or 0))
-        progress(f"analysing {len(decoded.events):,} events of {name}")
-        trace = read_trace(decoded, text)
-        del decoded, text  # the larger part of the memory
-        return with_findings(summarise(attribute(trace)))
+        found = TraceFile(Source(path, max_bytes)).read(_trace_or_profile)
+        if not isinstance(found, Trace):
+            return _with_old_costs_as_bounds(found)
+        progress(f"analysing {found.event_count:,} events of {name}")
+        return with_findings(summarise(attribute(found)))
+
+
+def _trace_or_profile(pieces: Iterator[document.Piece]) -> Trace | ProfileData:
+    first = next(pieces)
+    if first.events is None:
+        return document.decode_profile(first.text, first.document.schema_version or 0)
+    return read_trace(chain([first], pieces))
 
 
 def _with_old_costs_as_bounds(profile: ProfileData) -> ProfileData:

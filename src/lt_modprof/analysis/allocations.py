@@ -9,7 +9,7 @@ from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.intervals import enclosing, innermost
 from lt_modprof.schema import Phase
 from lt_modprof.trace.names import Kind
-from lt_modprof.trace.reader import Span
+from lt_modprof.trace.reader import MemoryEvent, Span
 
 _CPU_DEVICE_TYPE = 0
 
@@ -35,17 +35,17 @@ def phase_of(span: Span | None) -> Phase:
     return phase
 
 
-def memory_events(attribution: Attribution) -> list[Span]:
+def memory_events(attribution: Attribution) -> list[MemoryEvent]:
     """On the profile's device, in order. Those between its steps too."""
     events = [
-        e for e in attribution.trace.memory if (e.args.device_type != _CPU_DEVICE_TYPE) == attribution.on_gpu
+        e for e in attribution.trace.memory if (e.device_type != _CPU_DEVICE_TYPE) == attribution.on_gpu
     ]
     # Within one tick of the clock, allocations go first: a free then finds the oldest block at its address.
-    events.sort(key=lambda event: (event.start, -(event.args.size or 0), event.args.address or 0))
+    events.sort(key=lambda event: (event.start, -event.size, event.address or 0))
     return events
 
 
-def find_blocks(attribution: Attribution, events: list[Span]) -> list[Block]:
+def find_blocks(attribution: Attribution, events: list[MemoryEvent]) -> list[Block]:
     """Autograd lets go of a saved tensor at the end of the last backward node that needs it.
 
     That is the node of the first operator that saved it. So no hook is needed to know the saver.
@@ -53,9 +53,9 @@ def find_blocks(attribution: Attribution, events: list[Span]) -> list[Block]:
     blocks: list[Block] = []
     live: dict[tuple[int | None, int | None], list[Block]] = defaultdict(list)
     for event in events:
-        size, device = event.args.size or 0, event.args.device_index
+        size, device = event.size, event.device_index
         span, _ = innermost(attribution.trace.threads[event.thread], event.start)
-        here = live[device, event.args.address]
+        here = live[device, event.address]
         if size > 0:
             blocks.append(Block(size, device, born=event.start, maker=span))
             here.append(blocks[-1])

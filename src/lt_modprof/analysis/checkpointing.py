@@ -9,7 +9,7 @@ from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.memory_peak import highest_event
 from lt_modprof.schema import CheckpointOption, ModuleRow
 from lt_modprof.trace.names import Kind
-from lt_modprof.trace.reader import Span
+from lt_modprof.trace.reader import MemoryEvent, Span
 
 _TRIED = 16  # candidates, so that the time stays linear in the events
 _LISTED = 3
@@ -18,12 +18,15 @@ _Change = tuple[float, int]  # from this time on, so many bytes more
 
 
 def checkpoint_options(
-    attribution: Attribution, events: Sequence[Span], blocks: Sequence[Block], modules: Sequence[ModuleRow]
+    attribution: Attribution,
+    events: Sequence[MemoryEvent],
+    blocks: Sequence[Block],
+    modules: Sequence[ModuleRow],
 ) -> tuple[CheckpointOption, ...]:
     """Alternatives, the largest saving first."""
     highest = highest_event(events)
-    device, peak = highest.args.device_index, highest.args.total_allocated or 0
-    events = [event for event in events if event.args.device_index == device]
+    device, peak = highest.device_index, highest.total_allocated
+    events = [event for event in events if event.device_index == device]
     changes: dict[str, list[_Change]] = defaultdict(list)
     dropped = Counter[str]()
     for call, (start, end), size in _effects(attribution, [each for each in blocks if each.device == device]):
@@ -114,7 +117,7 @@ def _is_saved_in(block: Block, call: Span) -> bool:
     return forward is not None and call.start <= forward.start <= call.end
 
 
-def _peak_with(events: Sequence[Span], changes: Sequence[_Change]) -> int:
+def _peak_with(events: Sequence[MemoryEvent], changes: Sequence[_Change]) -> int:
     peak = shift = 0
     upcoming = iter(changes)
     time, size = next(upcoming, (inf, 0))
@@ -122,6 +125,6 @@ def _peak_with(events: Sequence[Span], changes: Sequence[_Change]) -> int:
         while time <= event.start:
             shift += size
             time, size = next(upcoming, (inf, 0))
-        if (event.args.size or 0) > 0:
-            peak = max(peak, (event.args.total_allocated or 0) + shift)
+        if event.size > 0 and event.total_allocated + shift > peak:
+            peak = event.total_allocated + shift
     return peak

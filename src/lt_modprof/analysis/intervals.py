@@ -12,7 +12,7 @@ start_of = attrgetter("start")
 
 
 def _outermost_first(span: Span) -> tuple[int, int, int, str]:
-    return -span.end, span.kind, span.args.external_id or 0, span.name
+    return -span.end, span.kind, span.external_id or 0, span.name
 
 
 def nest(spans: list[Span]) -> None:

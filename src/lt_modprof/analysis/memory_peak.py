@@ -3,29 +3,30 @@
 from collections import Counter
 from collections.abc import Sequence
 from math import inf
+from operator import attrgetter
 
 from lt_modprof.analysis.allocations import Block, node_around, phase_of
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.intervals import innermost
 from lt_modprof.schema import MemoryKind, MemoryPart, MemoryPeak
 from lt_modprof.trace.metadata import ModelState
-from lt_modprof.trace.reader import Span
+from lt_modprof.trace.reader import MemoryEvent, Span
 
 
-def highest_event(events: Sequence[Span]) -> Span:
+def highest_event(events: Sequence[MemoryEvent]) -> MemoryEvent:
     """The last of equals, since more is known of the blocks in a later step."""
-    return max(reversed(events), key=lambda event: event.args.total_allocated or 0)
+    return max(reversed(events), key=attrgetter("total_allocated"))
 
 
 def find_peak(
-    attribution: Attribution, events: Sequence[Span], blocks: Sequence[Block], state: ModelState | None
+    attribution: Attribution, events: Sequence[MemoryEvent], blocks: Sequence[Block], state: ModelState | None
 ) -> MemoryPeak | None:
     highest = highest_event(events)
-    if not (total := highest.args.total_allocated):
+    if not (total := highest.total_allocated):
         return None
     running, _ = innermost(attribution.trace.threads[highest.thread], highest.start)
     owner = running.owner if running and running.owner else attribution.owners.get(None, "other")
-    device, now = highest.args.device_index, highest.start
+    device, now = highest.device_index, highest.start
     kinds = [(block, _kind(block)) for block in blocks if block.device == device]
     parts = Counter[MemoryKind]()
     for block, kind in kinds:

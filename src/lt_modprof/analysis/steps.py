@@ -5,16 +5,18 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import TypeVar
 
 from lt_modprof.analysis.inferred_steps import infer_steps
 from lt_modprof.analysis.intervals import Interval, start_of
 from lt_modprof.errors import InputError
 from lt_modprof.schema import ROOT, StepSource
 from lt_modprof.trace.names import STEP_PREFIX, Kind
-from lt_modprof.trace.reader import Span, Trace
+from lt_modprof.trace.reader import MemoryEvent, Span, Trace
 
 NS_PER_MS = 1e6
 _STUB_SHARE = 0.1
+_Timed = TypeVar("_Timed", Span, MemoryEvent)
 
 
 def to_ms(ns: float) -> float:
@@ -43,7 +45,7 @@ class Steps:
         """The step that holds a time, or the nearest one."""
         return bisect_right(self._later_starts, time)
 
-    def counted(self, spans: list[Span]) -> list[Span]:
+    def counted(self, spans: list[_Timed]) -> list[_Timed]:
         """Of spans in order of start, those that belong to a step."""
         if not self.exact:
             return spans

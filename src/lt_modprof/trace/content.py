@@ -4,6 +4,9 @@ import codecs
 import io
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import IO
 
 from lt_modprof.errors import InputError
@@ -12,9 +15,10 @@ from lt_modprof.trace.compression import DAMAGE, GzipFile
 
 DEFAULT_MAX_BYTES = 4 << 30
 Content = bytes | bytearray
+REPAIR_REACH = 1 << 14  # bytes, with room for the longest text that `_USERS_TEXT` mends
 
-_CHUNK = 1 << 20
-_KEPT_WHILE_UNSURE = 512 << 20
+_CHUNK = 1 << 18  # it stays in the processor's cache until it is decoded
+_KEPT_WHILE_UNSURE = 256 << 20
 _CONTROL_TO_SPACE = bytes.maketrans(bytes(range(32)), b" " * 32)
 _BARE_WORD = re.compile(rb"(?<=[:\[,]) *(?:N/A|-?nan|-?inf|NaN|-?Infinity)(?= *[,}\]])")
 _ESCAPE = re.compile(rb'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
@@ -34,26 +38,45 @@ _USERS_TEXT = tuple(
 _BARE_QUOTE = re.compile(rb'(\\.)|"')
 
 
-def read(source: str | bytes, max_bytes: int = DEFAULT_MAX_BYTES) -> Content:
-    """From a path, or from a file's bytes."""
-    try:
-        with io.BytesIO(source) if isinstance(source, bytes) else storage.open_file(source) as file:
-            content = _unpack(file if file.seekable() else io.BytesIO(file.read(max_bytes + 1)), max_bytes)
-    except EOFError:
-        raise InputError("it is cut off: the gzip stream ends early") from None
-    except DAMAGE as error:
-        raise InputError(f"its gzip data is damaged ({error})") from None
-    except OSError as error:
-        reason = "no such file or folder" if isinstance(error, FileNotFoundError) else error.strerror
-        raise InputError(f"cannot be read: {reason or error}") from None
-    encoding = json.detect_encoding(bytes(content[:4]))
-    if encoding == "utf-8-sig":
-        content = content[len(codecs.BOM_UTF8) :]
-    elif encoding != "utf-8":
-        content = content.decode(encoding, "replace").encode()
-    if not content or content.isspace():
-        raise InputError("it is empty")
-    return content
+class Source:
+    """A path, or a file's bytes. It can be read more than once."""
+
+    def __init__(self, path_or_bytes: str | bytes, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        self._path_or_bytes = path_or_bytes
+        self._max_bytes = max_bytes
+
+    def read(self) -> Content:
+        content = bytearray()
+        for chunk in self.chunks():
+            content += chunk
+        return content
+
+    def chunks(self) -> Iterator[bytes]:
+        is_blank = True
+        try:
+            with self._open() as file:
+                for chunk in _as_utf8(_unpack(file, self._max_bytes)):
+                    is_blank = is_blank and not chunk.strip()
+                    yield chunk
+        except EOFError:
+            raise InputError("it is cut off: the gzip stream ends early") from None
+        except DAMAGE as error:
+            raise InputError(f"its gzip data is damaged ({error})") from None
+        except OSError as error:
+            reason = "no such file or folder" if isinstance(error, FileNotFoundError) else error.strerror
+            raise InputError(f"cannot be read: {reason or error}") from None
+        if is_blank:
+            raise InputError("it is empty")
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        if isinstance(self._path_or_bytes, str):
+            with storage.open_file(self._path_or_bytes) as file:
+                if file.seekable():
+                    yield file
+                    return
+                self._path_or_bytes = file.read(self._max_bytes + 1)  # a pipe gives its bytes only once
+        yield io.BytesIO(self._path_or_bytes)
 
 
 def repair(content: Content) -> bytes:
@@ -65,32 +88,48 @@ def repair(content: Content) -> bytes:
     return mended
 
 
+def repairs_apart(content: Content, cut: int) -> bool:
+    """Whether what precedes a cut is mended in the same way without what follows it."""
+    start = max(cut - REPAIR_REACH, 0)
+    return repair(content[start : cut + REPAIR_REACH]).startswith(repair(content[start:cut]))
+
+
 def _escape_quotes(text: bytes) -> bytes:
     return _BARE_QUOTE.sub(lambda match: match[1] or b'\\"', text)
 
 
-def _unpack(file: IO[bytes], max_bytes: int) -> Content:
+def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    first = next(chunks, b"")
+    encoding = json.detect_encoding(first[:4])
+    if encoding in ("utf-8", "utf-8-sig"):
+        return chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
+    return (text.encode() for text in codecs.iterdecode(chain([first], chunks), encoding, "replace"))
+
+
+def _unpack(file: IO[bytes], max_bytes: int) -> Iterator[bytes]:
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     packed = file.read(2) == b"\x1f\x8b"
     file.seek(0)
     if not packed:
         _check_size(size, max_bytes)
-        return file.read(size)
+        while chunk := file.read(min(_CHUNK, size)):
+            size -= len(chunk)
+            yield chunk
+        return
     # Only unpacking tells the size. Past a point, count without keeping: a bomb must not fill the memory.
-    content = bytearray()
-    size = 0
+    given = size = 0
     with GzipFile(mode="rb", fileobj=file) as stream:
         while chunk := stream.read(_CHUNK):
             size += len(chunk)
             _check_size(size, max_bytes)
             if size <= _KEPT_WHILE_UNSURE:
-                content += chunk
-        if size > len(content):
-            stream.seek(len(content))
+                given = size
+                yield chunk
+        if size > given:
+            stream.seek(given)
             while chunk := stream.read(_CHUNK):
-                content += chunk
-    return content
+                yield chunk
 
 
 def _check_size(size: int, max_bytes: int) -> None:

@@ -5,7 +5,7 @@ import re
 import zlib
 from contextlib import suppress
 from decimal import Decimal
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
@@ -19,6 +19,8 @@ from lt_modprof.trace.metadata import check_version
 ADDED_MARK = "modprof added"
 _KINETO_SCHEMA_VERSION = 1
 _Microseconds = Annotated[float, Meta(ge=-1e20, le=1e20)]
+# Older traces count whole microseconds since 1970. As integers, these stay exact.
+_Stamp = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | _Microseconds
 _EventT = TypeVar("_EventT")
 
 
@@ -44,7 +46,7 @@ class Event(Struct, gc=False):
     name: str | None = None
     pid: int | str | None = None
     tid: int | str | None = None
-    ts: _Microseconds | None = None
+    ts: _Stamp | None = None
     dur: _Microseconds | None = None
     id: int | str | None = None
     args: Args | None = None
@@ -76,28 +78,47 @@ class _ExactTime(Struct, gc=False):
     ts: Decimal | None = None
 
 
-def decode(content: Content) -> tuple[Document[Event], Content]:
-    """The document, and the content it came from, which may have needed mending."""
+class Piece(NamedTuple):
+    """Some of a file's events. Only its last piece has the other keys."""
+
+    document: Document[Event]
+    text: Content  # what it was decoded from, which may have needed mending
+
+    @property
+    def events(self) -> list[Event] | None:
+        return self.document.events
+
+
+class CutOff(InputError):
+    pass
+
+
+class _Malformed(InputError):
+    pass
+
+
+def decode(content: Content) -> Piece:
     try:
-        try:
-            document = _decode_as(content, Event)
-        except msgspec.ValidationError:
-            raise
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            content = repair(content)
-            document = _decode_as(content, Event)
+        return decode_unmended(content)
+    except (CutOff, _Malformed):
+        return decode_unmended(repair(content))
+
+
+def decode_unmended(content: Content) -> Piece:
+    try:
+        document = _decode_as(content, Event)
     except RecursionError:
         raise InputError("it is not a trace: its JSON is nested too deeply") from None
     except msgspec.ValidationError as error:
         raise NotATrace(f"it is not a torch.profiler trace ({error})") from None
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         if "truncated" in str(error):
-            raise InputError("it is cut off: the JSON ends early") from None
-        raise InputError(f"it is not a trace or a saved profile ({error})") from None
+            raise CutOff("it is cut off: the JSON ends early") from None
+        raise _Malformed(f"it is not a trace or a saved profile ({error})") from None
     check_version("schema", document.kineto_version, _KINETO_SCHEMA_VERSION)
     if document.events is None and document.schema_version is None:
         raise NotATrace("it is not a trace or a saved profile: it has no traceEvents")
-    return document, content
+    return Piece(document, content)
 
 
 def exact_times(content: Content) -> list[Decimal | None]:

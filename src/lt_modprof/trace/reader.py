@@ -1,18 +1,20 @@
 """Sorts a trace's events into threads, GPU work and steps, on a clock of whole nanoseconds."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from math import floor
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.schema import Run
 from lt_modprof.trace import metadata, names
-from lt_modprof.trace.content import Content
-from lt_modprof.trace.document import Args, Document, Event, exact_times
+from lt_modprof.trace.document import Args, Document, Event, Piece, exact_times
 from lt_modprof.trace.names import Kind
 
 NO_ARGS = Args()
@@ -20,7 +22,6 @@ NO_ARGS = Args()
 _FLOAT_LIMIT_US = 2**43
 _HOST_KINDS = frozenset(kind for kind in Kind if Kind.STEP < kind <= Kind.RUNTIME)
 _NEGLIGIBLE_US = 10.0  # shorter bookkeeping calls stay in their operator's own time
-_NO_KIND = Kind.IGNORED
 _MODULE_KINDS_BEST_FIRST = (Kind.MODULE, Kind.LIGHTNING_MODULE, Kind.TORCH_MODULE)
 
 
@@ -40,9 +41,10 @@ class Span(Struct, eq=False):
     end: int
     kind: Kind
     name: str
-    args: Args = NO_ARGS
+    args: Args = NO_ARGS  # kept only with a correlation, a sequence number or shapes, to save memory
     thread: int = -1
     position: int = -1  # in the file's event list
+    external_id: int | None = None
     parent: "Span | None" = None
     self_ns: int = 0
     step: int = 0
@@ -52,16 +54,29 @@ class Span(Struct, eq=False):
     share: KernelShare | None = None
 
 
+class MemoryEvent(Struct, gc=False, eq=False):
+    """An allocation, or with a negative size a free."""
+
+    start: int
+    thread: int
+    size: int
+    address: int | None
+    total_allocated: int
+    device_type: int | None
+    device_index: int | None
+
+
 @dataclass
 class Trace:
     run: Run
     metadata: metadata.Metadata | None
     origin_us: int = 0  # the file's `ts` at our time zero
     base_ns: int = 0  # the file's `ts` 0, since the Unix epoch
+    event_count: int = 0
     by_kind: dict[Kind, list[Span]] = field(default_factory=lambda: defaultdict(list))
     threads: list[list[Span]] = field(default_factory=list)  # the host's events, but for steps and frames
     thread_numbers: dict[str, int] = field(default_factory=dict)  # by the file's `tid`
-    memory: list[Span] = field(default_factory=list)
+    memory: list[MemoryEvent] = field(default_factory=list)
     # From a backward node's (thread, start) to the thread of its forward operator.
     flows: dict[tuple[int, int], int] = field(default_factory=dict)
     module_types: dict[str, str] = field(default_factory=dict)
@@ -72,22 +87,22 @@ class Trace:
         return self.by_kind[Kind.STEP]
 
 
-def read_trace(document: Document[Event], content: Content) -> Trace:
-    events = document.events or []
+def read_trace(pieces: Iterator[Piece]) -> Trace:
+    trace = Trace(Run(), None)
+    trace.origin_us, pieces = _find_origin(pieces)
+    sorter = _Sorter(trace)
+    for piece in pieces:
+        sorter.add(piece)
+    categories, document = sorter.finish(), piece.document
     try:
-        described = metadata.decode(document.modprof) if document.modprof else None
+        trace.metadata = metadata.decode(document.modprof) if document.modprof else None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"its modprof metadata is damaged ({error})") from None
-    trace = Trace(_run(document, described), described, base_ns=document.base_ns)
-    trace.origin_us = int(next((event.ts for event in events if event.ph == "X" and event.ts), 0))
-    stamps = None
-    if trace.origin_us > _FLOAT_LIMIT_US and _has_fractions(events):
-        stamps = [float(ts - trace.origin_us) if ts is not None else 0.0 for ts in exact_times(content)]
-    categories = _sort_events(trace, events, stamps)
+    trace.base_ns = document.base_ns
     unread = tuple(sorted(filter(names.is_unknown_category, categories)))
-    trace.run = msgspec.structs.replace(trace.run, unread_categories=unread)
+    trace.run = replace(_run(document, trace.metadata), unread_categories=unread)
     if not any(trace.threads):
-        if events and all(kind is Kind.IGNORED for kind, spans in trace.by_kind.items() if spans):
+        if trace.event_count and all(kind is Kind.IGNORED for kind, spans in trace.by_kind.items() if spans):
             named = f": its events are of {', '.join(unread[:3])}" if unread else ""
             raise NotATrace(f"it is a Chrome trace, but not one of torch.profiler's{named}")
         raise InputError("it holds no torch.profiler events from the host; record with ProfilerActivity.CPU")
@@ -102,16 +117,27 @@ def read_trace(document: Document[Event], content: Content) -> Trace:
     return trace
 
 
+def _find_origin(pieces: Iterator[Piece]) -> tuple[int, Iterator[Piece]]:
+    """The first start of an event with a duration, and all the pieces."""
+    seen = []
+    for piece in pieces:
+        seen.append(piece)
+        for event in piece.events or ():
+            if event.ph == "X" and event.ts:
+                return int(event.ts), chain(seen, pieces)
+    return 0, iter(seen)
+
+
 def _run(document: Document[Event], described: metadata.Metadata | None) -> Run:
     run = described.run if described else Run()
     if described is None and document.distributed:
         run = Run(rank=document.distributed.rank, world_size=max(document.distributed.world_size, 1))
     if run.gpu is None and document.gpus:
-        run = msgspec.structs.replace(run, gpu=document.gpus[0].name or None)
+        run = replace(run, gpu=document.gpus[0].name or None)
     extras = tuple(
         name for name in ("with_stack", "record_shapes", "profile_memory") if getattr(document, name)
     )
-    return msgspec.structs.replace(run, extras=extras)
+    return replace(run, extras=extras)
 
 
 class _ThreadNumbers(dict[tuple[object, object], int]):
@@ -129,55 +155,101 @@ class _ThreadNumbers(dict[tuple[object, object], int]):
         return number
 
 
-def _has_fractions(events: list[Event]) -> bool:
-    """Kineto writes fractions for all events or for none, so a sample tells."""
-    return any((event.ts or 0) % 1 or (event.dur or 0) % 1 for event in events[:: len(events) // 1000 + 1])
+class _Sorter:
+    """Turns events into the trace's spans, and keeps nothing that holds on to a piece's text."""
 
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._numbers = _ThreadNumbers(trace)
+        # By category and name: its kind, one copy of the name, its list, whether it is the host's, and the
+        # least duration that counts.
+        self._known: dict[str | None, dict[str | None, tuple[Kind, str, list[Span], bool, float]]] = (
+            defaultdict(dict)
+        )
+        self._texts: dict[bytes, Raw] = {}
+        self._flow_starts: dict[object, int] = {}
+        self._flow_ends: dict[object, tuple[int, int]] = {}
 
-def _sort_events(trace: Trace, events: list[Event], stamps: list[float] | None) -> set[str]:
-    """Returns their categories. The hottest loop of all, hence the look-ups that it keeps between events."""
-    numbers = _ThreadNumbers(trace)
-    known: dict[tuple[str | None, str | None], tuple[Kind, str, list[Span], float]] = {}
-    flow_starts: dict[object, int] = {}
-    flow_ends: dict[object, tuple[int, int]] = {}
-    origin, threads, host_kinds = float(trace.origin_us), trace.threads, _HOST_KINDS
-    pid: object = object()
-    tid, thread = pid, -1
-    for position, event in enumerate(events):
-        category, ts, duration = event.cat, event.ts, event.dur
-        if category == "ac2g" or ts is None:
-            continue
-        args = event.args or NO_ARGS
-        if args.added:
-            continue
-        start = floor((stamps[position] if stamps else ts - origin) * 1000.0 + 0.5)
-        if event.tid != tid or event.pid != pid:
-            pid, tid = event.pid, event.tid
-            thread = numbers[pid, tid]
-        if event.ph == "X":
+    def add(self, piece: Piece) -> None:
+        """The hottest loop of all, hence the look-ups that it keeps between events."""
+        trace, known, events = self._trace, self._known, piece.events or []
+        origin, is_far, exact = trace.origin_us, trace.origin_us > _FLOAT_LIMIT_US, None
+        pid: object = object()
+        tid, thread, of_thread = pid, -1, list[Span]()
+        for position, event in enumerate(events, trace.event_count):
+            category, ts = event.cat, event.ts
+            if category == "ac2g" or ts is None:
+                continue
+            args = event.args or NO_ARGS
+            if args.added:
+                continue
+            if type(ts) is int:
+                start = (ts - origin) * 1000
+            elif is_far:
+                exact = exact or exact_times(piece.text)
+                start = floor(float((exact[position - trace.event_count] or 0) - origin) * 1000.0 + 0.5)
+            else:
+                start = floor((ts - origin) * 1000.0 + 0.5)
+            if event.tid != tid or event.pid != pid:
+                pid, tid = event.pid, event.tid
+                thread = self._numbers[pid, tid]
+                of_thread = trace.threads[thread]
+            if event.ph != "X":
+                self._add_instant(event, args, start, thread)
+                continue
+            duration = event.dur
             if duration is None or duration < 0.0:
                 continue
-            if (found := known.get((category, event.name))) is None:
-                kind = names.classify(category or "", event.name or "")
-                least_us = (
-                    _NEGLIGIBLE_US if kind is Kind.RUNTIME and names.is_bookkeeping(event.name or "") else 0.0
-                )
-                found = known[category, event.name] = (kind, event.name or "", trace.by_kind[kind], least_us)
-            kind, name, of_kind, least_us = found
+            kind, name, of_kind, is_hosts, least_us = known[category].get(event.name) or self._learn(event)
             if duration < least_us:
                 continue
-            span = Span(start, start + floor(duration * 1000.0 + 0.5), kind, name, args, thread, position)
+            external_id = args.external_id
+            if args.dims:
+                args = self._with_own_texts(args)
+            elif args.correlation is None and args.sequence is None:
+                args = NO_ARGS
+            end = start + floor(duration * 1000.0 + 0.5)
+            span = Span(start, end, kind, name, args, thread, position, external_id)
             of_kind.append(span)
-            if kind in host_kinds:
-                threads[thread].append(span)
-        elif event.name == "[memory]":
-            trace.memory.append(Span(start, start, _NO_KIND, "", args, thread))
-        elif category == "fwdbwd" and event.ph == "s":
-            flow_starts[event.id] = thread
-        elif category == "fwdbwd":
-            flow_ends[event.id] = (thread, start)
-    trace.flows = {end: flow_starts[flow] for flow, end in flow_ends.items() if flow in flow_starts}
-    return {category or "" for category, _ in known}
+            if is_hosts:
+                of_thread.append(span)
+        trace.event_count += len(events)
+
+    def finish(self) -> set[str]:
+        """Returns the events' categories."""
+        starts = self._flow_starts
+        self._trace.flows = {end: starts[flow] for flow, end in self._flow_ends.items() if flow in starts}
+        return {category or "" for category in self._known}
+
+    def _learn(self, event: Event) -> tuple[Kind, str, list[Span], bool, float]:
+        name = event.name or ""
+        kind = names.classify(event.cat or "", name)
+        least_us = _NEGLIGIBLE_US if kind is Kind.RUNTIME and names.is_bookkeeping(name) else 0.0
+        found = kind, name, self._trace.by_kind[kind], kind in _HOST_KINDS, least_us
+        self._known[event.cat][event.name] = found
+        return found
+
+    def _add_instant(self, event: Event, args: Args, start: int, thread: int) -> None:
+        if event.name == "[memory]":
+            size, total = args.size or 0, args.total_allocated or 0
+            self._trace.memory.append(
+                MemoryEvent(start, thread, size, args.address, total, args.device_type, args.device_index)
+            )
+        elif event.cat == "fwdbwd" and event.ph == "s":
+            self._flow_starts[event.id] = thread
+        elif event.cat == "fwdbwd":
+            self._flow_ends[event.id] = (thread, start)
+
+    def _with_own_texts(self, args: Args) -> Args:
+        """A `Raw` is a view of the whole piece."""
+        dims, types, values = map(self._shared, (args.dims, args.types, args.concrete_inputs))
+        return replace(args, dims=dims, types=types, concrete_inputs=values)
+
+    def _shared(self, view: Raw) -> Raw:
+        text = bytes(view)
+        if text not in self._texts:
+            self._texts[text] = Raw(text)
+        return self._texts[text]
 
 
 def _choose_module_ranges(trace: Trace) -> None:

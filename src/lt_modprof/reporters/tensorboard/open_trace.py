@@ -1,53 +1,55 @@
 """A trace that is read in order to be written out again for the stock profiler tab."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import IO
 
-from lt_modprof.analysis.attribution import Attribution, attribute
+from lt_modprof.analysis.attribution import attribute
 from lt_modprof.analysis.summary import without_gc
 from lt_modprof.errors import InputError
 from lt_modprof.profile_reader import reading
-from lt_modprof.reporters.tensorboard.stock_events import split_trace, write_events, write_trace
-from lt_modprof.trace import content, document
-from lt_modprof.trace.content import DEFAULT_MAX_BYTES, Content
-from lt_modprof.trace.document import Document, Event
-from lt_modprof.trace.reader import read_trace
+from lt_modprof.reporters.tensorboard.outline import Outline
+from lt_modprof.reporters.tensorboard.stock_events import write_plain, write_trace
+from lt_modprof.trace.content import DEFAULT_MAX_BYTES, Source
+from lt_modprof.trace.document import Piece
+from lt_modprof.trace.pieces import TraceFile
+from lt_modprof.trace.reader import Trace, read_trace
 
 
-@dataclass
 class OpenTrace:
-    """A trace with everything needed both to summarise it and to write it out again."""
+    """A trace that can be summarised, and written out again. Writing reads its source a second time."""
 
-    content: Content
-    document: Document[Event]
-    attribution: Attribution
+    def __init__(self, source: Source) -> None:
+        self._file = TraceFile(source)
+        trace, self._outline = self._file.read(_read_with_outline)
+        self.attribution = attribute(trace)
 
     @classmethod
     def read(cls, path: str, max_bytes: int = DEFAULT_MAX_BYTES) -> "OpenTrace":
         with reading(path):
-            return cls._of(content.read(path, max_bytes))
+            return cls(Source(path, max_bytes))
 
     @classmethod
     def from_bytes(cls, file_content: bytes) -> "OpenTrace":
         with without_gc():
-            return cls._of(content.read(file_content))
-
-    @classmethod
-    def _of(cls, json: Content) -> "OpenTrace":
-        decoded, text = document.decode(json)
-        if decoded.events is None:
-            raise InputError("it is a saved profile, and this needs a trace")
-        return cls(text, decoded, attribute(read_trace(decoded, text)))
+            return cls(Source(file_content))
 
     def write_for_tensorboard(self, file: IO[bytes]) -> None:
         with without_gc():
-            write_trace(file, self.content, self.document, self.attribution)
+            write_trace(file, self._file, self._outline, self.attribution)
 
     def write_plain(self, file: IO[bytes]) -> None:
         """Without the events that we added for that tab, which other tools count twice."""
         with without_gc():
-            header, originals = split_trace(self.content)
-            events = zip(self.document.events or [], originals, strict=True)
-            write_events(
-                file, header, [raw for event, raw in events if not (event.args and event.args.added)]
-            )
+            write_plain(file, self._file, self._outline)
+
+
+def _read_with_outline(pieces: Iterator[Piece]) -> tuple[Trace, Outline]:
+    outline = Outline()
+
+    def outlined(piece: Piece) -> Piece:
+        if piece.events is None:
+            raise InputError("it is a saved profile, and this needs a trace")
+        outline.add(piece.events)
+        return piece
+
+    return read_trace(map(outlined, pieces)), outline

@@ -4,49 +4,64 @@ That plugin stopped in 2023. It knows launches, data loading and modules only un
 so each gets a marked copy; the originals stay for other tools, and our reader skips the copies.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import IO, Any
 
 import msgspec
 from msgspec import Raw
 
 from lt_modprof.analysis.attribution import Attribution
+from lt_modprof.errors import InputError
+from lt_modprof.reporters.tensorboard.outline import ADDED, Label, Outline
 from lt_modprof.reporters.tensorboard.stock_modules import Box, module_boxes
 from lt_modprof.schema import Phase
 from lt_modprof.trace import names
 from lt_modprof.trace.compression import GzipFile
 from lt_modprof.trace.content import Content
-from lt_modprof.trace.document import ADDED_MARK, Document, Event, is_bare_array
+from lt_modprof.trace.document import ADDED_MARK, is_bare_array
 from lt_modprof.trace.names import Kind
+from lt_modprof.trace.pieces import TraceFile
 from lt_modprof.trace.reader import Span
 
 _FETCH_NAME = "enumerate(DataLoader)#_DataLoaderIter.__next__"
 _FIRST_ADDED_ID = 1 << 40  # far above any id of torch's, and exact in JavaScript
 _FIRST_WORKER_PID = 1 << 30
 _GZIP_LEVEL = 1
+_EVENTS_AT_ONCE = 2000
 _Json = dict[str, Any]
 
 
-def write_trace(
-    file: IO[bytes], content: Content, document: Document[Event], attribution: Attribution
-) -> None:
-    header, originals = split_trace(content)
+def write_trace(file: IO[bytes], source: TraceFile, outline: Outline, attribution: Attribution) -> None:
+    header = _split(source.last_text)[0]
     header.pop("Framework", None)  # with it, the plugin ignores module events
-    events = document.events or []
     # Additions go first: of two events that cover the same time, the plugin nests the later inside.
-    added = msgspec.json.encode(list(_additions(events, document.base_ns, attribution)))[1:-1]
-    write_events(file, header, [*filter(None, [added]), *_kept(events, originals, attribution)])
+    added = map(msgspec.json.encode, _additions(outline, attribution))
+    _write_events(file, header, chain(added, _kept(_originals(source, outline), attribution)))
 
 
-def split_trace(content: Content) -> tuple[dict[str, Raw], list[Raw]]:
-    """Its other keys, and its events."""
+def write_plain(file: IO[bytes], source: TraceFile, outline: Outline) -> None:
+    events = (raw for label, raw in _originals(source, outline) if label is not ADDED)
+    _write_events(file, _split(source.last_text)[0], events)
+
+
+def _originals(source: TraceFile, outline: Outline) -> Iterator[tuple[Label, Raw]]:
+    events = chain.from_iterable(_split(text)[1] for text in source.texts())
+    try:
+        yield from zip(outline.labels, events, strict=True)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise InputError(f"the trace has changed since it was read ({error})") from None
+
+
+def _split(content: Content) -> tuple[dict[str, Raw], list[Raw]]:
+    """A piece's other keys, and its events."""
     if not content.isascii():  # a stray byte in a field we never read would still stop other tools
         content = content.decode(errors="replace").encode()
     header = {"traceEvents": Raw(content)} if is_bare_array(content) else _decode(content, dict[str, Raw])
     return header, _decode(header.pop("traceEvents"), list[Raw])
 
 
-def write_events(file: IO[bytes], header: dict[str, Raw], events: list[Any]) -> None:
+def _write_events(file: IO[bytes], header: dict[str, Raw], events: Iterator[Any]) -> None:
     with GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0) as packed:
         # HolisticTraceAnalysis looks for the rank line by line, with a space after the colon.
         lines = (
@@ -54,8 +69,10 @@ def write_events(file: IO[bytes], header: dict[str, Raw], events: list[Any]) -> 
             for key, value in header.items()
         )
         packed.write(b"{\n" + b"".join(line + b",\n" for line in lines) + b'"traceEvents": [\n')
-        for first in range(0, len(events), 10_000):
-            packed.write((b",\n" if first else b"") + b",\n".join(events[first : first + 10_000]))
+        separator = b""
+        while some := list(islice(events, _EVENTS_AT_ONCE)):
+            packed.write(separator + b",\n".join(some))
+            separator = b",\n"
         packed.write(b"\n]}\n")
 
 
@@ -63,13 +80,13 @@ def _decode(content: Content | Raw, shape: Any) -> Any:
     return msgspec.json.decode(content, type=shape)
 
 
-def _kept(events: list[Event], originals: list[Raw], attribution: Attribution) -> Iterator[Any]:
+def _kept(originals: Iterable[tuple[Label, Raw]], attribution: Attribution) -> Iterator[Any]:
     trace, steps = attribution.trace, attribution.steps
     unfinished = {step.position for step in trace.steps if step.start >= steps.bounds[-1][1]}
     if steps.skipped:  # reading the file again must find the same steps, and leave out the same
         unfinished.clear()
-    for position, (event, raw) in enumerate(zip(events, originals, strict=True)):
-        if event.args and event.args.added:
+    for position, (event, raw) in enumerate(originals):
+        if event is ADDED:
             continue
         name = event.name or ""
         changes: _Json = {}
@@ -91,11 +108,11 @@ def _kept(events: list[Event], originals: list[Raw], attribution: Attribution) -
         yield msgspec.json.encode(_decode(raw, _Json) | changes) if changes else raw
 
 
-def _additions(events: list[Event], base_ns: int, attribution: Attribution) -> Iterator[_Json]:
+def _additions(outline: Outline, attribution: Attribution) -> Iterator[_Json]:
     def copy(span: Span, category: str, name: str, **args: object) -> _Json:
-        return _event(Box.of(events[span.position]), category, name, args)
+        return _event(Box.of(outline, span), category, name, args)
 
-    boxes = module_boxes(events, attribution)
+    boxes = module_boxes(outline, attribution)
     ids: dict[tuple[str, Phase], int] = {}
     for box in boxes:
         ids.setdefault((box.module, box.phase), _FIRST_ADDED_ID + len(ids))
@@ -112,19 +129,19 @@ def _additions(events: list[Event], base_ns: int, attribution: Attribution) -> I
 
     for span in attribution.of_kind(Kind.FETCH):
         is_outermost = span.parent is None or span.parent.kind is not Kind.FETCH
-        needs_copy = events[span.position].cat == "user_annotation" or span.name == names.FETCH_RANGE
+        needs_copy = outline.labels[span.position].cat == "user_annotation" or span.name == names.FETCH_RANGE
         if is_outermost and needs_copy:
             yield copy(span, "cpu_op", _FETCH_NAME)
 
     launches = dict.fromkeys(event.parent for event in attribution.launched if event.parent)
     for launch in launches:
-        if events[launch.position].cat == "Runtime":
+        if outline.labels[launch.position].cat == "Runtime":
             continue
         # The plugin joins a launch to its operator by this id, which some traces get wrong.
         operator = launch.parent
         while operator is not None and operator.kind is Kind.RUNTIME:
             operator = operator.parent
-        external_id = operator.args.external_id if operator and _is_listed(events, operator) else None
+        external_id = operator.external_id if operator and _is_listed(outline, operator) else None
         if not external_id:
             external_id = 2 * _FIRST_ADDED_ID + launch.position
             yield copy(launch, "cpu_op", launch.name, **{"External id": external_id})
@@ -136,11 +153,11 @@ def _additions(events: list[Event], base_ns: int, attribution: Attribution) -> I
             **{"External id": external_id},
         )
 
-    yield from _worker_lanes(base_ns, attribution)
+    yield from _worker_lanes(attribution)
 
 
-def _is_listed(events: list[Event], span: Span) -> bool:
-    return events[span.position].cat == "cpu_op" and span.kind >= Kind.NODE
+def _is_listed(outline: Outline, span: Span) -> bool:
+    return outline.labels[span.position].cat == "cpu_op" and span.kind >= Kind.NODE
 
 
 def _event(box: Box, category: str, name: str, args: _Json) -> _Json:
@@ -148,8 +165,8 @@ def _event(box: Box, category: str, name: str, args: _Json) -> _Json:
     return {"ph": "X", "cat": category, "name": name, **place, "args": {**args, ADDED_MARK: True}}
 
 
-def _worker_lanes(base_ns: int, attribution: Attribution) -> Iterator[_Json]:
-    metadata = attribution.trace.metadata
+def _worker_lanes(attribution: Attribution) -> Iterator[_Json]:
+    metadata, base_ns = attribution.trace.metadata, attribution.trace.base_ns
     for lane in metadata.workers if metadata else ():
         pid, tid = _FIRST_WORKER_PID + lane.loader, lane.worker + 1
         for kind, title in (
