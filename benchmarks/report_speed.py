@@ -13,6 +13,7 @@ from common import TRACES, show
 
 import lt_modprof
 
+LARGEST = "v100_memory_nccl_train.pt.trace.json.gz"
 TORCH_TB_PROFILER = """
 import sys
 from torch_tb_profiler.profiler.data import RunProfileData
@@ -35,10 +36,16 @@ def measure(command):
     return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
+def paired_ratio(these, those, digits=1):
+    """The median of each round's ratio, and their range. One round's times saw much the same machine."""
+    ratios = [this / that for this, that in zip(these, those, strict=True)]
+    return f"{median(ratios):.{digits}f}x ({min(ratios):.{digits}f} to {max(ratios):.{digits}f})"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", nargs="?", default=TRACES / "v100_memory_nccl_train.pt.trace.json.gz")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("trace", nargs="?", default=TRACES / LARGEST)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--hta-python", help="a Python that has HolisticTraceAnalysis, to measure that too")
     options = parser.parse_args()
     if not os.path.exists(options.trace):
@@ -53,14 +60,19 @@ def main():
         if options.hta_python:
             commands["HolisticTraceAnalysis"] = [options.hta_python, "-c", HOLISTIC, options.trace, scratch]
         rounds = [[measure(command) for command in commands.values()] for _ in range(options.rounds)]
-    medians = [[median(column) for column in zip(*runs, strict=True)] for runs in zip(*rounds, strict=True)]
+    times, peaks = ([[run[part] for run in runs] for runs in zip(*rounds, strict=True)] for part in (0, 1))
     rows = [
-        [name, f"{seconds:.2f} s", f"{memory:.0f} MiB", f"{seconds / medians[0][0]:.1f}x"]
-        for name, (seconds, memory) in zip(commands, medians, strict=True)
+        [
+            name,
+            f"{median(seconds):.2f} s",
+            f"{median(mib):.0f} MiB",
+            "" if seconds is times[0] else paired_ratio(seconds, times[0]),
+        ]
+        for name, seconds, mib in zip(commands, times, peaks, strict=True)
     ]
     show(
-        f"Reading {os.path.basename(options.trace)}, median of {options.rounds}",
-        ["", "Time", "Peak memory", "This / ours"],
+        f"Reading {os.path.basename(options.trace)}, median of {options.rounds} rounds",
+        ["", "Time", "Peak memory", "This / ours (range)"],
         rows,
     )
 
