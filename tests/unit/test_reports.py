@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +30,12 @@ def report(capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.mark.parametrize(("pattern", "owner"), [("net.1", "net.1.fc"), ("net.N", "net.N.fc")])
+def test_operators_of_one_instance_do_not_pass_for_those_of_all(report, pattern, owner):
+    text = report(Path(__file__).parents[1] / "formats/trace-v1.json.gz", "--module", pattern)
+    assert re.findall(r"aten::linear +(\S+) +forward", text) == [owner]
 
 
 def test_text_has_whole_names_and_adds_up(tmp_path, report):

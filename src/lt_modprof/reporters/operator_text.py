@@ -1,7 +1,7 @@
 """Text views from a module to its operators, and from an operator to its modules."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from lt_modprof.analysis.folding import select
@@ -51,7 +51,7 @@ def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
     return sections(
         f"{printable(heading(profile))}\n{table(headers, lines, text_columns=2)}{more}",
         range_table(profile, [row for row in profile.ranges if row.module in names], top_k),
-        operator_table(profile, operators, top_k),
+        operator_table(profile, operators, top_k, names),
         _parts_table("kernel", (part for row in operators for part in row.kernels), top_k),
         "" if profile.device == "cuda" else _parts_table("inner operator", _inner(operators), top_k),
         "\n".join(map(paragraph, notes(profile))),
@@ -118,11 +118,16 @@ def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
     )
 
 
-def operator_table(profile: ProfileData, operators: Sequence[OperatorRow], top_k: int) -> str:
+def operator_table(
+    profile: ProfileData, operators: Sequence[OperatorRow], top_k: int, chosen: Collection[str] = ()
+) -> str:
+    """If only some instances of a folded module are `chosen`, they keep their own names."""
     groups: dict[str | None, str] = {row.name: label(row.group) for row in profile.modules}
+    partial = {row.group for row in profile.modules if row.name not in chosen}
+    owners = groups | {r.name: r.name for r in profile.modules if r.name in chosen and r.group in partial}
     alike: dict[tuple[str, ...], list[OperatorRow]] = defaultdict(list)
     for row in operators:
-        owner = row.callback or groups.get(row.module, "")
+        owner = row.callback or owners.get(row.module, "")
         alike[_title(row), owner, row.phase, row.shapes or "", row.source or ""].append(row)
     ordered = sorted(alike.items(), key=lambda item: -sum(row.ms for row in item[1]))[:top_k]
     short = told_apart((key[0] for key, _ in ordered), _KERNEL_NAME_LENGTH)
