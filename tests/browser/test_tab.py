@@ -81,7 +81,7 @@ def test_the_tab_picks_compares_and_downloads(page, server, logdir):
     pick(tab, "Run", "<b>first")
     pick(tab, "Window", "epoch 0, step 5")
     expect(tab.locator(".masthead")).to_contain_text("epoch 0")
-    expect(tab.get_by_text("Trace not kept: keep_last")).to_be_visible()
+    expect(tab.get_by_text("No trace is stored for this window")).to_be_visible()
     expect(tab.locator(".headline")).to_contain_text(
         "GPU"
     )  # though this run's newest window has only CPU time

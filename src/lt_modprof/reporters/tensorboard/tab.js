@@ -121,7 +121,7 @@ export function render() {
   function offerDownload({ id, traces }) {
     trace.offer(traces.map((each) => [each.id, each.label]));
     trace.element.hidden = traces.length < 2;
-    download.textContent = traces.length ? "Download trace" : "Trace not kept: keep_last limits how many are";
+    download.textContent = traces.length ? "Download trace" : "No trace is stored for this window";
     download.className = traces.length ? "link" : "muted";
     if (traces.length) download.href = address("trace", { window: id, trace: trace.select.value });
     else download.removeAttribute("href");
