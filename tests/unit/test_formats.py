@@ -24,10 +24,23 @@ def holds(read, stored):
     return read == stored
 
 
-@pytest.mark.parametrize("name", ["profile-v1-cpu", "profile-v1-cuda-ranks"])
+def stored_in(name):
+    return json.loads(gzip.decompress((FORMATS / f"{name}.json.gz").read_bytes()))
+
+
+@pytest.mark.parametrize("name", ["profile-v1-cpu", "profile-v1-cuda-ranks", "profile-v1-0.2.0"])
 def test_saved_profile_version_1(name):
-    path = FORMATS / f"{name}.json.gz"
-    assert holds(load(path).to_dict(), json.loads(gzip.decompress(path.read_bytes())))
+    assert holds(load(FORMATS / f"{name}.json.gz").to_dict(), stored_in(name))
+
+
+def test_trace_of_release_0_2_0():
+    """It still gives what that release saved for the same window, but for what only the run knew."""
+    result, saved = load(FORMATS / "trace-v1-0.2.0.json.gz").to_dict(), stored_in("profile-v1-0.2.0")
+    for name in ("run", "totals", "modules", "step_rows", "operators", "ranges", "callbacks", "memory_peak"):
+        assert saved[name] and holds(result[name], saved[name]), name
+    assert any(row["fused_ms"] for row in result["modules"])
+    assert [cause["count"] for cause in result["recompiles"]["causes"]] == [1]
+    assert result["peak_memory_bytes"] > 0
 
 
 def test_trace_version_1():
@@ -59,17 +72,28 @@ def fields(value):
     return set() if value is None else {(type(value).__name__.replace("int", "float"),)}
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_comparison(version):
+COMPARED = ("profile-v1-compared-before", "profile-v1-compared-after")
+
+
+@pytest.mark.parametrize(
+    ("version", "name", "sides"),
+    [
+        (1, "comparison-v1", COMPARED),
+        (2, "comparison-v2", COMPARED),
+        (2, "comparison-v2-0.2.0", ("profile-before-v1-0.2.0", "profile-v1-0.2.0")),
+    ],
+)
+def test_comparison(version, name, sides):
     """The same two profiles still give all that it held."""
-    stored = json.loads(gzip.decompress((FORMATS / f"comparison-v{version}.json.gz").read_bytes()))
-    now = diff(*(FORMATS / f"profile-v1-compared-{side}.json.gz" for side in ("before", "after"))).to_dict()
+    stored = stored_in(name)
+    now = diff(*(FORMATS / f"{side}.json.gz" for side in sides)).to_dict()
     assert stored.pop("schema_version") == version
     assert fields(stored) <= fields(now)
     for each in (stored, now):
         each |= {name: {row["name"]: row for row in each[name]} for name in ("modules", "instances")}
     for name in ("device", "step", "modules", "instances", "added", "removed"):
         assert holds(now[name], stored[name]), name
+    assert holds(now["memory"], stored.get("memory", []))
     assert stored["regressions"] and all(each in now["regressions"] for each in stored["regressions"])
 
 
