@@ -1,4 +1,4 @@
-"""How well the modules inside torch.compile are seen, and what that adds to compile time (docs/compile.md).
+"""How well the modules inside torch.compile are seen, and what that adds to compile time (docs/evidence.md).
 
 Each case runs in a new process, with an empty compile cache. `--device cuda` needs a GPU or the simulator.
 """
