@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import inf
 
 from lt_modprof.analysis.attribution import Attribution
-from lt_modprof.analysis.intervals import enclosing, innermost
+from lt_modprof.analysis.intervals import enclosing, start_of
 from lt_modprof.schema import Phase
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import MemoryEvent, Span
@@ -18,16 +18,13 @@ _CPU_DEVICE_TYPE = 0
 class Block:
     size: int
     device: int | None
+    phase: Phase = "other"  # in which it was allocated
     born: float = -inf  # if it is older than the recording
     freed: float = inf
     # The innermost spans at those times.
     maker: Span | None = None
     freer: Span | None = None
     saver: Span | None = None  # the backward node that it was kept for
-
-    @property
-    def phase(self) -> Phase:
-        return phase_of(self.maker)
 
 
 def phase_of(span: Span | None) -> Phase:
@@ -37,9 +34,8 @@ def phase_of(span: Span | None) -> Phase:
 
 def memory_events(attribution: Attribution) -> list[MemoryEvent]:
     """On the profile's device, in order. Those between its steps too."""
-    events = [
-        e for e in attribution.trace.memory if (e.device_type != _CPU_DEVICE_TYPE) == attribution.on_gpu
-    ]
+    on_gpu = attribution.on_gpu
+    events = [e for e in attribution.trace.memory if (e.device_type != _CPU_DEVICE_TYPE) == on_gpu]
     # Within one tick of the clock, allocations go first: a free then finds the oldest block at its address.
     events.sort(key=lambda event: (event.start, -event.size, event.address or 0))
     return events
@@ -52,13 +48,12 @@ def find_blocks(attribution: Attribution, events: list[MemoryEvent]) -> list[Blo
     """
     blocks: list[Block] = []
     live: dict[tuple[int | None, int | None], list[Block]] = defaultdict(list)
-    for event in events:
+    for event, span in zip(events, _running_at(attribution, events), strict=True):
         size, device = event.size, event.device_index
-        span, _ = innermost(attribution.trace.threads[event.thread], event.start)
         here = live[device, event.address]
         if size > 0:
-            blocks.append(Block(size, device, born=event.start, maker=span))
-            here.append(blocks[-1])
+            blocks.append(block := Block(size, device, phase_of(span), event.start, maker=span))
+            here.append(block)
         elif here:
             block = here.pop(0)
             block.freed, block.freer = event.start, span
@@ -67,6 +62,23 @@ def find_blocks(attribution: Attribution, events: list[MemoryEvent]) -> list[Blo
         elif size:
             blocks.append(Block(-size, device, freed=event.start, freer=span))
     return blocks
+
+
+def _running_at(attribution: Attribution, events: list[MemoryEvent]) -> Iterator[Span | None]:
+    """The innermost span at each event. They are in order, so each thread is walked once."""
+    threads = attribution.trace.threads
+    starts = [[*map(start_of, spans), inf] for spans in threads]
+    begun = [0] * len(threads)
+    for event in events:
+        time, thread = event.start, event.thread
+        index, of_thread = begun[thread], starts[thread]
+        while of_thread[index] <= time:
+            index += 1
+        begun[thread] = index
+        span = threads[thread][index - 1] if index else None
+        while span is not None and span.end < time:
+            span = span.parent
+        yield span
 
 
 def node_around(span: Span | None) -> Span | None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from itertools import chain
 from math import inf
 from operator import attrgetter
 
@@ -66,7 +67,7 @@ class Attribution:
 
     def of_kind(self, kind: Kind) -> list[Span]:
         """Those within the steps, in order of start."""
-        return sorted((span for span in self.trace.by_kind[kind] if span.owner is not None), key=start_of)
+        return sorted([span for span in self.trace.by_kind[kind] if span.owner is not None], key=start_of)
 
 
 def attribute(trace: Trace) -> Attribution:
@@ -74,7 +75,7 @@ def attribute(trace: Trace) -> Attribution:
     _trim_closures(trace)
     for spans in trace.threads:
         nest(spans)
-    spans = sorted((span for thread in trace.threads for span in thread), key=start_of)
+    spans = sorted(chain.from_iterable(trace.threads), key=start_of)
     launches = Launches(trace)
     steps = whole_gpu_steps(trace, steps, launches)
     spans = steps.counted(spans)

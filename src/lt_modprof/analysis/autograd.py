@@ -34,10 +34,11 @@ class ForwardIndex:
         wanted: dict[int, set[int]] = defaultdict(set)
         self._threads: dict[int, int] = {}
         for kind in (Kind.NODE, Kind.OPERATOR):
-            for span in (span for span in trace.by_kind[kind] if span.args.sequence is not None):
-                number, forward_thread = span.args.sequence, span.args.forward_thread
+            for span in trace.by_kind[kind]:
+                number = span.args.sequence
                 if number is None or number < 0:
                     continue
+                forward_thread = span.args.forward_thread
                 if not forward_thread and kind is not Kind.NODE:
                     made[span.thread].add(number)
                     continue

@@ -24,6 +24,8 @@ def checkpoint_options(
     modules: Sequence[ModuleRow],
 ) -> tuple[CheckpointOption, ...]:
     """Alternatives, the largest saving first."""
+    if not (candidates := _candidates(modules)):
+        return ()
     highest = highest_event(events)
     device, peak = highest.device_index, highest.total_allocated
     events = [event for event in events if event.device_index == device]
@@ -33,7 +35,7 @@ def checkpoint_options(
         changes[call.name] += [(start, size), (end, -size)]
         dropped[call.name] -= size
     options = []
-    candidates = sorted(_candidates(modules), key=lambda rows: -sum(dropped[row.name] for row in rows))
+    candidates.sort(key=lambda rows: -sum(dropped[row.name] for row in rows))
     for rows in candidates[:_TRIED]:
         saving = peak - _peak_with(events, sorted(change for row in rows for change in changes[row.name]))
         if saving >= _MIN_SHARE_OF_PEAK * peak:

@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, eq
 
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
@@ -22,12 +23,11 @@ def nest(spans: list[Span]) -> None:
     mostly inside, and its successor otherwise; either way one of the two loses the overlap.
     """
     spans.sort(key=start_of)
-    first = 0
-    for index in range(1, len(spans) + 1):  # a full key for all of them would take twice as long
-        if index == len(spans) or spans[index].start != spans[first].start:
-            if index - first > 1:
-                spans[first:index] = sorted(spans[first:index], key=_outermost_first)
-            first = index
+    starts, last = list(map(start_of, spans)), 0
+    for first in compress(count(), map(eq, starts, starts[1:])):  # a full key for all would be slow and large
+        if first >= last:
+            last = bisect_right(starts, starts[first], first)
+            spans[first:last] = sorted(spans[first:last], key=_outermost_first)
     parent: Span | None = None
     for span in spans:
         start, end = span.start, span.end
@@ -90,10 +90,10 @@ def length(intervals: Iterable[Interval]) -> int:
 def subtract(intervals: list[Interval], holes: list[Interval]) -> list[Interval]:
     """Both arguments are unions."""
     left: list[Interval] = []
-    count = len(holes)
+    hole_count = len(holes)
     index = max(bisect_right(holes, intervals[0]) - 2, 0) if intervals else 0
     for start, end in intervals:
-        while index < count:
+        while index < hole_count:
             hole_start, hole_end = holes[index]
             if hole_start >= end:
                 break

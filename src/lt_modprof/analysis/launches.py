@@ -14,11 +14,14 @@ class Launches:
         self.runtime = sorted(trace.by_kind[Kind.RUNTIME], key=start_of)
         self.by_correlation = {call.args.correlation: call for call in self.runtime}
         self.by_correlation.pop(None, None)
+        names = {call.name for call in self.runtime}
+        launching, queueing = set(filter(_is_launch, names)), set(filter(_queues_work, names))
         answered = {self.by_correlation.get(event.args.correlation) for event in trace.by_kind[Kind.GPU]}
-        answered |= {call.parent for call in answered if call}  # a runtime call around the driver's
-        self.captures = _captures(self.runtime)
-        launching = set(filter(_is_launch, {call.name for call in self.runtime}))
-        silent = [call for call in self.runtime if call not in answered and _queues_work(call, launching)]
+        silent = [call for call in self.runtime if call.name in queueing and call not in answered]
+        if silent:  # a runtime call around the driver's is answered too
+            around = {call.parent for call in answered if call}
+            silent = [call for call in silent if call not in around]
+        self.captures = _captures(self.runtime) if any("Capture" in name for name in names) else []
         # During a capture, a call only adds a node to the graph.
         captured = {call for call in silent if any(a <= call.start < b for a, b in self.captures)}
         missing = [call for call in silent if call not in captured and not _is_nested(call)]
@@ -32,8 +35,8 @@ def _is_launch(name: str) -> bool:
     return "Launch" in name and "HostFunc" not in name
 
 
-def _queues_work(call: Span, launching: set[str]) -> bool:
-    return call.name in launching or "Memcpy" in call.name or "Memset" in call.name
+def _queues_work(name: str) -> bool:
+    return _is_launch(name) or "Memcpy" in name or "Memset" in name
 
 
 def _is_nested(call: Span) -> bool:

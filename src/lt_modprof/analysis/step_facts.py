@@ -3,15 +3,17 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain
+from operator import attrgetter, sub
 
 from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution import Attribution
-from lt_modprof.analysis.intervals import innermost
+from lt_modprof.analysis.intervals import innermost, start_of
 from lt_modprof.analysis.steps import to_ms
 from lt_modprof.schema import Breakdown, ModuleRow, ProfileData
 from lt_modprof.trace.metadata import StepFacts
+from lt_modprof.trace.reader import Span
 
 _PHASES = ("forward", "backward", "optimizer", "communication", "data", "other")
 _Waits = Counter[tuple[str | None, str]]  # ns, by module and phase
@@ -43,13 +45,12 @@ def _waits_by_step(facts: tuple[StepFacts, ...], attribution: Attribution) -> It
     """A thread that waits records nothing, so a wait lies in the longest silences of its stretch."""
     trace = attribution.trace
     spans = trace.threads[attribution.steps.main_thread]
-    edges = sorted(
-        {*chain(*attribution.steps.bounds), *(t for span in spans for t in (span.start, span.end))}
-    )
+    step_edges = sorted(chain(*attribution.steps.bounds))
     zero = trace.base_ns + trace.origin_us * 1000
     for each, (step_start, step_end) in zip(facts, attribution.steps.bounds, strict=True):
         waits: _Waits = Counter()
         for start, end, left in each.queued:
+            edges = _edges_around(spans, step_edges, start - zero, end - zero)
             for middle, ns in _place(edges, start - zero, end - zero, left):
                 if not step_start <= middle < step_end:  # between two steps
                     continue
@@ -61,15 +62,31 @@ def _waits_by_step(facts: tuple[StepFacts, ...], attribution: Attribution) -> It
         yield waits
 
 
+def _edges_around(spans: list[Span], step_edges: list[int], start: int, end: int) -> list[int]:
+    """When spans and steps begin and end in a stretch, and the nearest such times on both sides of it."""
+    first, last = bisect_right(spans, start, key=start_of), bisect_left(spans, end, key=start_of)
+    near = spans[first : last + 1]
+    earlier = spans[first - 1] if first else None
+    while earlier is not None:
+        near.append(earlier)
+        earlier = earlier.parent
+    of_steps = step_edges[max(bisect_right(step_edges, start) - 1, 0) : bisect_left(step_edges, end) + 1]
+    return sorted({*of_steps, *map(start_of, near), *map(attrgetter("end"), near)})
+
+
 def _place(edges: list[int], start: int, end: int, left: int) -> Iterator[tuple[int, int]]:
     """The middles of the silences that take a stretch's wait, and what each takes."""
     first, last = bisect_right(edges, start), bisect_left(edges, end)
     # A wait may reach into the next stretch, so a silence counts with what lies just outside this one.
     before = max([start - (end - start), *edges[max(first - 1, 0) : first]])
     after = min([end + (end - start), *edges[last : last + 1]])
-    for since, until in sorted(pairwise([before, *edges[first:last], after]), key=lambda s: s[0] - s[1]):
-        since, until = max(since, start), min(until, end)
-        if left > 0 and until > since:
+    times = [before, *edges[first:last], after]
+    lengths = list(map(sub, times[1:], times))
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        if left <= 0:
+            return
+        since, until = max(times[index], start), min(times[index + 1], end)
+        if until > since:
             yield (since + until) // 2, min(until - since, left)
             left -= until - since
 

@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import fsum
 
 from lt_modprof.analysis.attribution import Attribution
@@ -163,8 +164,11 @@ class _Libraries:
 
     def __init__(self, attribution: Attribution) -> None:
         self._threads = attribution.trace.threads
-        operators = attribution.trace.by_kind[Kind.OPERATOR]
-        self._scales_loss = any(span.name == _AFTER_OVERFLOW_CHECK[1] for span in operators)
+        self._operators = attribution.trace.by_kind[Kind.OPERATOR]
+
+    @cached_property
+    def _scales_loss(self) -> bool:
+        return any(span.name == _AFTER_OVERFLOW_CHECK[1] for span in self._operators)
 
     def owner_of(self, wait: Wait) -> str | None:
         span = wait.span
@@ -191,7 +195,7 @@ class _Libraries:
 
     def _is_overflow_check(self, operator: Span) -> bool:
         """It comes just before the optimizer's step, or before the scale's update if that is skipped."""
-        if not self._scales_loss or operator.name != "aten::item" or operator.owner.module is not None:
+        if operator.name != "aten::item" or operator.owner.module is not None or not self._scales_loss:
             return False
         spans = self._threads[operator.thread]
         following = bisect_left(spans, operator.end, key=start_of)

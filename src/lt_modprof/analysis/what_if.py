@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import mul, sub
 
 from lt_modprof.analysis.attribution import Attribution
@@ -44,8 +45,9 @@ class StepReplay:
 
     def step_ms(self, fix: Fix) -> tuple[float, ...]:
         """The mean step's wall time, for each guess at what recording cost."""
-        return self.before_ms if not fix.host and self._is_all_host_time() else self._replay(fix)
+        return self.before_ms if not fix.host and self._is_all_host_time else self._replay(fix)
 
+    @cached_property
     def _is_all_host_time(self) -> bool:
         """Then nothing that happens on the GPU can shorten the step."""
         ends = self._graph.step_ends

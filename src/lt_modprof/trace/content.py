@@ -17,7 +17,7 @@ DEFAULT_MAX_BYTES = 4 << 30
 Content = bytes | bytearray
 REPAIR_REACH = 1 << 14  # bytes, with room for the longest text that `_USERS_TEXT` mends
 
-_CHUNK = 1 << 18  # it stays in the processor's cache until it is decoded
+_CHUNK = 1 << 17  # it stays in the processor's cache until it is decoded
 _KEPT_WHILE_UNSURE = 256 << 20
 _CONTROL_TO_SPACE = bytes.maketrans(bytes(range(32)), b" " * 32)
 _BARE_WORD = re.compile(rb"(?<=[:\[,]) *(?:N/A|-?nan|-?inf|NaN|-?Infinity)(?= *[,}\]])")

@@ -1,4 +1,4 @@
-"""Decodes a trace about a thousand events at a time, so that its text and its events are never held whole.
+"""Decodes a trace a few hundred events at a time, so that its text and its events are never held whole.
 
 The text is cut where one event seems to end and the next to begin. Decoding proves each cut: one inside a
 name or a nested object leaves invalid JSON. The last piece is the document less the events before it.

@@ -1,7 +1,7 @@
 """What writing a trace again must know of each of its events, in 24 bytes."""
 
 from array import array
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import NamedTuple
 
 from lt_modprof.trace.document import Event
@@ -32,7 +32,7 @@ class Outline:
     def __init__(self) -> None:
         self.labels: list[Label] = []
         self.starts = array("d")
-        self.durations = array("d")
+        self.ends = array("d")
         self._shared = _SharedLabels()
 
     def add(self, events: list[Event]) -> None:
@@ -40,8 +40,6 @@ class Outline:
         self.labels += [
             ADDED if each.args and each.args.added else shared[_label_of(each)] for each in events
         ]
-        self.starts.fromlist([each.ts or 0.0 for each in events])
-        self.durations.fromlist([each.dur or 0.0 for each in events])
-
-    def end(self, position: int) -> float:
-        return self.starts[position] + self.durations[position]
+        starts = [each.ts or 0.0 for each in events]
+        self.starts.fromlist(starts)
+        self.ends.fromlist(list(map(add, starts, [each.dur or 0.0 for each in events])))

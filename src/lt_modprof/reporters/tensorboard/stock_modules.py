@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import merge
+from itertools import repeat
+from operator import neg
 
 from lt_modprof.analysis.attribution import Attribution
 from lt_modprof.analysis.owners import Call
@@ -26,7 +28,7 @@ class Box:
     def of(cls, outline: Outline, span: Span, module: str = "", phase: Phase = "other") -> "Box":
         label = outline.labels[span.position]
         return cls(
-            label.pid, label.tid, outline.starts[span.position], outline.end(span.position), module, phase
+            label.pid, label.tid, outline.starts[span.position], outline.ends[span.position], module, phase
         )
 
 
@@ -41,26 +43,34 @@ def module_boxes(outline: Outline, attribution: Attribution) -> list[Box]:
     for thread, spans in enumerate(attribution.trace.threads):
         wanted = list(_boxes_of_thread(outline, [span for span in spans if span.owner is not None]))
         if wanted:
-            known = steps[thread] + [span for span in spans if _is_in_plugin_tree(outline, span)]
-            boxes += _that_nest(wanted, [span.position for span in known], outline)
+            known = [step.position for step in steps[thread]] + _in_plugin_tree(outline, spans)
+            boxes += _that_nest(wanted, known, outline)
     return boxes
 
 
-def _is_in_plugin_tree(outline: Outline, span: Span) -> bool:
-    is_operator = (
-        outline.labels[span.position].cat or ""
-    ).lower() in OPERATOR_CATEGORIES and span.kind >= Kind.NODE
-    return is_operator or span.kind in (Kind.FETCH, Kind.COMMUNICATION)
+def _in_plugin_tree(outline: Outline, spans: list[Span]) -> list[int]:
+    """Their positions."""
+    labels, first_operator_kind, always = outline.labels, Kind.NODE, (Kind.FETCH, Kind.COMMUNICATION)
+    return [
+        span.position
+        for span in spans
+        if span.kind in always
+        or (
+            span.kind >= first_operator_kind
+            and (labels[span.position].cat or "").lower() in OPERATOR_CATEGORIES
+        )
+    ]
 
 
 def _boxes_of_thread(outline: Outline, spans: list[Span]) -> Iterator[Box]:
     """A box for each module call, and for each run of backward nodes below one module."""
     open_boxes: dict[Span | None, list[tuple[Call, Box]]] = defaultdict(list)  # by the span around the nodes
     steps: dict[Span | None, int] = {}
+    module_kind, node_kind = Kind.MODULE, Kind.NODE
     for span in spans:
-        if span.kind is Kind.MODULE and (span.parent is None or span.parent.owner is not span.owner):
+        if span.kind is module_kind and (span.parent is None or span.parent.owner is not span.owner):
             yield Box.of(outline, span, span.name, span.owner.phase)
-        if span.kind is not Kind.NODE:
+        if span.kind is not node_kind:
             if span.parent in open_boxes:
                 open_boxes[span.parent].clear()
             continue
@@ -83,7 +93,7 @@ def _boxes_of_thread(outline: Outline, spans: list[Span]) -> Iterator[Box]:
             current.append((call, Box.of(outline, span, call.module, "backward")))
             yield current[-1][1]
         for _, box in current:
-            box.end = outline.end(span.position)
+            box.end = outline.ends[span.position]
 
 
 def _callers(call: Call | None) -> list[Call]:
@@ -100,13 +110,15 @@ def _that_nest(wanted: list[Box], known: list[int], outline: Outline) -> Iterato
 
     `known` holds the positions of the events that are in the tree already.
     """
-    wanted.sort(key=lambda box: (box.start, -box.end))
-    known.sort(key=outline.end, reverse=True)
-    known.sort(key=outline.starts.__getitem__)
-    ours = ((box.start, box.end, box) for box in wanted)
-    others = ((outline.starts[position], outline.end(position), None) for position in known)
+    start_at, end_at = outline.starts.__getitem__, outline.ends.__getitem__
+    known.sort(key=end_at, reverse=True)
+    known.sort(key=start_at)
+    # Outermost first, and of equals ours. The others' triples are made one by one, since they are many.
+    ours = sorted((box.start, -box.end, index) for index, box in enumerate(wanted))
+    others = zip(map(start_at, known), map(neg, map(end_at, known)), repeat(len(wanted)))
     open_ends: list[float] = []
-    for start, end, box in merge(ours, others, key=lambda each: (each[0], -each[1])):
+    for start, minus_end, index in merge(ours, others):
+        end, box = -minus_end, wanted[index] if index < len(wanted) else None
         while open_ends and start >= open_ends[-1]:
             open_ends.pop()
         if open_ends and end > open_ends[-1]:
