@@ -13,7 +13,7 @@ from training import fit, owners_of, rows
 
 from lt_modprof import load
 from lt_modprof.recording import ranks
-from lt_modprof.recording.recorder import TRANSITIONS, State
+from lt_modprof.recording.states import TRANSITIONS, State
 from lt_modprof.reporters.operator_text import module_report
 
 pytestmark = pytest.mark.xdist_group("two ranks")
@@ -38,7 +38,7 @@ SCENARIOS = [
 TRANSITION_NAMES = [f"{a.name}-{b.name}" for a, targets in TRANSITIONS.items() for b in State if b in targets]
 # Only an exception closes the recorder in another state than IDLE, and that ends the run anyway.
 PLACES = [name for name in TRANSITION_NAMES if name == "IDLE-CLOSED" or "CLOSED" not in name]
-PLACES += ["__init__", "_begin_epoch", "_end_step", "_export", "_settle"]
+PLACES += ["__init__", "_begin_epoch", "_end_step", "export", "_settle"]
 FAULTS = [f"fault:{rank}:{place}" for rank in (0, 1) for place in PLACES]
 
 
@@ -198,7 +198,7 @@ def test_fsdp2(outcomes):
 def test_a_fault_on_one_rank_hangs_no_one(faults, fault):
     first, second = faults[fault].seen(0), faults[fault].seen(1)
     assert first["steps"] == second["steps"] > 0
-    if fault.endswith(("-WAITING", "-WARMING_UP", "-RECORDING", "-CLOSED", "_export")):  # it costs one window
+    if fault.endswith(("-WAITING", "-WARMING_UP", "-RECORDING", "-CLOSED", "export")):  # it costs one window
         assert first == second
 
 

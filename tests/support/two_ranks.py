@@ -17,7 +17,7 @@ from torch import nn
 from training import WIDTH, Block, Model, Planted, loader, new_trainer
 
 from lt_modprof import Alert, ModuleProfiler
-from lt_modprof.recording import recorder
+from lt_modprof.recording import exporter, recorder
 
 KEY = "modprof/cpu_ms/net.N.fc"
 STOP = [Alert(step="wall", above_ms=0, action="stop")]
@@ -194,7 +194,8 @@ def broken_export(folder):
 def fault(folder, broken_rank, place):
     """Raises once on one rank: at a transition ("WAITING-WARMING_UP"), or in a method of the recorder's."""
     name = "_enter" if "-" in place else place
-    original, raised = getattr(recorder.Recorder, name), []
+    owner = exporter.Exporter if name == "export" else recorder.Recorder
+    original, raised = getattr(owner, name), []
 
     def raising(self, *args, **kwargs):
         here = name != "_enter" or place == f"{self.state.name}-{args[0].name}"
@@ -228,7 +229,7 @@ def fault(folder, broken_rank, place):
         active=2,
     )
     monitors = [EarlyStopping("modprof/step/wall_ms", patience=99), Disturber()]
-    with mock.patch.object(recorder.Recorder, name, raising), warnings.catch_warnings(record=True) as caught:
+    with mock.patch.object(owner, name, raising), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         train(folder, profiler, batches=6, callbacks=monitors, max_epochs=1)
     if rank() == int(broken_rank):

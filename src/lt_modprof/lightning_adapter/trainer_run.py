@@ -8,7 +8,8 @@ from lt_modprof.lightning_adapter.evaluation_loop import EvaluationLoop
 from lt_modprof.lightning_adapter.profiler_proxy import stand_in
 from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
 from lt_modprof.recording.recorded_run import RecordedRun
-from lt_modprof.recording.recorder import Recorder, State
+from lt_modprof.recording.recorder import Recorder
+from lt_modprof.recording.states import State
 from lt_modprof.recording.training_loop import TrainingLoop
 
 if TYPE_CHECKING:

@@ -130,10 +130,10 @@ class CallbackBase:
         if stage != "train" and not (self._knows_of_stages or self._last_profile) and rank == 0:
             warn(f"only training is profiled. To profile this loop too, pass stages=('train', {stage!r}).")
         self._knows_of_stages = True
-        if not self._stages_in(stage):
+        if not (stages := self._stages_in(stage)):
             return
         self._options.check_ranks(world_size)
-        for each in self._stages_in(stage):  # testing a copy of the model must not cost training its baseline
+        for each in stages:  # testing a copy of the model must not cost training its baseline
             if self._model_ids.get(each) != id(model):
                 self._model_ids[each] = id(model)
                 self._monitors[each].forget()

@@ -8,7 +8,8 @@ from lt_modprof.capture.torch_internals import around_compilation
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.recording.budget import Activity, Budget
 from lt_modprof.recording.out_of_memory import close_after
-from lt_modprof.recording.recorder import Recorder, State
+from lt_modprof.recording.recorder import Recorder
+from lt_modprof.recording.states import State
 from lt_modprof.recording.training_loop import TrainingLoop
 from lt_modprof.recording.wrapped_methods import wrap_in_class
 from lt_modprof.schema import BudgetKind, Stage

@@ -6,38 +6,30 @@ It knows no framework. Each way in turns its loop's events into calls of its met
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
-from functools import wraps
+from functools import partial, wraps
 from time import perf_counter
-from typing import IO, TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
-
-from msgspec import structs
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from lt_modprof.capture.batch_size import BatchMeter
-from lt_modprof.capture.dataloader import WorkerTap
-from lt_modprof.capture.gpu_memory import PeakMemory
 from lt_modprof.capture.gpu_stream import GpuStream
-from lt_modprof.capture.inductor import watch_compilation
-from lt_modprof.capture.model_state import measure_state
 from lt_modprof.capture.module_tree import batch_shapes, describe_shapes, gpus_of
 from lt_modprof.capture.out_of_memory import watch_failed_allocations
 from lt_modprof.capture.patches import Patches
-from lt_modprof.capture.recompiles import RecompileLog
 from lt_modprof.capture.torch_internals import next_sequence_number
 from lt_modprof.capture.window import ProfilerBusy, Window
 from lt_modprof.errors import InputError, describe, warn, warn_on_failure
 from lt_modprof.options import RecordingOptions
-from lt_modprof.recording.agreement import Action, ExtraWindow, Stop
+from lt_modprof.recording.agreement import Action, Stop
 from lt_modprof.recording.clock import StepClock
-from lt_modprof.recording.monitor import CONFIRMING_STEPS, Monitor
+from lt_modprof.recording.exporter import Exporter
+from lt_modprof.recording.monitor import Monitor
+from lt_modprof.recording.planner import PlannedWindow, Planner
 from lt_modprof.recording.publisher import Publisher
-from lt_modprof.recording.results import Results, WindowResult
-from lt_modprof.recording.schedule import Plan, UpcomingBatches, step_weights
+from lt_modprof.recording.results import Results
 from lt_modprof.recording.size_limit import SizeLimit
+from lt_modprof.recording.states import TRANSITIONS, State
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.schema import ProfileData, Repeat, Run
-from lt_modprof.trace.metadata import Metadata
+from lt_modprof.schema import ProfileData
 from lt_modprof.trace.names import FETCH_RANGE
 
 if TYPE_CHECKING:
@@ -46,38 +38,6 @@ if TYPE_CHECKING:
 _LONGEST_DELAY = 1000  # batches, before publishing in an epoch that may never end
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-
-
-class State(Enum):
-    IDLE = auto()  # no window is planned
-    WAITING = auto()  # for the plan's first profiled batch, or for the end of a validation
-    WARMING_UP = auto()  # the profiler runs, and its events are thrown away
-    RECORDING = auto()
-    SKIPPING = auto()  # the plan runs its course without this process: it does not record, or has failed
-    CLOSED = auto()
-
-
-TRANSITIONS = {
-    State.IDLE: {State.WAITING, State.SKIPPING, State.CLOSED},
-    State.WAITING: {State.WARMING_UP, State.SKIPPING, State.IDLE, State.CLOSED},
-    State.WARMING_UP: {State.RECORDING, State.WAITING, State.SKIPPING, State.IDLE, State.CLOSED},
-    State.RECORDING: {State.WAITING, State.SKIPPING, State.IDLE, State.CLOSED},
-    State.SKIPPING: {State.IDLE, State.CLOSED},
-    State.CLOSED: set(),
-}
-
-
-@dataclass
-class _PlannedWindow:
-    """A plan, and how far it has come. Where it lies depends on the loop alone, so ranks agree on it."""
-
-    result: WindowResult
-    plan: Plan
-    upcoming: UpcomingBatches
-    repeat: Repeat | None  # the periodic work that it is to cover
-    position: int = 0  # batches since the plan was made
-    stepped: list[bool] = field(default_factory=list)  # for each recorded batch, whether it ran the optimizer
-    batch_shape: str | None = None
 
 
 def _never_raises(
@@ -113,24 +73,15 @@ class Recorder:
         self._recording_ranks = options.recording_ranks(loop.rank.world_size)
         self._size = SizeLimit(options, len(self._recording_ranks))
         self._batch_meter = BatchMeter()
-        self._peak_memory = PeakMemory()
         self._patches = Patches()
-        # Now, since the first epoch's workers start before training does.
-        self._workers = WorkerTap(self._patches, loop.is_running) if options.dataloader_workers else None
-        self._next: WindowResult | None = None  # is planned as soon as there is no other
-        self._planned: _PlannedWindow | None = None
+        self._planner = Planner(loop, options, self.publisher)
+        self._planned: PlannedWindow | None = None
         self._window: Window | None = None
-        self._epoch: int | None = None
         self._in_epoch = False
-        self._epochs_begun = 0
         self._budget = loop.budget if loop.leads_budget else None
-        self._first_step = self._last_window_end = 0
+        self._last_window_end = 0
         self._fetch_ranges: list[object] = []  # a dataset may have a loader of its own
-        self._batches = 0
-        self._recompiles = RecompileLog(lambda: self._batches)
-        self._recompiles.install(self._patches)
-        # On ranks that do not record too, since they fill the compile cache that the others read.
-        watch_compilation(self._patches)
+        self._exporter = Exporter(loop, options, self._recording_ranks, self.results.files, self._patches)
 
     @property
     def loop(self) -> TrainingLoop:
@@ -139,12 +90,12 @@ class Recorder:
     @_never_raises
     def start(self) -> None:
         """Training begins: the model is on its device, and all ranks have made their recorders."""
-        self._first_step = self._loop.step
+        self._exporter.first_step = self._loop.step
         self._follow(gpus_of(self._loop.model, self._loop.device))
         if self._budget:
             self._budget.clock = self.clock
         self.results.start()
-        self._request_periodic_window()
+        self._planner.request_for_period()
 
     @_never_raises
     def resume(self) -> None:
@@ -194,9 +145,7 @@ class Recorder:
         planned, period = self._planned, self._options.every_n_train_steps
         if is_last and planned and planned.position < planned.plan.first_active and not period:
             # Only now does an epoch of unknown length turn out to be shorter than the schedule.
-            upcoming = self._loop.upcoming(within_epoch=True)
-            planned.upcoming = replace(upcoming, epoch_length=upcoming.index + 1)
-            planned.plan, planned.position = Plan(0, 0, 1), 0
+            planned.shrink_to_last_batch(self._loop.upcoming(within_epoch=True))
             self._begin_step()
         self._note_batch(batch)
 
@@ -205,7 +154,7 @@ class Recorder:
         """With `is_last`, no batch follows in this epoch."""
         if self.clock.is_capturing():  # nothing has run, so this was no step
             return
-        self._batches += 1
+        self._exporter.batches += 1
         self.batch_shapes = ()
         if self._budget:
             self._budget.step_ended()
@@ -216,7 +165,7 @@ class Recorder:
             self._end_step(planned, ran_optimizer)
         step, period = self._loop.step, self._options.every_n_train_steps
         if period and step % period == 0:
-            self._request_periodic_window()
+            self._planner.request_for_period()
         if step == self._last_window_end + _LONGEST_DELAY and self._loop.epoch_may_never_end:
             self._settle(f"step {step}")
         self.publisher.batch_ended(step)
@@ -224,7 +173,9 @@ class Recorder:
             self._carry_out(action)
         if is_last:
             self.pause()
-        elif self._planned is not None or self._plan_next_window(f"step {step}"):
+        elif self._planned is not None or (
+            self._planner.requested and self._plan_next_window(f"step {step}")
+        ):
             self._begin_step()
 
     @_never_raises
@@ -331,7 +282,7 @@ class Recorder:
         if gpus:
             watch_failed_allocations()
         if self._loop.leads_budget:  # the counter cannot tell validation from the training around it
-            self._peak_memory.gpus = gpus
+            self._exporter.peak_memory.gpus = gpus
 
     def _close_window(self) -> None:
         window, self._window = self._window, None
@@ -352,55 +303,24 @@ class Recorder:
             planned.batch_shape = planned.batch_shape or describe_shapes(self.batch_shapes)
 
     def _begin_epoch(self) -> None:
-        self._in_epoch, self._epoch = True, self._loop.begin_epoch()
-        self._epochs_begun += 1
+        self._in_epoch, self._exporter.epoch = True, self._loop.begin_epoch()
         self.clock.ignore_next = True
         if not self._options.every_n_train_steps:
             self.clock.reset()
-            if (self._epoch or 0) % self._options.every_n_epochs == 0:
-                # One epoch of training may hold several validations.
-                self._request(f"epoch {self._epoch if self._loop.stage == 'train' else self._epochs_begun}")
-
-    def _request_periodic_window(self) -> None:
-        if period := self._options.every_n_train_steps:
-            self._request(f"period {self._loop.step // period}")
-
-    def _request(self, label: str) -> None:
-        """A window of the schedule also serves as an extra one that has yet to open."""
-        if self._loop.is_profiled:
-            self._next = WindowResult(label, self._next.extra if self._next else None)
+            self._planner.request_for_epoch(self._exporter.epoch)
 
     def _carry_out(self, action: Action) -> None:
         if isinstance(action, Stop):
             self._loop.stop()
-        elif isinstance(action, ExtraWindow) or not (self._planned and self._planned.result.is_confirming):
-            self._next = self._next or WindowResult(f"extra {self._loop.step}", is_scheduled=False)
-            self._next.extra = action if isinstance(action, ExtraWindow) else self._next.extra
+        else:
+            self._planner.request_extra(action, self._planned)
 
     def _plan_next_window(self, place: str | None) -> bool:
-        if (result := self._next) is None or self._planned is not None:
+        if self._planned is not None:
             return False
-        self._next, options, period = None, self._options, self._options.every_n_train_steps
-        upcoming = self._loop.upcoming(within_epoch=not period)
-        if period:
-            upcoming = replace(upcoming, left=period if upcoming.left is None else min(period, upcoming.left))
-        confirming = Plan(options.wait, options.warmup, max(options.active, CONFIRMING_STEPS))
-        if (
-            result.only_confirms
-            and upcoming.left is not None
-            and upcoming.left < options.warmup + confirming.active
-        ):
-            return False  # the schedule's next window will do that
-        if self.publisher.pending:
-            self._settle(place, reset_clock=not result.only_confirms)
-        result.is_confirming = self.publisher.wants_confirmation
-        if result.only_confirms and not result.is_confirming:
+        self._planned = self._planner.plan(partial(self._settle, place))
+        if self._planned is None:
             return False
-        wanted = confirming if result.is_confirming else replace(confirming, active=options.active)
-        plan, repeat = self.publisher.placement.plan(
-            wanted, upcoming, self._loop.step, not result.is_scheduled
-        )
-        self._planned = _PlannedWindow(result, plan, upcoming, repeat)
         with self._own_work(self._planned, restart_clock=False):
             records = self._loop.rank.number in self._recording_ranks and not self.results.has_given_up
             self._enter(State.WAITING if records else State.SKIPPING)
@@ -425,7 +345,7 @@ class Recorder:
                     self._window.begin_step(self._loop.step)
         self._size.begin_step(self._operations())
 
-    def _end_step(self, planned: _PlannedWindow, ran_optimizer: bool | None) -> None:
+    def _end_step(self, planned: PlannedWindow, ran_optimizer: bool | None) -> None:
         is_recorded = self.state is State.RECORDING
         if is_recorded or (self.state is State.SKIPPING and planned.position >= planned.plan.first_active):
             foreseen = planned.upcoming.steps_optimizer(planned.position)
@@ -437,15 +357,15 @@ class Recorder:
         if planned.position == planned.plan.length or (is_recorded and not self._size.allows(1)):
             self._end_window(planned)
 
-    def _end_window(self, planned: _PlannedWindow, hurried: bool = False) -> None:
+    def _end_window(self, planned: PlannedWindow, hurried: bool = False) -> None:
         result, raw_trace = planned.result, None
-        result.recompiles_so_far = self._recompiles.so_far
-        result.peak_memory_so_far = self._peak_memory.so_far
+        result.recompiles_so_far = self._exporter.recompiles.so_far
+        result.peak_memory_so_far = self._exporter.peak_memory.so_far
         self.results.announce(result)
         with self._own_work(planned):
-            self._peak_memory.step_ended()
+            self._exporter.peak_memory.step_ended()
             if self._window is not None and planned.stepped and not self._loop.is_interrupted():
-                raw_trace = self._export(planned, self._window, hurried)
+                raw_trace = self._exporter.export(planned, self._window, hurried)
                 self.clock.ignore_next = self.clock.gpu is not None  # we have emptied the GPU's queue
             self._close_window()  # frees torch's events, at a cost that is ours
         self._enter(State.IDLE)
@@ -455,47 +375,6 @@ class Recorder:
         if self._options.every_n_train_steps or result.extra or result.only_confirms:
             self.publisher.mark_due(reset_clock=not result.only_confirms)
 
-    def _export(self, planned: _PlannedWindow, window: Window, hurried: bool) -> IO[bytes]:
-        first, cycle, rank = self._loop.step - len(planned.stepped), self._loop.cycle, self._loop.rank
-        if cycle > 1 and len(set(planned.stepped)) == 1:
-            warn(
-                f"the optimizer runs once in {cycle} batches, but the window could hold only batches "
-                f"{'with' if planned.stepped[0] else 'without'} it, so its cost is not spread over them."
-            )
-        run = planned.result.run = window.describe(
-            Run(
-                stage=self._loop.stage,
-                framework=self._loop.framework,
-                epoch=self._epoch,
-                step=first,
-                rank=rank.number,
-                world_size=rank.world_size,
-                expected_ranks=self._options.ranks and tuple(self._recording_ranks),
-                batch_shape=planned.batch_shape,
-                cold=first == self._first_step,
-                repeat=planned.repeat,
-            )
-        )
-        weights = step_weights(planned.stepped, cycle, planned.repeat, first)
-        lanes = self._workers.lanes(window.began_ns) if self._workers else []
-        window.end_step()
-        known = Metadata(
-            run=run,
-            step_weights=tuple(weights),
-            workers=tuple(lanes),
-            recompiles=self._recompiles.so_far(),
-            peak_memory_bytes=self._peak_memory.so_far(),
-        )
-        if self._options.profile_memory:
-            with warn_on_failure("measure the parameters and the optimizer's state"):
-                state = measure_state(
-                    self._loop.model, window.paths, self._loop.optimizers, "estimate" if hurried else "whole"
-                )
-                known = structs.replace(known, state=state)
-        raw_trace = self.results.files.export(lambda path: window.export(path, known, hurried))
-        planned.result.own_ms -= window.backlog_ms
-        return raw_trace
-
     def _settle(self, place: str | None, reset_clock: bool = True) -> None:
         with self._loop.budget.profiler:
             self.publisher.settle(place, reset_clock)
@@ -503,7 +382,7 @@ class Recorder:
             self.clock.start()
 
     @contextmanager
-    def _own_work(self, planned: _PlannedWindow, restart_clock: bool = True) -> Iterator[None]:
+    def _own_work(self, planned: PlannedWindow, restart_clock: bool = True) -> Iterator[None]:
         """Timed as overhead and kept off the step clock. A failure costs this window only."""
         began = perf_counter()
         try:

@@ -1,0 +1,86 @@
+"""Decides when the next window is due, and makes its plan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from lt_modprof.options import RecordingOptions
+from lt_modprof.recording.agreement import ConfirmingWindow, ExtraWindow
+from lt_modprof.recording.monitor import CONFIRMING_STEPS
+from lt_modprof.recording.publisher import Publisher
+from lt_modprof.recording.results import WindowResult
+from lt_modprof.recording.schedule import Plan, UpcomingBatches
+from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.schema import Repeat
+
+
+@dataclass
+class PlannedWindow:
+    """A plan, and how far it has come. Where it lies depends on the loop alone, so ranks agree on it."""
+
+    result: WindowResult
+    plan: Plan
+    upcoming: UpcomingBatches
+    repeat: Repeat | None  # the periodic work that it is to cover
+    position: int = 0  # batches since the plan was made
+    stepped: list[bool] = field(default_factory=list)  # for each recorded batch, whether it ran the optimizer
+    batch_shape: str | None = None
+
+    def shrink_to_last_batch(self, upcoming: UpcomingBatches) -> None:
+        """The batch that begins now is the epoch's last."""
+        self.upcoming = replace(upcoming, epoch_length=upcoming.index + 1)
+        self.plan, self.position = Plan(0, 0, 1), 0
+
+
+class Planner:
+    """Holds at most one request for a window, from the schedule or from the ranks' agreement."""
+
+    def __init__(self, loop: TrainingLoop, options: RecordingOptions, publisher: Publisher) -> None:
+        self.requested: WindowResult | None = None  # is planned as soon as there is no other
+        self._loop = loop
+        self._options = options
+        self._publisher = publisher
+        self._epochs_begun = 0
+
+    def request_for_epoch(self, epoch: int | None) -> None:
+        self._epochs_begun += 1
+        if (epoch or 0) % self._options.every_n_epochs == 0:
+            # One epoch of training may hold several validations.
+            self._request(f"epoch {epoch if self._loop.stage == 'train' else self._epochs_begun}")
+
+    def request_for_period(self) -> None:
+        if period := self._options.every_n_train_steps:
+            self._request(f"period {self._loop.step // period}")
+
+    def request_extra(self, action: ExtraWindow | ConfirmingWindow, running: PlannedWindow | None) -> None:
+        if isinstance(action, ConfirmingWindow) and running and running.result.is_confirming:
+            return
+        self.requested = self.requested or WindowResult(f"extra {self._loop.step}", is_scheduled=False)
+        if isinstance(action, ExtraWindow):
+            self.requested.extra = action
+
+    def plan(self, settle: Callable[[bool], None]) -> PlannedWindow | None:
+        """Takes the request. `settle(reset_clock)` publishes earlier windows, on which plans depend."""
+        result, self.requested = self.requested, None
+        if result is None:
+            return None
+        options, period, publisher = self._options, self._options.every_n_train_steps, self._publisher
+        upcoming = self._loop.upcoming(within_epoch=not period)
+        if period:
+            upcoming = replace(upcoming, left=period if upcoming.left is None else min(period, upcoming.left))
+        confirming = Plan(options.wait, options.warmup, max(options.active, CONFIRMING_STEPS))
+        has_room = upcoming.left is None or upcoming.left >= options.warmup + confirming.active
+        if result.only_confirms and not has_room:
+            return None  # the schedule's next window will do that
+        if publisher.pending:
+            settle(not result.only_confirms)
+        result.is_confirming = publisher.wants_confirmation
+        if result.only_confirms and not result.is_confirming:
+            return None
+        wanted = confirming if result.is_confirming else replace(confirming, active=options.active)
+        plan, repeat = publisher.placement.plan(wanted, upcoming, self._loop.step, not result.is_scheduled)
+        return PlannedWindow(result, plan, upcoming, repeat)
+
+    def _request(self, label: str) -> None:
+        """A window of the schedule also serves as an extra one that has yet to open."""
+        if self._loop.is_profiled:
+            self.requested = WindowResult(label, self.requested.extra if self.requested else None)
