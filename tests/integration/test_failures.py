@@ -119,6 +119,18 @@ def test_a_stuck_worker_is_ended(tmp_path, monkeypatch):
     assert load(tmp_path).steps == 3
 
 
+def test_an_exception_keeps_the_raw_traces_of_both_stages_that_wait_for_one_worker(tmp_path, monkeypatch):
+    class Failing(Model):
+        def validation_step(self, batch, batch_idx):
+            assert batch_idx < 9
+            super().validation_step(batch)
+
+    sabotage(monkeypatch, "import time; time.sleep(3600)")
+    with our_warnings(), pytest.raises(AssertionError, match="9 < 9"):
+        fit(tmp_path, Failing(), validation=loader(), stages=("train", "validate"))
+    assert files(tmp_path) == ["pt.trace.json"] * 2
+
+
 def test_a_worker_that_fails_after_answering(tmp_path, monkeypatch):
     sabotage(monkeypatch, "import lt_modprof.reporters.tensorboard.open_trace as o; o.write_trace = None")
     assert survives(tmp_path, "raw trace is kept").steps == 3

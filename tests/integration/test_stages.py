@@ -28,6 +28,8 @@ from training import (
 
 from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.cli import main
+from lt_modprof.lightning_adapter.evaluation_loop import EvaluationLoop
+from lt_modprof.recording import worker
 from lt_modprof.reporters.metrics import key_in, key_names
 from lt_modprof.reporters.tensorboard.catalog import Catalog, roots
 
@@ -265,3 +267,25 @@ def test_a_forked_test_knows_of_the_forked_fit_before_it(tmp_path):
     in_child(lambda: profiler._spawn_result.send(trained))
     in_child(lambda: new_trainer(tmp_path, profiler).test(Evaluated(), loader()))
     assert load(tmp_path, "test") and profiler.last_profile == trained
+
+
+def test_one_worker_serves_all_stages_and_epochs(tmp_path, monkeypatch):
+    launch, launched = worker._launch, []
+    monkeypatch.setattr(worker, "_launch", lambda paths: launched.append(paths) or launch(paths))
+    with our_warnings() as warned:
+        fit(tmp_path, Evaluated(), validation=loader(), stages=("train", "validate"), trainer={"max_epochs": 3})
+    assert not warned
+    assert len(list(tmp_path.rglob("*.pt.trace.json.gz"))) == 6
+    (leftovers,) = launched
+    assert len(set(leftovers)) == 4  # each stage's scratch folder and unfinished file
+
+
+def test_a_stage_that_fails_leaves_the_worker_to_the_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(EvaluationLoop, "end_batch", lambda _: 1 / 0)
+    with our_warnings() as warned:
+        profiler, _ = fit(
+            tmp_path, Evaluated(), validation=loader(), stages=("train", "validate"), trainer={"max_epochs": 2}
+        )
+    assert ["ZeroDivisionError" in text for text in warned] == [True]
+    assert profiler.last_profile.run.epoch == 1
+    assert len(list(tmp_path.rglob("*.pt.trace.json.gz"))) == 2

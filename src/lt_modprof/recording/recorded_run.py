@@ -30,7 +30,7 @@ class RecordedRun:
         self._profiled_turn: int | None = None
         self._unlogged_epoch: int | None = None
         for loop in loops:
-            loop.budget, loop.leads_budget = budget, loop is loops[0]
+            loop.budget, loop.worker, loop.leads_budget = budget, loops[0].worker, loop is loops[0]
             with warn_on_failure("set up the profiler"), budget.profiler:
                 self.recorders[loop.stage] = new_recorder(loop)
         self._stop_timing_compilation = around_compilation(

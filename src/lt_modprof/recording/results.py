@@ -19,7 +19,6 @@ from lt_modprof.recording.background import Background, Deadline, finishes
 from lt_modprof.recording.ranks import SHORT_WAIT_S, Channel, Exchange, Timing
 from lt_modprof.recording.training_loop import TrainingLoop
 from lt_modprof.recording.window_files import WindowFiles
-from lt_modprof.recording.worker import Worker
 from lt_modprof.schema import Clock, ProfileData, Recompiles, Run
 from lt_modprof.trace.document import decode_profile
 
@@ -71,7 +70,7 @@ class WindowResult:
 
 
 class Results:
-    """The worker process, the files and the exchange with other ranks, for one run."""
+    """The analyses, the files and the exchange with other ranks, for one stage of a run."""
 
     def __init__(self, loop: TrainingLoop, options: RecordingOptions) -> None:
         self.background = Background()
@@ -83,7 +82,7 @@ class Results:
             options.keep_last,
             self.background,
         )
-        self.worker = Worker(self.files.leftovers)
+        self.worker = loop.worker
         self._loop = loop
         self._timeout_s = timeout_s()
         recording = options.recording_ranks(loop.rank.world_size)
@@ -104,6 +103,7 @@ class Results:
             )
 
     def start(self) -> None:
+        self.worker.serve(self.files)
         if self.channel:
             self.channel.open()
 
@@ -158,7 +158,8 @@ class Results:
                     analysis, deadline, self.hurried_wait_s if hurried else self._timeout_s, anyway=hurried
                 )
         finally:
-            self.background.call("end the worker process", self.worker.close, _HURRIED_S[2])
+            leave = partial(self.worker.leave, self.files, not all(each.done() for each in self._analyses))
+            self.background.call("end the worker process", leave, _HURRIED_S[2])
             wait(self._analyses, _HURRIED_S[2])  # they now keep their raw traces
 
     def finish_files(self, hurried: bool) -> None:
@@ -184,7 +185,7 @@ class Results:
     def _analyse(self, window: WindowResult, run: Run, raw_trace: IO[bytes]) -> None:
         finished = None
         try:
-            with closing(self.worker.analyse(raw_trace)) as answers:
+            with closing(self.worker.analyse(self.files, raw_trace)) as answers:
                 profile = decode_profile(next(answers))
                 read, self._failures = profile.run, 0
                 profile = replace(profile, run=replace(run, gpu=read.gpu, extras=read.extras))

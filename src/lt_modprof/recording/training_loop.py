@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from lt_modprof.recording.budget import Budget
 from lt_modprof.recording.ranks import Rank
 from lt_modprof.recording.schedule import UpcomingBatches
+from lt_modprof.recording.worker import Worker
 from lt_modprof.regression.alerts import AlertEvent
 from lt_modprof.schema import BudgetRow, Framework, ProfileData, Stage
 
@@ -28,7 +29,7 @@ class TrainingLoop:
         self.dirpath = dirpath
         self.stage = stage
         self.is_profiled = True  # else it is only timed, for the budget
-        self.budget = Budget()  # the loops of one run share one
+        self.budget, self.worker = Budget(), Worker()  # the loops of one run share these
         self.leads_budget = True  # its batches are the budget's steps; false for validation inside training
         self.last_profile: ProfileData | None = None
         self.step = 0  # batches finished, over the whole run

@@ -1,4 +1,4 @@
-"""Starts the worker process, and passes traces through it. Only `kill` is for the training thread."""
+"""Starts the worker process and passes it traces. Only `serve` and `kill` are for the training thread."""
 
 import json
 import os
@@ -6,18 +6,20 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from typing import IO
 
 from lt_modprof.errors import InputError
 from lt_modprof.recording import worker_main
+from lt_modprof.recording.window_files import WindowFiles
 
 # Not multiprocessing, which would import the user's script again.
 _PROGRAM = (
     "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
     "from lt_modprof.recording.worker_main import main; main(*arguments)"
 )
+_ENDED = "training ended before the worker process did"
 _NICENESS = 10  # training has first claim on the cores
 _CHUNK = 8 << 20  # large, since this thread has to win the GIL back after each
 # Ctrl-C, a scheduler's notice and the like go to every process of a job, and are meant for the trainer.
@@ -25,43 +27,50 @@ _TRAINERS_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 class Worker:
-    """One process for a whole run. If it dies, the next trace starts another."""
+    """One process for all stages of a run. If it dies, the next trace starts another.
 
-    def __init__(self, leftovers: Callable[[], Sequence[str]]) -> None:
+    A stage is known by its files, whose leftovers the process removes if the trainer is killed.
+    """
+
+    def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
-        self._leftovers = leftovers
+        self._stages: tuple[WindowFiles, ...] = ()
         self._lock = threading.RLock()
         self._is_ready = False
-        self._closed = False
         self._why_killed: str | None = None
+
+    def serve(self, stage: WindowFiles) -> None:
+        self._stages += (stage,)
 
     def start(self) -> None:
         with self._lock:
-            if self._closed or _is_frozen() or (self.process is not None and self.process.poll() is None):
+            if not self._stages or _is_frozen() or (self.process is not None and self.process.poll() is None):
                 return
             self._reap()
             self._is_ready, self._why_killed = False, None
-            self.process = _launch(self._leftovers())
-            if self._closed:  # meanwhile
+            self.process = _launch([path for stage in self._stages for path in stage.leftovers()])
+            if not self._stages:  # the last has left meanwhile
                 self._reap()
 
     def try_to_start(self) -> None:
         with suppress(OSError):
             self.start()
 
-    def analyse(self, raw_trace: IO[bytes]) -> Generator[bytes, None, None]:
+    def analyse(self, stage: WindowFiles, raw_trace: IO[bytes]) -> Generator[bytes, None, None]:
         """Yields the profile as JSON, and then the finished trace."""
         if _is_frozen():
             yield from worker_main.analyse(raw_trace.read())
             return
         with self._lock:
+            if stage not in self._stages:
+                raise InputError(_ENDED)
             try:
                 self.start()
             except OSError as error:
                 raise InputError(f"the worker process did not start: {error}") from None
             process = self.process
             if process is None or process.stdin is None or process.stdout is None:
-                raise InputError(self._why_killed)
+                raise InputError(_ENDED)
             last_words = b""
             with suppress(EOFError, OSError):
                 while not self._is_ready and (line := process.stdout.readline()):
@@ -87,11 +96,14 @@ class Worker:
             self._why_killed = reason
             process.kill()
 
-    def close(self) -> None:
-        self._closed, self._why_killed = True, "training ended before the worker process did"
-        self.kill(self._why_killed)
-        with self._lock:
-            self._reap()
+    def leave(self, stage: WindowFiles, has_traces_left: bool) -> None:
+        """The process ends with the last stage, or sooner so that this one gets its raw traces back."""
+        self._stages = tuple(each for each in self._stages if each is not stage)
+        if has_traces_left or not self._stages:
+            self.kill(_ENDED)
+        if not self._stages:
+            with self._lock:
+                self._reap()
 
     def _reap(self) -> None:
         process, self.process = self.process, None
