@@ -1,11 +1,14 @@
 """Attribution on traces that real torch records here."""
 
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from statistics import mean
+from statistics import mean, median
 
 import pytest
 import torch
 from lightning.pytorch.profilers import PyTorchProfiler
+from processes import run_script
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import WIDTH, Block, Model, Planted, fit, loader, new_trainer, owners_of, profile_steps, rows
@@ -236,3 +239,12 @@ def test_a_module_whose_own_call_names_its_base_class(tmp_path):
 
     model = nn.Sequential(Own(2, 2))
     assert owners_of(profile_steps(tmp_path, model, lambda: model(torch.ones(2))), "aten::linear") == {"0"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what is resident")
+def test_no_module_pays_for_the_heap_that_the_first_windows_events_take(tmp_path):
+    # Else glibc may give memory back after each step, and then plain steps fault too.
+    steady = {"MALLOC_TRIM_THRESHOLD_": 1 << 30, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
+    faults = re.search("faults (.*)", run_script("first_window.py", tmp_path, **steady))[1].split()
+    assert len(faults) == 9
+    assert median(map(int, faults)) < 100  # some 700 without the room that we make

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.profiler import ProfilerActivity
 
-from lt_modprof.capture import module_tree, torch_internals
+from lt_modprof.capture import heap, module_tree, torch_internals
 from lt_modprof.capture.forks import protect_forked_children
 from lt_modprof.capture.gpu_lag import GpuLag
 from lt_modprof.capture.graph_ranges import GraphRanges
@@ -68,6 +68,7 @@ class Window:
         self._untraced_device = None if gpus else _accelerator_of(model, device)
         self._eager = options.force_eager
         self._step: Any = None
+        self._heap_top: object = None
         self.began_ns = 0
         self.backlog_ms = 0.0  # of `export`: spent waiting for the steps' kernels, which is no cost of ours
         if not gpus:
@@ -103,7 +104,10 @@ class Window:
             self._graphs.install()
             self._cleanup = cleanup.pop_all()
 
-    def start_recording(self) -> None:
+    def start_recording(self, event_bytes: int) -> None:
+        """`event_bytes` is about what its events will take until it stops."""
+        if not self.gpus:
+            self._heap_top = heap.make_room(event_bytes)
         self.began_ns = time.time_ns()
         if self.gpus:
             patches = Patches()

@@ -272,8 +272,8 @@ class Recorder:
                 self._check_size,
             )
             self._follow(self._window.gpus)  # a plain loop may have moved its model since the start
-        elif state is State.RECORDING and self._window is not None:
-            self._window.start_recording()
+        elif state is State.RECORDING and self._window is not None and (planned := self._planned):
+            self._window.start_recording(self._size.event_bytes(planned.plan.length - planned.position))
         else:
             self._close_window()
 

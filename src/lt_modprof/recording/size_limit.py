@@ -13,6 +13,7 @@ from lt_modprof.options import MEMORY_VARIABLE, RecordingOptions, max_window_mib
 
 # The peaks of the trainer and the worker together, measured by benchmarks/window_memory.py.
 _BYTES_PER_OPERATION = 42_000
+_EVENT_BYTES_PER_OPERATION = 15_000  # of those, what the heap grows by until the profiler stops
 _FACTORS = {"with_stack": 2.0, "record_shapes": 1.7, "with_flops": 1.7, "profile_memory": 1.5}
 _QUICK_OPERATIONS = 8_000  # torch takes about a second to export these
 _MAX_RANKS_ON_A_HOST = 8
@@ -28,6 +29,7 @@ class SizeLimit:
     def __init__(self, options: RecordingOptions, recording_ranks: int) -> None:
         extra = sum(factor - 1 for option, factor in _FACTORS.items() if getattr(options, option))
         self._operation_bytes = _BYTES_PER_OPERATION * (1 + extra)
+        self._event_bytes = _EVENT_BYTES_PER_OPERATION * (1 + extra)
         self._sharers = min(recording_ranks, _MAX_RANKS_ON_A_HOST)
         self._stated = self._at_hand = max_window_mib() * _MIB
         self._count_at_step_start = self._last_step = self._recorded = 0
@@ -55,6 +57,10 @@ class SizeLimit:
             self._has_warned = True
             warn(f"windows are shortened: {self._explain(wanted, 'a whole one')}.")
         return False
+
+    def event_bytes(self, steps: int) -> int:
+        """What the trainer will hold after recording so many steps."""
+        return int(steps * self._last_step * self._event_bytes)
 
     def check_running_step(self, count: int) -> None:
         """Raises for a step that turns out far larger than the one before."""
