@@ -20,6 +20,7 @@ from transformers.trainer_callback import ExportableState
 
 from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.huggingface import ModuleProfilerCallback
+from lt_modprof.huggingface_adapter import trainer_run
 
 LORA = f"{BLOCKS}.0.attn.c_attn.lora_A.default"
 
@@ -296,3 +297,38 @@ def test_a_loop_that_ends_with_no_hook_does_not_swallow_the_next(tmp_path):
     trainer.evaluation_loop(trainer.get_eval_dataloader(), "mine", prediction_loss_only=True)
     trainer.predict(texts(24))
     assert load(tmp_path, "validate").steps == load(tmp_path, "predict").steps == 3
+
+
+@pytest.mark.parametrize("place", ["optimizer", "lr_scheduler"])
+def test_an_exception_in_a_step_that_no_method_lies_around(tmp_path, monkeypatch, place):
+    def fail_in_the_window(*_):
+        if torch.autograd._profiler_enabled():
+            raise KeyError(place)
+        return 1.0
+
+    # As before transformers 5.
+    monkeypatch.setattr(trainer_run, "_EPOCH", "missing")
+    monkeypatch.setattr(trainer_run, "_OUTERMOST", set(trainer_run._OUTERMOST) - {"_run_epoch"})
+    trainer = lora_trainer(tmp_path, ModuleProfilerCallback())
+    optimizer = trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+    if place == "optimizer":
+        optimizer.register_step_post_hook(fail_in_the_window)
+    else:
+        trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, fail_in_the_window)
+    with pytest.raises(KeyError, match=place):
+        trainer.train()
+    assert not torch.autograd._profiler_enabled() and "training_step" not in vars(trainer)
+    assert "step" not in vars(type(trainer.lr_scheduler))
+
+
+def test_a_lone_evaluation_of_one_batch_says_why_nothing_was_recorded(tmp_path):
+    profiler = ModuleProfilerCallback(stages="validate")
+    trainer = lora_trainer(tmp_path, profiler)
+    with our_warnings() as warned:
+        trainer.evaluate(texts(2))
+    assert ["only after its first batch" in text for text in warned] == [True]
+    assert profiler.last_profile is None
+    with our_warnings() as warned:
+        trainer.evaluate(texts(4))
+    assert not [text for text in warned if "nothing was recorded" in text]
+    assert profiler.last_profile.steps == 1

@@ -11,18 +11,19 @@ from time import perf_counter
 from typing import Any
 
 from lt_modprof.capture.dataloader import time_fetches
-from lt_modprof.errors import warn_on_failure
+from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.huggingface_adapter.trainer_logs import TrainerLogs, is_tracker
 from lt_modprof.huggingface_adapter.trainer_loop import TrainerLoop
 from lt_modprof.recording.recorded_run import RecordedRun
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.recording.wrapped_methods import wrap_method
+from lt_modprof.recording.wrapped_methods import wrap_in_class, wrap_method
 from lt_modprof.schema import ROOT
 from lt_modprof.trace import names
 
+_EPOCH = "_run_epoch"
 _OUTERMOST = (
-    "_run_epoch",
+    _EPOCH,
     "_maybe_log_save_evaluate",
     "get_batch_samples",
     "training_step",
@@ -78,6 +79,10 @@ class TrainerRun(RecordedRun):
             wrap_method(patches, trainer, name, self._closing_on_exception)
         # Before transformers 5 no method lies around an epoch.
         wrap_method(patches, trainer.callback_handler, "call_event", self._closing_on_exception)
+        wrap_method(patches, trainer.accelerator, "clip_grad_norm_", self._closing_on_exception)
+        if not (self._is_alone or hasattr(trainer, _EPOCH)):
+            for stepper in (trainer.optimizer, trainer.lr_scheduler):
+                wrap_in_class(patches, stepper, "step", self._closing_on_exception)
         if self._is_alone:
             wrap_method(patches, trainer, "compute_metrics", self._closing_on_exception)
         for callback in others:
@@ -107,6 +112,11 @@ class TrainerRun(RecordedRun):
             self._has_finished = True
             super().finish()
             self.log_budget()
+            if self._is_alone and not self.budget.steps and self.loops[0].rank.number == 0:
+                warn(
+                    "nothing was recorded: the Trainer tells of an evaluation only after its first batch, "
+                    "and this one had no other. Use more data, or smaller batches."
+                )
 
     def close(self, hurried: bool) -> None:
         if not self.is_closed:
