@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.lightning_adapter.evaluation_loop import EvaluationLoop
-from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
+from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop, budget_monitors
 from lt_modprof.lightning_adapter.trainer_run import TrainerRun
 from lt_modprof.recording.callback_base import CallbackBase
 from lt_modprof.recording.class_names import class_names
@@ -56,6 +56,11 @@ class ModuleProfiler(CallbackBase, _Callback):
         if not (stages := self._stages_in(asked)):
             return
         _refuse_other_profilers(trainer)
+        if asked == "train" and trainer.world_size > 1 and (keys := budget_monitors(trainer)):
+            raise ValueError(
+                f"{min(keys)} cannot be monitored on several ranks, since each has a budget of its own. "
+                "Monitor modprof/step/wall_ms, which they share"
+            )
         with warn_on_failure("set up the profiler"):  # Lightning holds a barrier before it runs a batch
             loops = [
                 (TrainerLoop if each == "train" else EvaluationLoop)(trainer, each, self._dirpath, self._keep)
@@ -92,7 +97,7 @@ class ModuleProfiler(CallbackBase, _Callback):
             self._run.loops[0].in_batch = False
             if self._run.recorder:
                 self._run.recorder.epoch_ended()
-            self._run.keep_monitors_alive()
+            self._run.keep_monitors_alive(epoch_is_over=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:
@@ -141,7 +146,7 @@ class ModuleProfiler(CallbackBase, _Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (run := self._run) and run.has_started:
             run.evaluation_finished(more_batches=not trainer.is_last_batch)
-            run.keep_monitors_alive()
+            run.keep_monitors_alive(epoch_is_over=trainer.is_last_batch)
 
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start

@@ -10,6 +10,7 @@ from typing import get_args
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.profilers import SimpleProfiler
 from spending import Account, SlowCallback, SlowData, SlowDisk, SlowLogger, SlowModel, budget
@@ -224,3 +225,29 @@ def test_hooks_still_run_once_every_cuda_call_fails(failing):
     with spent.activity("callback", "Notifier"):
         ran.append("on_exception")
     assert ran
+
+
+@pytest.mark.parametrize("options", [{}, {"val_check_interval": 0.5}], ids=str)
+def test_monitors_see_each_epochs_own_budget_from_the_first_on(tmp_path, options):
+    key, pauses = "modprof/epoch/callback_s", iter([0.05, 0.6, 0, 0, 0])
+    best = ModelCheckpoint(tmp_path, "{epoch}", monitor=key, mode="max")
+    stopper = EarlyStopping(key, mode="max", patience=2 if options else 1)
+    _, trainer = fit(
+        tmp_path,
+        validation=loader(1) if options else None,
+        callbacks=[At(lambda *_: time.sleep(next(pauses)), 8), stopper, best],
+        trainer={"max_epochs": 5, "enable_checkpointing": True, **options},
+        every_n_epochs=9,
+    )
+    assert best.best_model_path.endswith("epoch=1.ckpt")
+    assert float(best.best_model_score) > 0.6
+    assert trainer.current_epoch == 3
+
+
+def test_monitoring_the_budget_of_several_ranks_is_refused(tmp_path):
+    profiler = ModuleProfiler()
+    trainer = new_trainer(
+        tmp_path, profiler, EarlyStopping("modprof/epoch/data_s"), devices=2, strategy="ddp"
+    )
+    with pytest.raises(ValueError, match="modprof/epoch/data_s cannot be monitored on several ranks"):
+        profiler.setup(trainer, Model(), "fit")

@@ -273,7 +273,13 @@ def test_one_worker_serves_all_stages_and_epochs(tmp_path, monkeypatch):
     launch, launched = worker._launch, []
     monkeypatch.setattr(worker, "_launch", lambda paths: launched.append(paths) or launch(paths))
     with our_warnings() as warned:
-        fit(tmp_path, Evaluated(), validation=loader(), stages=("train", "validate"), trainer={"max_epochs": 3})
+        fit(
+            tmp_path,
+            Evaluated(),
+            validation=loader(),
+            stages=("train", "validate"),
+            trainer={"max_epochs": 3},
+        )
     assert not warned
     assert len(list(tmp_path.rglob("*.pt.trace.json.gz"))) == 6
     (leftovers,) = launched
@@ -284,7 +290,11 @@ def test_a_stage_that_fails_leaves_the_worker_to_the_other(tmp_path, monkeypatch
     monkeypatch.setattr(EvaluationLoop, "end_batch", lambda _: 1 / 0)
     with our_warnings() as warned:
         profiler, _ = fit(
-            tmp_path, Evaluated(), validation=loader(), stages=("train", "validate"), trainer={"max_epochs": 2}
+            tmp_path,
+            Evaluated(),
+            validation=loader(),
+            stages=("train", "validate"),
+            trainer={"max_epochs": 2},
         )
     assert ["ZeroDivisionError" in text for text in warned] == [True]
     assert profiler.last_profile.run.epoch == 1

@@ -162,6 +162,15 @@ class TrainerLoop(FrameworkLoop):
             for shown in (self._trainer.callback_metrics, self._trainer.logged_metrics):
                 shown.update(as_tensors(metrics))
 
+    def show_monitored_budget(self, epoch_is_over: bool) -> None:
+        """Monitors look before the epoch's checkpoint is written, and so before its budget is logged."""
+        if monitored := budget_monitors(self._trainer):
+            shown = self._trainer.callback_metrics
+            for key, seconds in self.budget.take_metrics(peek=True).items():
+                if key in monitored:
+                    value = seconds if epoch_is_over else _worst_that_stops_nothing(monitored[key])
+                    shown.update(as_tensors({key: value}))
+
     def tensorboard_folders(self) -> list[str]:
         return [*trackers.tensorboard_roots(self._trainer), self.dirpath]
 
@@ -186,22 +195,29 @@ class TrainerLoop(FrameworkLoop):
 
     def _monitored_keys(self) -> dict[str, list[Any]]:
         """This stage's keys that EarlyStopping or ModelCheckpoint look for, each with those callbacks."""
-        monitors: dict[str, list[Any]] = {}
-        for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
-            key = str(getattr(callback, "monitor", ""))
-            if (
-                key.startswith("modprof/")
-                and not key.startswith(BUDGET_PREFIX)
-                and stage_of(key) == self.stage
-            ):
-                monitors.setdefault(key, []).append(callback)
-        return monitors if self.is_profiled else {}
+        return {
+            key: monitors
+            for key, monitors in _monitors(self._trainer, "modprof/").items()
+            if self.is_profiled and not key.startswith(BUDGET_PREFIX) and stage_of(key) == self.stage
+        }
 
     def logging_step(self) -> int:
         stepped = getattr(_epoch_loop(self._trainer), "_batches_that_stepped", None)  # private
         if stepped is None:
             return max(self._trainer.global_step - 1, 0)
         return max(int(stepped) - (not self.in_batch), 0)
+
+
+def budget_monitors(trainer: "Trainer") -> dict[str, list[Any]]:
+    return _monitors(trainer, BUDGET_PREFIX)
+
+
+def _monitors(trainer: "Trainer", prefix: str) -> dict[str, list[Any]]:
+    monitors: dict[str, list[Any]] = {}
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if (key := str(getattr(callback, "monitor", ""))).startswith(prefix):
+            monitors.setdefault(key, []).append(callback)
+    return monitors
 
 
 def _worst_that_stops_nothing(monitors: Sequence[Any]) -> float:

@@ -155,12 +155,14 @@ class Budget:
             if round(value, 6) > 0
         )
 
-    def take_metrics(self) -> dict[str, float]:
-        """Each kind's seconds since the last call."""
+    def take_metrics(self, peek: bool = False) -> dict[str, float]:
+        """Each kind's seconds since the last call that did not only `peek`."""
         totals: Counter[str] = Counter()
         for row in self.rows():
             totals[row.kind] += row.seconds  # type: ignore[assignment]
-        since, self._logged = totals - self._logged, totals | self._logged
+        since = totals - self._logged
+        if not peek:
+            self._logged |= totals
         return {f"{BUDGET_PREFIX}{kind}_s": float(since[kind]) for kind in get_args(BudgetKind)}
 
     def _mark(self, activity: Activity) -> Mark | None:
