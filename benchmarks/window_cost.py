@@ -1,29 +1,44 @@
 """The wall time that one window (1/1/3) adds to `fit`, for us and for the alternatives.
 
-Subtracting two whole fits would drown the answer in the machine's noise. So each fit is its own control:
-its length, less its number of batches times its median batch after the window, less the same figure for a
-fit with no profiler. That misses what Lightning's profiler costs after its window, in its favour.
+Subtracting two whole fits drowns the answer in the machine's noise. So each fit is its own control: its
+length, less its number of batches times a steady batch, less the same figure for fits with no profiler.
+That misses whatever slows all later batches, as Lightning's profiler does, so the plain difference is
+shown too. Contenders take turns, and each ratio is of two fits of one round.
+
+With `--device cuda` under tools/gpusim/run, the host's work is real, and CUPTI's own cost is missing.
 """
 
 import argparse
+import compileall
 import contextlib
 import gc
+import gzip
 import io
+import os
+import resource
 import tempfile
 import time
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 from statistics import median
 
 import lightning
 import torch
 from common import QUIET_TRAINER, show, silence_lightning
 from lightning.pytorch.profilers import PyTorchProfiler
+from paired import device_name, in_turn, with_interval
 from torch import nn
 from torch.utils.data import DataLoader
+from window_phases import PHASES, timed_phases
 
+import lt_modprof
 from lt_modprof import ModuleProfiler
 
 SCHEDULE = {"wait": 1, "warmup": 1, "active": 3}
 BATCHES = 50
+WINDOW_END = sum(SCHEDULE.values())
+SLOW_ROUNDS = 6  # for the two contenders that take seconds, and whose ratios need fewer
 
 
 class Encoder(lightning.LightningModule):
@@ -63,8 +78,12 @@ class BareProfiler(lightning.Callback):
                 ranges.append(torch.profiler.record_function(name).__enter__())
 
             self.hooks += [module.register_forward_pre_hook(enter), module.register_forward_hook(leave)]
+        activities = {torch.profiler.ProfilerActivity.CPU}
+        activities.add(getattr(torch.profiler.ProfilerActivity, model.device.type.upper()))
         self.profiler = torch.profiler.profile(
-            schedule=torch.profiler.schedule(**SCHEDULE, repeat=1), on_trace_ready=self.ready
+            activities=activities,
+            schedule=torch.profiler.schedule(**SCHEDULE, repeat=1),
+            on_trace_ready=self.ready,
         )
         self.profiler.start()
 
@@ -83,10 +102,13 @@ class BareProfiler(lightning.Callback):
         del self.profiler
 
 
-CONTENDERS = {
-    "no profiler": lambda folder: {},
-    "Bare torch.profiler, no analysis": lambda folder: {"callbacks": [BareProfiler(folder)]},
-    "ModuleProfiler": lambda folder: {"callbacks": [ModuleProfiler(folder, **SCHEDULE)]},
+CONTROL, OURS, BARE = "No profiler", "ModuleProfiler", "Bare torch.profiler, no analysis"
+QUICK = {
+    CONTROL: lambda folder: {},
+    OURS: lambda folder: {"callbacks": [ModuleProfiler(folder, **SCHEDULE)]},
+    BARE: lambda folder: {"callbacks": [BareProfiler(folder)]},
+}
+SLOW = {
     "torch.profiler with module ranges and key_averages()": lambda folder: {
         "callbacks": [BareProfiler(folder, True)]
     },
@@ -96,46 +118,128 @@ CONTENDERS = {
 }
 
 
-def excess_seconds(trainer_options):
-    """What a fit took beyond its steady batches, and the overhead that it reported itself."""
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = lightning.Trainer(accelerator="cpu", **QUIET_TRAINER, **trainer_options(folder))
+@dataclass
+class Fit:
+    times: list[float]  # its start, the end of each batch, and its end
+    logged_s: float  # the overhead that it reported itself
+    children_s: float  # CPU time
+    phases: list[tuple[str, float, float]]
+
+    @property
+    def seconds(self):
+        return self.times[-1] - self.times[0]
+
+    @property
+    def steady_s(self):
+        return median(b - a for a, b in pairwise(self.times[WINDOW_END + 4 : -1]))
+
+    @property
+    def excess_s(self):
+        return self.seconds - BATCHES * self.steady_s
+
+    def breakdown(self):
+        """Its parts add up to `excess_s`."""
+        parts = {name: sum(s for phase, _, s in self.phases if phase == name) for name in PHASES}
+        for name, first, last in (
+            ("Else, until the window", 0, SCHEDULE["wait"]),
+            ("Stretch of the window's steps", SCHEDULE["wait"], WINDOW_END),
+            ("Stretch of later steps (threads, worker)", WINDOW_END, BATCHES),
+            ("Else, after the last batch", BATCHES, BATCHES + 1),
+        ):
+            began, ended = self.times[first], self.times[last]
+            timed = sum(seconds for _, end, seconds in self.phases if began < end <= ended)
+            parts[name] = ended - began - (min(last, BATCHES) - first) * self.steady_s - timed
+        return parts | {"All": self.excess_s, "Beside it: the worker's CPU time": self.children_s}
+
+
+def fit(name, options, check=False):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+        timed_phases() if options.breakdown else contextlib.nullcontext([]) as phases,
+    ):
+        trainer = lightning.Trainer(
+            accelerator=options.device, **QUIET_TRAINER, **(QUICK | SLOW)[name](folder)
+        )
         model, data = Encoder(), DataLoader(torch.randn(BATCHES * 4, 16, 32), batch_size=4)
         gc.collect()
-        began = time.perf_counter()
+        children_s, began = children_seconds(), time.perf_counter()
         trainer.fit(model, data)
-        elapsed = time.perf_counter() - began
-    steady = median(b - a for a, b in zip(model.ends[8:], model.ends[9:], strict=False))
-    return elapsed - BATCHES * steady, float(trainer.callback_metrics.get("modprof/overhead_ms", 0)) / 1e3
+        times = [began, *model.ends, time.perf_counter()]
+        if name != CONTROL:
+            check_trace(name, folder, options.device, read=check)
+    logged_s = float(trainer.callback_metrics.get("modprof/overhead_ms", 0)) / 1e3
+    return Fit(times, logged_s, children_seconds() - children_s, phases)
+
+
+def children_seconds():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def check_trace(name, folder, device, read):
+    """A window that failed would be cheap, and so would one without kernels."""
+    (path,) = Path(folder).rglob("*.pt.trace.json.gz" if name == OURS else "*.pt.trace.json")
+    if read:
+        content = gzip.decompress(path.read_bytes()) if name == OURS else path.read_bytes()
+        if (b'"cat": "kernel"' if device == "cuda" else b"aten::addmm") not in content:
+            raise SystemExit(f"{name} recorded no work on {device}")
+
+
+def show_costs(title, rounds):
+    control_s = median(each[CONTROL].excess_s for each in rounds)
+    rows = []
+    for name in (OURS, BARE, *SLOW):
+        if own := [each for each in rounds if name in each]:
+            added = [(each[name].excess_s - control_s, each[OURS].excess_s - control_s) for each in own]
+            rows.append(
+                [
+                    name,
+                    len(own),
+                    with_interval([1e3 * this for this, _ in added], 0, " ms"),
+                    "" if name == OURS else with_interval([ours / this for this, ours in added], 3, "x"),
+                    with_interval(
+                        [1e3 * (each[name].seconds - each[CONTROL].seconds) for each in own], 0, " ms"
+                    ),
+                ]
+            )
+    logged = with_interval([1e3 * each[OURS].logged_s for each in rounds], 0, " ms")
+    rows.append(["modprof/overhead_ms, as logged", len(rounds), logged, "", ""])
+    show(title, ["", "Rounds", "Added to fit", "Ours / this", "Plain difference"], rows)
+    steady_ms = 1e3 * median(each[CONTROL].steady_s for each in rounds)
+    print(f"\nMedians, each with its 95% interval. A steady batch takes {steady_ms:.1f} ms.")
+
+
+def show_breakdown(title, rounds):
+    parts = {name: [each[name].breakdown() for each in rounds] for name in QUICK}
+
+    def added(name, part):
+        control_s = median(each[part] for each in parts[CONTROL])
+        return f"{1e3 * (median(each[part] for each in parts[name]) - control_s):.1f}"
+
+    rows = [[part, added(OURS, part), added(BARE, part)] for part in parts[OURS][0]]
+    show(title, [f"Median ms of {len(rounds)} rounds", "Ours", "Bare"], rows)
 
 
 def main():
-
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=36)
+    parser.add_argument("--breakdown", action="store_true", help="our phases beside bare torch.profiler's")
+    options = parser.parse_args()
     silence_lightning()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     torch.set_num_threads(1)
-    results = {name: [] for name in CONTENDERS}
-    for _ in range(rounds + 1):
-        for name, options in CONTENDERS.items():
-            with contextlib.redirect_stdout(io.StringIO()):
-                results[name].append(excess_seconds(options))
-    medians = {name: median(excess for excess, _ in runs[1:]) for name, runs in results.items()}
-    control = medians.pop("no profiler")
-    added = {name: seconds - control for name, seconds in medians.items()}
-    rows = [
-        [name, f"{seconds:.2f} s", f"{added['ModuleProfiler'] / seconds:.2f}x"]
-        for name, seconds in added.items()
-    ]
-    rows.append(
-        [
-            "modprof/overhead_ms, as logged",
-            f"{median(own for _, own in results['ModuleProfiler'][1:]):.2f} s",
-            "",
-        ]
-    )
-    show(f"One window, median of {rounds}", ["", "Added to fit", "Ours / this"], rows)
+    # As pip does on installing. A checkout may have no bytecode, and each worker would then compile it all.
+    compileall.compile_dir(Path(lt_modprof.__file__).parent, quiet=2)
+    slow = [] if options.breakdown else list(SLOW)
+    for name in (*QUICK, *slow):  # what a process pays once: imports, and setting up Kineto
+        fit(name, options, check=True)
+    rounds = []
+    for number in range(options.rounds):
+        has_slow = number * SLOW_ROUNDS % options.rounds < SLOW_ROUNDS
+        rounds.append({name: fit(name, options) for name in in_turn(QUICK, number) + slow * has_slow})
+    title = f"One window on {device_name(options.device)}"
+    (show_breakdown if options.breakdown else show_costs)(title, rounds)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """The every-step clock follows the GPU, and nothing of ours waits for it outside a window."""
 
 import time
+from statistics import mode
 
 import lightning
 import pytest
 import torch
 from gpu import ON_GPU, Busy, after_a_linear, fit_on_gpu, gpusim, pinned_loader, simulated, sleep_ms
 from torch import nn
-from training import At, loader, new_trainer, our_warnings
+from training import WIDTH, At, loader, new_trainer, our_warnings
 
 from lt_modprof import ModuleProfiler, profile
 
@@ -85,6 +86,27 @@ def test_outside_a_window_we_add_no_sync_and_no_kernel(tmp_path, options):
     assert [each for each in profiled if each[1] != "sync"] == [each for each in plain if each[1] != "sync"]
     assert [each for each in profiled if each[0] != "7"] == [each for each in plain if each[0] != "7"]
     assert len(profiled) > len(plain)  # the window ends with batch 7, and there we do wait
+
+
+@simulated
+def test_a_step_outside_the_window_queues_one_event_and_waits_for_nothing(tmp_path, monkeypatch):
+    class Tagger(lightning.Callback):
+        def on_train_batch_start(self, trainer, model, batch, batch_idx):
+            events.append(0)
+            gpusim.set_tag("later" if 20 <= batch_idx < 99 else "")
+
+    def counting(event, *stream):
+        events[-1] += 1
+        record(event, *stream)
+
+    events, record = [0], torch.cuda.Event.record
+    monkeypatch.setattr(torch.cuda.Event, "record", counting)
+    batches = [torch.ones(1 + index % 5, WIDTH).pin_memory() for index in range(100)]
+    with gpusim.record() as ledger:
+        fit_on_gpu(tmp_path, after_a_linear(Busy(3, 5)), batches, callbacks=[Tagger()])
+    assert {each.kind for each in ledger.entries if each.tag == "later"} == {"kernel", "copy"}
+    # A hook that a busy machine has held up is given two marks of its own for a few steps.
+    assert min(events[21:-1]) == mode(events[21:-1]) == 1
 
 
 @pytest.mark.parametrize("captured_at", [1, 3, 7, 9])
