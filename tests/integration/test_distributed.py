@@ -30,6 +30,7 @@ SCENARIOS = [
     "very_uneven_epochs",
     "stop_in_mid_epoch",
     "stop_after_uneven_epochs",
+    "failure_after_an_agreed_stop:1",
     "slowdown",
     "broken_export",
     *["timed_validation", "timed_validation:validate"] * HAS_TIMED_VALIDATION,
@@ -162,7 +163,9 @@ def test_a_rank_whose_epochs_end_before_the_window_gets_its_metrics_later(outcom
     assert first["metrics"] == second["metrics"] != {}
 
 
-@pytest.mark.parametrize("scenario", ["stop_in_mid_epoch", "stop_after_uneven_epochs"])
+@pytest.mark.parametrize(
+    "scenario", ["stop_in_mid_epoch", "stop_after_uneven_epochs", "failure_after_an_agreed_stop:1"]
+)
 def test_an_alert_stops_all_ranks_at_one_step(outcomes, scenario):
     assert outcomes[scenario].seen(0)["steps"] == outcomes[scenario].seen(1)["steps"] < 2000
 

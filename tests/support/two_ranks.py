@@ -166,6 +166,22 @@ def stop_in_mid_epoch(folder):
     train(folder, profiler, batches=2000, callbacks=[Pacemaker(seconds=0.02 + 0.02 * rank())])
 
 
+def failure_after_an_agreed_stop(folder, broken_rank):
+    class Saboteur(lightning.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            ours = trainer.callbacks[0]._run.recorder
+            for votes in list(ours.publisher.agreement._voted.values()):
+                channel, key = ours.results.channel, f"outcome/{votes[0][0]}"
+                if rank() == int(broken_rank) and channel.get(key) == b"yes":  # it waits for the last vote
+                    ours.loop.end_batch = lambda: 1 / 0
+
+    profiler = ModuleProfiler(every_n_train_steps=500, alerts=STOP)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(folder, profiler, batches=2000, callbacks=[Pacemaker(), Saboteur()])
+    assert any("ZeroDivisionError" in str(each.message) for each in caught) == (rank() == int(broken_rank))
+
+
 def stop_after_uneven_epochs(folder):
     train(
         folder,

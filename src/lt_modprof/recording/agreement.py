@@ -51,6 +51,7 @@ class Agreement:
     """With no channel there is only this process, which agrees with itself at once."""
 
     def __init__(self, channel: Channel | None, background: Background) -> None:
+        self.stop_step: int | None = None  # after `close`: where all ranks had agreed to stop by then
         self._channel = channel
         self._background = background
         self._step = 0
@@ -80,15 +81,18 @@ class Agreement:
         return self._channel is None or self._is_agreed(self._channel, f"at/{place}", SHORT_WAIT_S)
 
     def close(self) -> None:
-        """Takes back the votes that are still open, since this rank will no longer act."""
+        """Takes back the votes that are still open, since this rank will no longer act, except to stop."""
         self._wanted.put(None)
         with self._lock:
             self._step, voted, self._voted = maxsize, self._voted, {}
         if (channel := self._channel) is not None and voted:
-            keys = [f"outcome/{name}" for votes in voted.values() for name, _ in votes]
-            self._background.call(
-                "reach the other ranks", lambda: [channel.settle(key, _NO) for key in keys], 0.1
-            )
+            self._background.call("reach the other ranks", lambda: self._withdraw(channel, voted), 0.1)
+
+    def _withdraw(self, channel: Channel, voted: dict[int, list[tuple[str, Action]]]) -> None:
+        for step in sorted(voted):
+            for name, action in voted[step]:
+                if channel.settle(f"outcome/{name}", _NO) == _YES and isinstance(action, Stop):
+                    self.stop_step = self.stop_step or step
 
     def _take_wanted(self) -> list[Action]:
         actions = []

@@ -149,12 +149,19 @@ class Recorder:
             self._begin_step()
         self._note_batch(batch)
 
-    @_never_raises
     def batch_ended(self, is_last: bool = False) -> None:
         """With `is_last`, no batch follows in this epoch."""
-        if self.clock.is_capturing():  # nothing has run, so this was no step
-            return
         self._exporter.batches += 1
+        self._end_batch(is_last)
+        # The other ranks stop there whatever has become of us, and this one would wait for them for ever.
+        if self.publisher.agreement.stop_step == self._exporter.first_step + self._exporter.batches:
+            self._loop.stop()
+
+    @_never_raises
+    def _end_batch(self, is_last: bool) -> None:
+        if self.clock.is_capturing():  # nothing has run, so this was no step
+            self._exporter.batches -= 1
+            return
         self.batch_shapes = ()
         if self._budget:
             self._budget.step_ended()
