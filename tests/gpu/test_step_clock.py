@@ -8,6 +8,7 @@ import pytest
 import torch
 from gpu import ON_GPU, Busy, after_a_linear, fit_on_gpu, gpusim, pinned_loader, simulated, sleep_ms
 from torch import nn
+from torch.utils.data import DataLoader
 from training import WIDTH, At, loader, new_trainer, our_warnings
 
 from lt_modprof import ModuleProfiler, profile
@@ -103,7 +104,9 @@ def test_a_step_outside_the_window_queues_one_event_and_waits_for_nothing(tmp_pa
     monkeypatch.setattr(torch.cuda.Event, "record", counting)
     batches = [torch.ones(1 + index % 5, WIDTH).pin_memory() for index in range(100)]
     with gpusim.record() as ledger:
-        fit_on_gpu(tmp_path, after_a_linear(Busy(3, 5)), batches, callbacks=[Tagger()])
+        fit_on_gpu(
+            tmp_path, after_a_linear(Busy(3, 5)), DataLoader(batches, batch_size=None), callbacks=[Tagger()]
+        )
     assert {each.kind for each in ledger.entries if each.tag == "later"} == {"kernel", "copy"}
     # A hook that a busy machine has held up is given two marks of its own for a few steps.
     assert min(events[21:-1]) == mode(events[21:-1]) == 1
