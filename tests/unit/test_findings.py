@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from builder import TraceBuilder, training_trace
+from builder import TraceBuilder, module_tree, training_trace
 from msgspec.structs import replace
 from recorded import recorded_profile, trace_path
 
@@ -118,6 +118,27 @@ def test_outlier_instance(tmp_path, slow_steps, blamed):
     assert [(finding.module, finding.cost_ms) for finding in findings] == [
         (name, pytest.approx(7, abs=0.01)) for name in blamed
     ]
+
+
+@pytest.mark.parametrize(
+    ("first_block", "sizes", "blamed"),
+    [
+        ([("aten::conv2d", 0, 6)], None, []),
+        ([("aten::conv2d", 0, 6)], (28, 14, 14), []),
+        ([("aten::conv2d", 0, 6)], (14, 14, 14), ["l.0"]),
+        ([("aten::conv2d", 0, 2), ("aten::sort", 2, 6)], None, ["l.0"]),
+        ([("aten::conv2d", start, start + 2) for start in (0, 2, 4)], None, ["l.0"]),
+    ],
+)
+def test_equal_convolutions_may_run_at_different_resolutions(tmp_path, first_block, sizes, blamed):
+    trace = TraceBuilder()
+    trace.step(0, 30)
+    for index, operators in enumerate([first_block, [("aten::conv2d", 10, 12)], [("aten::conv2d", 20, 22)]]):
+        trace.module(f"l.{index}.conv", operators[0][1], operators[-1][2])
+        for operator in operators:
+            trace.op(*operator, **{"Input Dims": [[8, 4, sizes[index], sizes[index]]]} if sizes else {})
+    trace.describe(module_tree(f"l.{index}.conv" for index in range(3)))
+    assert [finding.module for finding in found(trace.load(tmp_path), "outlier-instance")] == blamed
 
 
 def test_incomplete_trace(tmp_path):

@@ -1,5 +1,6 @@
 """One of several equal blocks is much slower than the rest."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
@@ -8,13 +9,15 @@ from typing import NamedTuple
 from lt_modprof.analysis.findings.gain import Cause, gains
 from lt_modprof.analysis.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ModuleRow, ProfileData, WhatIf, figure
+from lt_modprof.schema import Finding, ModuleRow, OperatorRow, ProfileData, WhatIf, figure
 
 CODE = "outlier-instance"
 MAX_REPLAYED = 4
 MIN_BLOCKS = 3
 MIN_RATIO = 1.5
 MIN_SHARE = 0.03
+MAX_CONVOLUTION_RATIO = 1.25
+_CONVOLUTION = re.compile(r"aten::\w*conv(\dd|_transpose|olution)")
 
 
 class _Outlier(NamedTuple):
@@ -67,9 +70,34 @@ def _outliers(profile: ProfileData) -> Iterator[_Outlier]:
             slowest
         )
         best, typical = min(by_step[slowest.name]), median(by_step[slowest.name])
-        if best > MIN_RATIO * usual and best - usual > MIN_SHARE * profile.phases.total_ms:
+        is_slow = best > MIN_RATIO * usual and best - usual > MIN_SHARE * profile.phases.total_ms
+        if is_slow and not _may_see_larger_images(profile, slowest, rows):
             on_host = median(row.cpu.total_ms for row in rows) / (slowest.cpu.total_ms or 1.0)
             yield _Outlier(slowest.name, len(rows), typical, usual, min(on_host, 1.0))
+
+
+def _may_see_larger_images(profile: ProfileData, slowest: ModuleRow, blocks: list[ModuleRow]) -> bool:
+    """Equal convolutions run at several resolutions, as in a VGG. Only recorded shapes rule that out."""
+    block_of: dict[str | None, ModuleRow] = {row.name: row for row in blocks}
+    for row in profile.modules:
+        if row.parent in block_of:
+            block_of[row.name] = block_of[row.parent]
+    convolutions: dict[str, list[OperatorRow]] = defaultdict(list)
+    for operator in profile.operators:
+        block = block_of.get(operator.module)
+        if block and operator.phase == "forward" and operator.calls and _CONVOLUTION.match(operator.name):
+            convolutions[block.name].append(operator)
+    own = convolutions.pop(slowest.name, None)
+    if not own or not convolutions:
+        return False
+    shapes = {each.shapes for each in own}
+    if None not in shapes and all({each.shapes for each in rows} == shapes for rows in convolutions.values()):
+        return False
+    return _ms_per_call(own) > MAX_CONVOLUTION_RATIO * median(map(_ms_per_call, convolutions.values()))
+
+
+def _ms_per_call(operators: list[OperatorRow]) -> float:
+    return sum(each.ms for each in operators) / sum(each.calls for each in operators)
 
 
 def _calls(row: ModuleRow) -> float:
