@@ -22,6 +22,8 @@ def check_target(target: str | None, sources: Iterable[str], is_folder: bool, re
 
 
 def refuse_to_replace(target: str, sources: Iterable[str], result: str | None = None) -> None:
+    if not storage.is_file(target):  # there is nothing to lose, and listing a remote folder is slow
+        return
     place = storage.canonical(target)
     for source in sources:
         files = _recorded_files(source) if storage.is_folder(source) else [source]

@@ -9,6 +9,7 @@ from builder import training_trace
 
 from lt_modprof import cli, load
 from lt_modprof.cli import main
+from lt_modprof.trace import storage
 
 COMMAND = [sys.executable, "-m", "lt_modprof", "report"]
 
@@ -35,6 +36,13 @@ def test_the_input_is_never_replaced(trace, tmp_path, capsys, source, target):
 def test_a_remote_input_is_never_replaced(trace):
     assert main(["report", "one", "--format", "json", "-o", "memory://cli/saved.json"]) == 0
     assert main(["report", "memory:///cli/saved.json", "-o", "memory://cli/saved.json"]) == 2
+
+
+def test_a_new_result_needs_one_listing_of_the_input(trace, monkeypatch):
+    listed, files_under = [], storage.files_under
+    monkeypatch.setattr(storage, "files_under", lambda folder: listed.append(folder) or files_under(folder))
+    assert main(["report", "one", "-o", "out.txt"]) == 0
+    assert listed == ["one"]
 
 
 def test_a_result_may_replace_an_earlier_one_and_keeps_its_mode(trace, tmp_path):

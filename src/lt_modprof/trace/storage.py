@@ -62,6 +62,13 @@ def is_folder(path: str) -> bool:
     return bool(filesystem.isdir(inner))
 
 
+def is_file(path: str) -> bool:
+    if not is_remote(path):
+        return os.path.isfile(path)
+    filesystem, inner = _filesystem(path)
+    return bool(filesystem.isfile(inner))
+
+
 def open_file(path: str) -> IO[bytes]:
     if not is_remote(path):
         return open(path, "rb")
