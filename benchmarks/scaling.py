@@ -100,7 +100,7 @@ def ranks(scratch, rounds):
         Path(f"{stem}.pt.trace.json.gz").write_bytes(gzip.compress(msgspec.json.encode(document), 1))
 
     rows = []
-    for title, save, counts in (("Saved profiles", save_profile, (25, 250)), ("Traces", save_trace, (3, 30))):
+    for title, save, counts in (("Saved profiles", save_profile, (25, 250)), ("Traces", save_trace, (2, 20))):
         folders = [Path(scratch, f"{title} {count}") for count in counts]
         for count, folder in zip(counts, folders, strict=True):
             for rank in range(count):

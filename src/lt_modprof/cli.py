@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         problem = f"cannot write {options.output or 'standard output'}: {error.strerror or error}"
     except MemoryError:
-        problem = "out of memory: reading a trace takes up to twice its unpacked size"
+        problem = "out of memory: reading a trace takes about twice its unpacked size"
     except Exception as error:  # Python would exit with 1, which means a regression
         with suppress(OSError, AttributeError):
             traceback.print_exc()

@@ -88,7 +88,7 @@ def files(draw):
 
 
 @settings(max_examples=200)
-@given(files(), st.integers(4, 900))
+@given(files(), st.integers(4, 300))
 def test_tiny_pieces_equal_the_whole(in_chunks, data, size):
     in_chunks(WHOLE)
     whole = outcome(data)
@@ -103,7 +103,7 @@ def test_tiny_pieces_equal_the_whole(in_chunks, data, size):
 def test_no_form_of_trace_is_held_whole(in_chunks, encoding, layout, flaw, is_bare):
     events = [*TRACE.events[:20], {"ph": "M", "args": {"note": "<>"}}, *TRACE.events[20:]]
     text = json.dumps(events if is_bare else TRACE.header | {"traceEvents": events}, **LAYOUTS[layout])
-    in_chunks(50)
+    in_chunks(8)
     sizes = piece_sizes(text.replace('"<>"', flaw).encode(encoding))
     assert sum(sizes) == len(events) and max(sizes) <= 6
 
@@ -114,8 +114,16 @@ def test_a_name_that_looks_like_two_events_until_it_is_mended(in_chunks):
     for start in range(20):
         trace.range("<>" if start == 9 else "plain", start, start + 1)
     data = trace.text().replace("\n", "").replace(",   ", ", ").replace("<>", name).encode()
-    in_chunks(16)
+    in_chunks(4)
     assert name in {row.name for row in outcome(data)[0].ranges}
+
+
+@pytest.mark.parametrize("others", range(10, 100, 10))
+def test_cuts_that_fail_get_no_sound_name_mended(in_chunks, others):
+    events = [TRACE.events[0] | {"name": "x[nan]"}, *TRACE.events]
+    in_chunks(22)
+    data = json.dumps({"traceEvents": events, "other": [{"name": "x"}] * others}).encode()
+    assert "x[nan]" in {row.name for row in outcome(data)[0].ranges}
 
 
 def test_of_two_lists_of_events_the_later_counts(in_chunks):

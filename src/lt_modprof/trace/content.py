@@ -51,11 +51,12 @@ class Source:
             content += chunk
         return content
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self, scale: int = 1) -> Iterator[bytes]:
+        """Of `scale` times the usual size."""
         is_blank = True
         try:
             with self._open() as file:
-                for chunk in _as_utf8(_unpack(file, self._max_bytes)):
+                for chunk in _as_utf8(_unpack(file, scale * _CHUNK, self._max_bytes)):
                     is_blank = is_blank and not chunk.strip()
                     yield chunk
         except EOFError:
@@ -106,21 +107,21 @@ def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     return (text.encode() for text in codecs.iterdecode(chain([first], chunks), encoding, "replace"))
 
 
-def _unpack(file: IO[bytes], max_bytes: int) -> Iterator[bytes]:
+def _unpack(file: IO[bytes], chunk_size: int, max_bytes: int) -> Iterator[bytes]:
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     packed = file.read(2) == b"\x1f\x8b"
     file.seek(0)
     if not packed:
         _check_size(size, max_bytes)
-        while chunk := file.read(min(_CHUNK, size)):
+        while chunk := file.read(min(chunk_size, size)):
             size -= len(chunk)
             yield chunk
         return
     # Only unpacking tells the size. Past a point, count without keeping: a bomb must not fill the memory.
     given = size = 0
     with GzipFile(mode="rb", fileobj=file) as stream:
-        while chunk := stream.read(_CHUNK):
+        while chunk := stream.read(chunk_size):
             size += len(chunk)
             _check_size(size, max_bytes)
             if size <= _KEPT_WHILE_UNSURE:
@@ -128,7 +129,7 @@ def _unpack(file: IO[bytes], max_bytes: int) -> Iterator[bytes]:
                 yield chunk
         if size > given:
             stream.seek(given)
-            while chunk := stream.read(_CHUNK):
+            while chunk := stream.read(chunk_size):
                 yield chunk
 
 

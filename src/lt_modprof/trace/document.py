@@ -90,17 +90,17 @@ class Piece(NamedTuple):
 
 
 class CutOff(InputError):
-    pass
+    """JSON that ends early."""
 
 
-class _Malformed(InputError):
-    pass
+class Malformed(InputError):
+    """Invalid JSON."""
 
 
 def decode(content: Content) -> Piece:
     try:
         return decode_unmended(content)
-    except (CutOff, _Malformed):
+    except (CutOff, Malformed):
         return decode_unmended(repair(content))
 
 
@@ -114,7 +114,7 @@ def decode_unmended(content: Content) -> Piece:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         if "truncated" in str(error):
             raise CutOff("it is cut off: the JSON ends early") from None
-        raise _Malformed(f"it is not a trace or a saved profile ({error})") from None
+        raise Malformed(f"it is not a trace or a saved profile ({error})") from None
     check_version("schema", document.kineto_version, _KINETO_SCHEMA_VERSION)
     if document.events is None and document.schema_version is None:
         raise NotATrace("it is not a trace or a saved profile: it has no traceEvents")

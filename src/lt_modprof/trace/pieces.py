@@ -11,14 +11,19 @@ from typing import TypeVar
 
 from lt_modprof.errors import InputError
 from lt_modprof.trace.content import REPAIR_REACH, Content, Source, repair, repairs_apart
-from lt_modprof.trace.document import CutOff, Piece, decode, decode_unmended
+from lt_modprof.trace.document import CutOff, Malformed, Piece, decode, decode_unmended
 
 _EVENTS_KEY = b'"traceEvents"'
 _EVENTS_BEGIN = re.compile(rb"%b\s*:\s*\[" % _EVENTS_KEY)
 _BARE_ARRAY = re.compile(rb"\s*\[")
 _BETWEEN_EVENTS = re.compile(rb'(?<=\})\s*,\s*(?=\{\s*"(?:ph|cat|name|pid|tid|ts|dur|id|args)")')
-_TRIES = 8  # cuts that fail one after another, before the text itself is taken to be at fault
+_TRIES = 8  # cuts that may fail one after another
+_MENDED_SCALE = 8  # larger pieces, since the text around each cut is mended three times
 _T = TypeVar("_T")
+
+
+class _NeedsMending(Exception):
+    """The JSON is invalid wherever it is cut. Only then may we mend it, since that can change sound names."""
 
 
 class _CannotCut(Exception):
@@ -40,9 +45,11 @@ class TraceFile:
 
         It then gets the file as one piece, so that an error names its place in the file.
         """
-        for mends in (False, True):
-            self._mends = mends
-            with suppress(_CannotCut):
+        with suppress(_CannotCut):
+            with suppress(_NeedsMending):
+                return consume(self._pieces())
+            self._mends = True
+            with suppress(_NeedsMending):
                 return consume(self._pieces())
         self._is_whole = True
         return consume(self._pieces())
@@ -63,9 +70,9 @@ class TraceFile:
         if self._is_whole:
             last = decode(self._source.read())
         else:
-            chunks, text = self._source.chunks(), bytearray()
+            chunks, text = self._source.chunks(_MENDED_SCALE if self._mends else 1), bytearray()
             head = self._take_head(chunks, text)
-            yield from self._take_events(chunks, text, len(head))
+            yield from self._take_events(chunks, head, text)
             last = self._decode_rest(head, text)
         self.last_text = last.text
         yield last
@@ -81,12 +88,13 @@ class TraceFile:
                 with suppress(InputError):  # the key may be one of a nested object
                     if self._decode(head + (b"]" if begin.re is _BARE_ARRAY else b"]}")).events == []:
                         return head
+                self._check_start(head)
                 raise _CannotCut
         return b""
 
-    def _take_events(self, chunks: Iterator[bytes], text: bytearray, offset: int) -> Iterator[Piece]:
+    def _take_events(self, chunks: Iterator[bytes], head: bytes, text: bytearray) -> Iterator[Piece]:
         """Reads the rest into `text`, and takes out of it all but the last few events and what follows."""
-        failures = searched = 0
+        offset, failures, searched = len(head), 0, 0
         for chunk in chunks:
             text += chunk
             until = max(len(text) - REPAIR_REACH, 0)
@@ -100,6 +108,7 @@ class TraceFile:
                 failures = searched = 0
                 yield piece
             else:
+                self._check_start(head + text[: cut.end()])
                 failures, searched = failures + 1, cut.end()
                 if failures == _TRIES:
                     raise _CannotCut
@@ -117,10 +126,22 @@ class TraceFile:
         try:
             if _EVENTS_KEY not in text:  # of two equal keys, only the later counts
                 return self._decode(head + text)
-        except InputError as error:
+        except (CutOff, Malformed) as error:
             if self._mends and isinstance(error, CutOff):  # the commonest damage, and it names no place
                 raise
+            raise _NeedsMending from None
+        except InputError:
+            pass
         raise _CannotCut
+
+    def _check_start(self, start: Content) -> None:
+        """Sound JSON that stops early is only cut off."""
+        if not self._mends:
+            try:
+                decode_unmended(start)
+            except InputError as error:
+                if isinstance(error, Malformed):
+                    raise _NeedsMending from None
 
     def _decode(self, text: Content) -> Piece:
         return decode_unmended(self._mended(text))
