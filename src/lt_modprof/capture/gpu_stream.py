@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from lt_modprof.capture.torch_internals import current_stream_address
+
 Mark = torch.cuda.Event
 
 
@@ -12,6 +14,7 @@ class GpuStream:
 
     def __init__(self, gpu: torch.device) -> None:
         self._index = torch.cuda.current_device() if gpu.index is None else gpu.index
+        self._last: tuple[int | None, torch.cuda.Stream] | None = None
 
     @classmethod
     def of_first_gpu(cls, gpus: Sequence[torch.device]) -> "GpuStream | None":
@@ -22,9 +25,16 @@ class GpuStream:
         return torch.cuda.is_current_stream_capturing()
 
     def is_empty(self) -> bool:
-        return bool(torch.cuda.current_stream(self._index).query())
+        return bool(self._current().query())
 
     def mark(self) -> Mark:
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._index))
+        event.record(self._current())
         return event
+
+    def _current(self) -> torch.cuda.Stream:
+        """torch makes a new object each time, which costs more than the call that it is for."""
+        address = None if current_stream_address is None else current_stream_address(self._index)
+        if self._last is None or address is None or address != self._last[0]:
+            self._last = address, torch.cuda.current_stream(self._index)
+        return self._last[1]

@@ -8,7 +8,12 @@ from itertools import islice
 import torch
 from torch import nn
 
-from lt_modprof.capture.torch_internals import FLAT_PARAMETER, compiled_in_place, flattened_parameters
+from lt_modprof.capture.torch_internals import (
+    FLAT_PARAMETER,
+    compiled_in_place,
+    flattened_parameters,
+    own_tensors,
+)
 from lt_modprof.schema import ROOT
 from lt_modprof.trace.metadata import ModuleInfo
 from lt_modprof.trace.names import COMPILED_SEGMENT, WRAPPER_SEGMENTS
@@ -27,48 +32,59 @@ def walk(model: nn.Module, force_eager: bool = False, wrapper: nn.Module | None 
     """`wrapper` is what a trainer has put around the model. Only FSDP1's knows the root's whole shapes."""
     tree = ModuleTree()
     paths = tree.paths
-    shapes = _Shapes(model, wrapper)
+    children = _Children()
+    shapes = _Shapes(model, wrapper, children)
     pending: list[tuple[nn.Module, str, str | None]] = [(model, ROOT, None)]
     while pending:
         outermost, path, parent = pending.pop()
-        *wrappers, module = _layers(outermost)
+        *wrappers, module = children.layers(outermost)
         # A shared module goes by its first name, as in named_modules(), and so does a second wrapper of it.
         is_new, name = id(module) not in paths, paths.setdefault(id(module), path)
         paths |= {id(each): name for each in wrappers}
-        tree.timed += [(name, each) for each in wrappers if _runs_something_else(each)]
+        tree.timed += [(name, each) for each in wrappers if _runs_something_else(each, children)]
         if not is_new:
             continue
         tree.timed.append((path, module))
-        compiled = not force_eager and any(map(_is_compiled, (*wrappers, module)))
+        compiled = not force_eager and any(map(children.is_compiled, (*wrappers, module)))
         tree.infos.append(ModuleInfo(path, _type_name(module), parent, *shapes.of(module), compiled))
         pending += [
             (child, f"{path}.{name}" if path else name, path)
-            for name, child in reversed(list(module.named_children()))
+            for name, child in reversed(children.of(module).items())
         ]
     return tree
 
 
-def _runs_something_else(wrapper: nn.Module) -> bool:
+def _runs_something_else(wrapper: nn.Module, children: "_Children") -> bool:
     """Compiled code, or replicas on other threads. Then the wrapper's call stands for the module's."""
     if isinstance(wrapper, nn.DataParallel):
         return len(wrapper.device_ids) > 1
-    return _is_compiled(wrapper)
+    return children.is_compiled(wrapper)
 
 
-def _layers(module: nn.Module) -> list[nn.Module]:
-    """A module's wrappers from the outside in, and then the module itself."""
-    layers = [module]
-    while True:
-        children = dict(layers[-1].named_children())
-        names = {"module"} if isinstance(layers[-1], _PARALLEL_WRAPPERS) else WRAPPER_SEGMENTS
-        inner = next((child for name, child in children.items() if name in names), None)
-        if inner is None:
-            return layers
-        layers.append(inner)
+class _Children:
+    """Asks each module for its children once, since that is most of a walk's time."""
 
+    def __init__(self) -> None:
+        self._known: dict[int, dict[str, nn.Module]] = {}
 
-def _is_compiled(module: nn.Module) -> bool:
-    return compiled_in_place(module) or any(name == COMPILED_SEGMENT for name, _ in module.named_children())
+    def of(self, module: nn.Module) -> dict[str, nn.Module]:
+        if (children := self._known.get(id(module))) is None:
+            children = self._known[id(module)] = dict(module.named_children())
+        return children
+
+    def layers(self, module: nn.Module) -> list[nn.Module]:
+        """A module's wrappers from the outside in, and then the module itself."""
+        layers = [module]
+        while children := self.of(layers[-1]):
+            names = {"module"} if isinstance(layers[-1], _PARALLEL_WRAPPERS) else WRAPPER_SEGMENTS
+            inner = next((child for name, child in children.items() if name in names), None)
+            if inner is None:
+                break
+            layers.append(inner)
+        return layers
+
+    def is_compiled(self, module: nn.Module) -> bool:
+        return compiled_in_place(module) or COMPILED_SEGMENT in self.of(module)
 
 
 def _type_name(module: nn.Module) -> str:
@@ -83,7 +99,8 @@ def _type_name(module: nn.Module) -> str:
 class _Shapes:
     """Each module's signature and parameter count, children included, as they are before any sharding."""
 
-    def __init__(self, model: nn.Module, wrapper: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module, wrapper: nn.Module | None, children: _Children) -> None:
+        self._children = children
         self._known: dict[int, tuple[str, int]] = {}
         self._sharded: dict[int, dict[str, torch.Size]] = {}
         children_first: list[nn.Module] = []
@@ -96,7 +113,7 @@ class _Shapes:
                 self._known[id(module)] = ("", 0)  # ends the descent if a module contains its own ancestor
                 for owner, name, shape in flattened_parameters(module):
                     self._sharded.setdefault(id(owner), {})[name] = shape
-                pending += [(module, True), *((child, False) for child in module.children())]
+                pending += [(module, True), *((child, False) for child in children.of(module).values())]
         for module in children_first:
             self._known[id(module)] = self._measure(module)
 
@@ -111,7 +128,8 @@ class _Shapes:
             if name != FLAT_PARAMETER
         }
         own |= self._sharded.get(id(module), {})
-        below = {name: self.of(_layers(child)[-1]) for name, child in module.named_children()}
+        children = self._children
+        below = {name: self.of(children.layers(child)[-1]) for name, child in children.of(module).items()}
         count = sum(shape.numel() for shape in own.values() if isinstance(shape, torch.Size))
         described = repr((_type_name(module), sorted(own.items()), below))
         digest = hashlib.blake2s(described.encode(), digest_size=6)
@@ -120,7 +138,7 @@ class _Shapes:
 
 def gpus_of(model: nn.Module, device: torch.device | None) -> list[torch.device]:
     """Those that hold the model, and `device` if that is one."""
-    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())} | {device}
+    devices = {tensor.device for module in model.modules() for tensor in own_tensors(module)} | {device}
     return sorted((each for each in devices if each is not None and each.type == "cuda"), key=str)
 
 

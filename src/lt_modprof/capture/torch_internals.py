@@ -71,6 +71,19 @@ def flattened_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, to
         yield tied.module, tied.param_name, shapes[id(tied.prim_module), tied.prim_param_name]
 
 
+def own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers. The public methods, which it falls back on, take five times as long."""
+    try:
+        found = (*module._parameters.values(), *module._buffers.values())
+    except AttributeError:
+        found = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    return [each for each in found if each is not None]
+
+
+# The current stream's address, by the GPU's index. Without it, each look at the stream takes longer.
+current_stream_address: Callable[[int], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
 def compiled_in_place(module: nn.Module) -> bool:
     """By `module.compile()`, by compiling its `forward`, or by Lightning for a compiled LightningModule."""
     own = vars(module)

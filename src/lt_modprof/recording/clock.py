@@ -180,10 +180,13 @@ class StepClock:
             step, end, target = self._queued.popleft()
             start = step.start
             # The loop may have changed streams, and then the marks need not be passed in order.
-            if start is None or not all(each.query() for each in (start, *dict(step.partly_waited))):
+            if start is None or not start.query():
                 continue
-            wall_ms = start.elapsed_time(end)
-            lost_ms = sum(min(ms, start.elapsed_time(mark)) for mark, ms in step.partly_waited)
+            wall_ms, lost_ms = start.elapsed_time(end), 0.0
+            if step.partly_waited:
+                if not all(mark.query() for mark, _ in step.partly_waited):
+                    continue
+                lost_ms = sum(min(ms, start.elapsed_time(mark)) for mark, ms in step.partly_waited)
             if wall_ms > 0:
                 self._keep(Sample(wall_ms, min(step.waited_ms + lost_ms, wall_ms)), step, target)
 

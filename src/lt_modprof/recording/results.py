@@ -158,9 +158,12 @@ class Results:
                     analysis, deadline, self.hurried_wait_s if hurried else self._timeout_s, anyway=hurried
                 )
         finally:
-            leave = partial(self.worker.leave, self.files, not all(each.done() for each in self._analyses))
-            self.background.call("end the worker process", leave, _HURRIED_S[2])
-            wait(self._analyses, _HURRIED_S[2])  # they now keep their raw traces
+            is_cut_short = not all(each.done() for each in self._analyses)
+            leave = partial(self.worker.leave, self.files, is_cut_short)
+            ended = self.background.start("end the worker process", leave)  # while the last files are written
+            if is_cut_short:
+                finishes(ended, _HURRIED_S[2])
+                wait(self._analyses, _HURRIED_S[2])  # they now keep their raw traces
 
     def finish_files(self, hurried: bool) -> None:
         """Leaves no process, thread or temporary file, unless one is stuck in the file system."""

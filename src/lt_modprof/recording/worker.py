@@ -14,6 +14,9 @@ from lt_modprof.errors import InputError
 from lt_modprof.recording import worker_main
 from lt_modprof.recording.window_files import WindowFiles
 
+if sys.platform == "linux":
+    import fcntl
+
 # Not multiprocessing, which would import the user's script again.
 _PROGRAM = (
     "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
@@ -21,6 +24,7 @@ _PROGRAM = (
 )
 _ENDED = "training ended before the worker process did"
 _NICENESS = 10  # training has first claim on the cores
+_PIPE_BYTES = 1 << 20  # the most that Linux grants by default
 _CHUNK = 8 << 20  # large, since this thread has to win the GIL back after each
 # Ctrl-C, a scheduler's notice and the like go to every process of a job, and are meant for the trainer.
 _TRAINERS_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -117,7 +121,15 @@ class Worker:
 
 def _send(file: IO[bytes], pipe: int) -> None:
     """Unbuffered: a process that is forked meanwhile would inherit a buffer, and flush it again."""
-    chunk = memoryview(worker_main.HEADER.pack(False, os.fstat(file.fileno()).st_size))
+    size, sent = os.fstat(file.fileno()).st_size, 0
+    os.write(pipe, worker_main.HEADER.pack(False, size))
+    if sys.platform == "linux":
+        with suppress(OSError):  # some file systems refuse
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            while count := os.sendfile(pipe, file.fileno(), sent, size - sent):  # with no copy and no GIL
+                sent += count
+    file.seek(sent)
+    chunk = memoryview(file.read(_CHUNK))
     while chunk:
         chunk = chunk[os.write(pipe, chunk) :] or memoryview(file.read(_CHUNK))
 
