@@ -17,6 +17,7 @@ from lt_modprof.schema import Recompile, Recompiles
 
 # Validation needs a version of its own, and no change to the model can spare it that.
 _MODE_GUARD = re.compile(r"grad_mode|\.training\b|___check_obj_id\(.*training|dispatch key set mismatch")
+_LIMIT_REACHED = re.compile(r"recompile limit|cache_size_limit reached", re.IGNORECASE)
 _GUARD_LENGTH = 160
 _MAX_CAUSES = 100
 
@@ -32,7 +33,8 @@ class RecompileLog:
         with suppress(ImportError, AttributeError):
             from torch._dynamo import convert_frame, utils
 
-            _follow(patches, convert_frame, "get_and_maybe_log_recompilation_reasons", self._began)
+            name = "get_and_maybe_log_recompilation_reason"  # as torch 2.6 spells it
+            _follow(patches, convert_frame, name if hasattr(convert_frame, name) else f"{name}s", self._began)
             _follow(patches, utils, "add_compilation_metrics_to_chromium", self._ended)
 
     def so_far(self) -> Recompiles | None:
@@ -59,7 +61,7 @@ class RecompileLog:
         if key is None:
             return
         cause = self._causes[key]
-        if "recompile limit" in (metrics.fail_reason or "").lower():
+        if _LIMIT_REACHED.search(metrics.fail_reason or ""):
             self._causes[key] = replace(cause, count=cause.count - 1, gave_up=True)
         else:
             self._causes[key] = replace(cause, seconds=cause.seconds + (metrics.duration_us or 0) / 1e6)

@@ -51,9 +51,17 @@ def _dynamos_callback_getter() -> Callable[[], object]:
         is_sound = sys.getrefcount(probe) > before
     finally:
         put(former)
-    if not is_sound:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(given))
-    return get if is_sound else bool
+    if is_sound:
+        return get  # type: ignore[no-any-return]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(given))
+
+    def swap_and_put_back() -> object:
+        callback = put(None)
+        put(callback)
+        return callback
+
+    getattr(frames, "skip_code", bool)(swap_and_put_back.__code__)
+    return swap_and_put_back
 
 
 # True in the plain parts of a compiled function, where dynamo would compile what we call. Without it, it may.
