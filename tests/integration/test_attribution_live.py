@@ -248,3 +248,12 @@ def test_no_module_pays_for_the_heap_that_the_first_windows_events_take(tmp_path
     faults = re.search("faults (.*)", run_script("first_window.py", tmp_path, **steady))[1].split()
     assert len(faults) == 9
     assert median(map(int, faults)) < 100  # some 700 without the room that we make
+
+
+def test_a_tied_weight_counts_once_among_a_modules_parameters(tmp_path):
+    shared = nn.Linear(WIDTH, WIDTH)
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Sequential(shared), nn.Sequential(shared))
+    model[0].weight = shared.weight
+    found = rows(profile_steps(tmp_path, model, lambda: model(torch.ones(WIDTH))))
+    assert found[""].parameters == sum(each.numel() for each in model.parameters())
+    assert {found[name].parameters for name in "012"} == {WIDTH * WIDTH + WIDTH}

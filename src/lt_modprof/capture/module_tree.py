@@ -1,12 +1,14 @@
 """Walks a model: each module's path as its author knows it, and which modules can be given a range."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from lt_modprof.capture.torch_internals import (
     FLAT_PARAMETER,
@@ -102,6 +104,7 @@ class _Shapes:
     def __init__(self, model: nn.Module, wrapper: nn.Module | None, children: _Children) -> None:
         self._children = children
         self._known: dict[int, tuple[str, int]] = {}
+        self._sizes: dict[int, dict[int, int]] = defaultdict(dict)  # with children, by each parameter's id
         self._sharded: dict[int, dict[str, torch.Size]] = {}
         children_first: list[nn.Module] = []
         pending = [(each, False) for each in (model, wrapper) if each is not None]
@@ -118,18 +121,24 @@ class _Shapes:
             self._known[id(module)] = self._measure(module)
 
     def of(self, module: nn.Module) -> tuple[str, int]:
-        return self._known[id(module)]
+        """A tied weight counts once."""
+        return self._known[id(module)][0], sum(self._sizes[id(module)].values())
 
     def _measure(self, module: nn.Module) -> tuple[str, int]:
         # A lazy parameter has no shape yet, and is equal to no other.
-        own: dict[str, object] = {
-            name: id(each) if nn.parameter.is_lazy(each) else getattr(each, "ds_shape", each.shape)  # ZeRO-3
+        found: dict[str, tuple[int, object]] = {
+            name: (id(each), id(each) if is_lazy(each) else getattr(each, "ds_shape", each.shape))  # ZeRO-3
             for name, each in module.named_parameters(recurse=False)
             if name != FLAT_PARAMETER
         }
-        own |= self._sharded.get(id(module), {})
-        children = self._children
-        below = {name: self.of(children.layers(child)[-1]) for name, child in children.of(module).items()}
+        found |= {name: (id(shape), shape) for name, shape in self._sharded.get(id(module), {}).items()}
+        own, sizes, below = {name: shape for name, (_, shape) in found.items()}, self._sizes[id(module)], {}
+        sizes |= {key: shape.numel() for key, shape in found.values() if isinstance(shape, torch.Size)}
+        for name, child in self._children.of(module).items():
+            inner = id(self._children.layers(child)[-1])
+            below[name] = self._known[inner]
+            sizes |= self._sizes[inner]
+        # Stored signatures were made with this count, in which a tied weight is there for each use.
         count = sum(shape.numel() for shape in own.values() if isinstance(shape, torch.Size))
         described = repr((_type_name(module), sorted(own.items()), below))
         digest = hashlib.blake2s(described.encode(), digest_size=6)
