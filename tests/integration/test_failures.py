@@ -148,6 +148,16 @@ def test_a_worker_whose_python_prints_at_start_up(tmp_path, monkeypatch):
     assert fit(tmp_path)[0].last_profile.steps == 3
 
 
+def test_a_trace_arrives_whole_if_sendfile_gives_up_halfway(tmp_path, monkeypatch):
+    def first_part_only(pipe, file, offset, count):
+        if offset:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        return os.write(pipe, os.pread(file, 1000, 0))
+
+    monkeypatch.setattr(os, "sendfile", first_part_only, raising=False)
+    assert fit(tmp_path)[0].last_profile.steps == 3
+
+
 def test_a_frozen_application_is_not_launched_again(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "frozen", True, raising=False)
     monkeypatch.setattr(worker, "_launch", pytest.fail)

@@ -19,7 +19,7 @@ if sys.platform == "linux":
 
 # Not multiprocessing, which would import the user's script again.
 _PROGRAM = (
-    "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
+    "import gc; gc.disable(); import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
     "from lt_modprof.recording.worker_main import main; main(*arguments)"
 )
 _ENDED = "training ended before the worker process did"
@@ -38,13 +38,13 @@ class Worker:
 
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
-        self._stages: tuple[WindowFiles, ...] = ()
+        self._stages: set[WindowFiles] = set()
         self._lock = threading.RLock()
         self._is_ready = False
         self._why_killed: str | None = None
 
     def serve(self, stage: WindowFiles) -> None:
-        self._stages += (stage,)
+        self._stages.add(stage)
 
     def start(self) -> None:
         with self._lock:
@@ -52,7 +52,7 @@ class Worker:
                 return
             self._reap()
             self._is_ready, self._why_killed = False, None
-            self.process = _launch([path for stage in self._stages for path in stage.leftovers()])
+            self.process = _launch([path for stage in list(self._stages) for path in stage.leftovers()])
             if not self._stages:  # the last has left meanwhile
                 self._reap()
 
@@ -102,7 +102,7 @@ class Worker:
 
     def leave(self, stage: WindowFiles, has_traces_left: bool) -> None:
         """The process ends with the last stage, or sooner so that this one gets its raw traces back."""
-        self._stages = tuple(each for each in self._stages if each is not stage)
+        self._stages.discard(stage)
         if has_traces_left or not self._stages:
             self.kill(_ENDED)
         if not self._stages:

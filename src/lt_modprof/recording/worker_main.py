@@ -44,7 +44,7 @@ def read_message(stream: IO[bytes]) -> tuple[bool, bytes]:
 
 def main(parent: int, leftovers: Sequence[str]) -> None:
     """`leftovers` are the paths to remove if the training process dies with no chance to do so."""
-    gc.disable()
+    gc.freeze()  # automatic collection is off, and those after each trace need not look at the modules
     answers = os.fdopen(os.dup(1), "wb")
     for descriptor in (1, 2):  # a stray print must not get among the answers
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
