@@ -123,6 +123,9 @@ class Fit:
     times: list[float]  # its start, the end of each batch, and its end
     logged_s: float  # the overhead that it reported itself
     children_s: float  # CPU time
+    garbage_s: (
+        float  # of a full collection after it, which frees the events that torch's profiler still holds
+    )
     phases: list[tuple[str, float, float]]
 
     @property
@@ -131,7 +134,8 @@ class Fit:
 
     @property
     def steady_s(self):
-        return median(b - a for a, b in pairwise(self.times[WINDOW_END + 4 : -1]))
+        """Of the second half, so that batches which our worker slows down do not pass for steady."""
+        return median(b - a for a, b in pairwise(self.times[BATCHES // 2 : -1]))
 
     @property
     def excess_s(self):
@@ -149,7 +153,11 @@ class Fit:
             began, ended = self.times[first], self.times[last]
             timed = sum(seconds for _, end, seconds in self.phases if began < end <= ended)
             parts[name] = ended - began - (min(last, BATCHES) - first) * self.steady_s - timed
-        return parts | {"All": self.excess_s, "Beside it: the worker's CPU time": self.children_s}
+        return parts | {
+            "All": self.excess_s,
+            "Not counted: the worker's CPU time": self.children_s,
+            "Not counted: garbage left for later": self.garbage_s,
+        }
 
 
 def fit(name, options, check=False):
@@ -166,10 +174,13 @@ def fit(name, options, check=False):
         children_s, began = children_seconds(), time.perf_counter()
         trainer.fit(model, data)
         times = [began, *model.ends, time.perf_counter()]
+        if options.breakdown:
+            gc.collect()
+        garbage_s = time.perf_counter() - times[-1]
         if name != CONTROL:
             check_trace(name, folder, options.device, read=check)
     logged_s = float(trainer.callback_metrics.get("modprof/overhead_ms", 0)) / 1e3
-    return Fit(times, logged_s, children_seconds() - children_s, phases)
+    return Fit(times, logged_s, children_seconds() - children_s, garbage_s, phases)
 
 
 def children_seconds():
