@@ -274,9 +274,9 @@ def test_a_rewritten_profile_is_read_again(tmp_path, monkeypatch):
     (window,) = routes.windows()
     known = routes.get("runs").json["revision"]
     assert routes.get("runs", known=known).json == {"revision": known}
-    assert "unprofiled" not in routes.get("report", window=window["id"]).text
+    assert "unprofiled" not in routes.get("report", window=window["id"]).data.decode()
     replace(load(saved), clock=Clock(steps=9, wall_ms=20)).save(saved)
-    assert "Median of 9 unprofiled" in routes.get("report", window=window["id"]).text
+    assert "Median of 9 unprofiled" in routes.get("report", window=window["id"]).data.decode()
     wait_for(lambda: "runs" in routes.get("runs", known=known).json, seconds=20)
 
 

@@ -50,6 +50,8 @@ from lt_modprof.capture import inductor
 from lt_modprof.cli import main
 
 pytestmark = pytest.mark.xdist_group("inductor")  # one worker builds the kernels, once
+SEES_INSIDE = torch.__version__ >= "2.13"  # the earliest that is tried; in 2.6 a region is one row
+needs_to_see_inside = pytest.mark.skipif(not SEES_INSIDE, reason="Inductor's internals differ in this torch")
 PACKAGE = Path(inductor.__file__).parents[1]
 ONE_EACH = {"net.0.fc": 1, "net.1.fc": 1}
 EAGER_CALLS = {"": 1, "net": 1} | {f"net.{n}{part}": 1 for n in (0, 1) for part in ("", ".fc", ".act")}
@@ -76,6 +78,7 @@ def assert_sees_inside(result):
     assert not result.opaque_regions
 
 
+@needs_to_see_inside
 @pytest.mark.parametrize("compile_model", [whole, per_block, in_place, lightning_module, function])
 def test_the_rows_are_those_of_eager_code(tmp_path, compile_model):
     result = profiled(tmp_path, compile_model(Model(), fullgraph=True), watch=["*.fc"])
@@ -83,12 +86,14 @@ def test_the_rows_are_those_of_eager_code(tmp_path, compile_model):
     assert "[compiled]" in str(result)
 
 
+@needs_to_see_inside
 @pytest.mark.parametrize("compile_model", [whole, in_place])
 def test_graph_breaks(tmp_path, compile_model):
     assert_sees_inside(profiled(tmp_path, compile_model(Model(nn.Sequential(Breaking(), Block())))))
     assert counters["graph_break"]
 
 
+@needs_to_see_inside
 def test_a_recompile_for_dynamic_shapes_inside_the_window(tmp_path):
     def train(folder, *callbacks):
         batches = [torch.ones(2 if index < 6 else index, WIDTH) for index in range(12)]
@@ -102,6 +107,7 @@ def test_a_recompile_for_dynamic_shapes_inside_the_window(tmp_path):
     assert "recompiled once in 12 steps" in " ".join(str(profiler.last_profile).split())
 
 
+@needs_to_see_inside
 def test_blocks_that_share_a_graph_are_told_apart(tmp_path):
     class Uneven(Model):
         def training_step(self, batch):
@@ -115,6 +121,7 @@ def test_blocks_that_share_a_graph_are_told_apart(tmp_path):
     assert calls(result)["net.1.act"] == 3
 
 
+@needs_to_see_inside
 def test_a_product_that_absorbs_its_callers_addition_stays_with_its_module(tmp_path):
     class Residual(nn.Module):
         def __init__(self):
@@ -128,6 +135,7 @@ def test_a_product_that_absorbs_its_callers_addition_stays_with_its_module(tmp_p
     assert owners_of(result, "aten::addmm", "forward") == set(ONE_EACH)
 
 
+@needs_to_see_inside
 def test_a_function_that_is_given_each_block_is_not_guessed_at(tmp_path):
     class Looping(Model):
         run = staticmethod(torch.compile(lambda block, x: block(x)))
@@ -140,6 +148,7 @@ def test_a_function_that_is_given_each_block_is_not_guessed_at(tmp_path):
     assert "one of several equal modules" in " ".join(str(result).split())
 
 
+@needs_to_see_inside
 def test_a_module_with_two_names_counts_each_call_towards_its_caller(tmp_path):
     first, second = Block(), Block()
     second.fc = first.fc
@@ -158,6 +167,7 @@ class Borrowing(Block):
         return self.run(self, other, x)
 
 
+@needs_to_see_inside
 @pytest.mark.parametrize(
     ("run", "expected"),
     [
@@ -181,6 +191,7 @@ class Checkpointed(nn.Sequential):
         return checkpoint(self[1], self[0](x), use_reentrant=False)
 
 
+@needs_to_see_inside
 @pytest.mark.parametrize("compile_model", [whole, in_place], ids=["inside the region", "around it"])
 def test_checkpointing_is_recompute(tmp_path, compile_model):
     result = profiled(tmp_path, compile_model(Model(Checkpointed(Block(), Block()))))
@@ -189,6 +200,7 @@ def test_checkpointing_is_recompute(tmp_path, compile_model):
     assert rows(result)["net.0"].cpu.recompute_ms == 0
 
 
+@needs_to_see_inside
 def test_a_nested_region_is_one_row(tmp_path):
     class Nested(Block):
         forward = torch.compiler.nested_compile_region(lambda self, x: Block.forward(self, x))
@@ -198,6 +210,7 @@ def test_a_nested_region_is_one_row(tmp_path):
     assert products(result, "forward") == {"net.0": 1, "net.1": 1, "net.2": 1}
 
 
+@needs_to_see_inside
 def test_a_compiled_step_in_a_plain_loop_with_stacks(tmp_path):
     model = Model()
     loss = torch.compile(lambda x: model.net(x).square().mean())
@@ -208,6 +221,7 @@ def test_a_compiled_step_in_a_plain_loop_with_stacks(tmp_path):
     assert sum(frame.cpu_ms for frame in result.stacks) == pytest.approx(result.phases.total_ms, rel=0.02)
 
 
+@needs_to_see_inside
 def test_a_block_with_eight_times_the_work_gets_those_operators(tmp_path):
     """benchmarks/compiled.py has the ratio of their times."""
 
@@ -222,6 +236,7 @@ def test_a_block_with_eight_times_the_work_gets_those_operators(tmp_path):
     assert flops == {"0.0": one_layer, "0.1": one_layer, "1.0": 8 * one_layer, "1.1": 8 * one_layer}
 
 
+@needs_to_see_inside
 def test_the_trace_alone_gives_the_same_rows(tmp_path, cache, capsys):
     result = profiled(tmp_path, whole(Model()))
     cache.empty()
@@ -240,7 +255,7 @@ def hooks():
         torch._TorchCompileInductorWrapper.__call__,
         PythonWrapperCodegen.writeline,
         *(getattr(CompiledFxGraph, name) for name in ("__init__", "post_compile")),
-        convert_frame.get_and_maybe_log_recompilation_reasons,
+        getattr(convert_frame, "get_and_maybe_log_recompilation_reason" + "s" * (torch.__version__ >= "2.7")),
         utils.add_compilation_metrics_to_chromium,
     )
 
@@ -272,11 +287,13 @@ def test_training_and_compiling_are_the_same_with_and_without_us(tmp_path, cache
     with_us, without = train(profiler := ModuleProfiler(), *watchers), train()
     assert with_us == without
     assert len(without[1]) == 2
-    assert "net.2.fc" in rows(profiler.last_profile)
-    assert marked == {1: (False, False), 6: (True, True), 11: (False, False)}
+    assert ("net.2.fc" in rows(profiler.last_profile)) == SEES_INSIDE
+    assert ("force_eager=True" in str(profiler.last_profile)) != SEES_INSIDE
+    assert marked == {1: (False, False), 6: (SEES_INSIDE, True), 11: (False, False)}
     assert hooks() == before
 
 
+@needs_to_see_inside
 @pytest.mark.parametrize("batches", [2, 10], ids=["compiled in the window", "compiled before"])
 @pytest.mark.filterwarnings("ignore:lt_modprof.*first step")
 def test_dynamo_does_not_see_our_frames_when_it_runs_backward(tmp_path, monkeypatch, batches):
@@ -314,6 +331,7 @@ def test_we_keep_no_model_or_graph_alive(tmp_path, cache):
     assert len(inductor.known_graphs()) <= earlier
 
 
+@needs_to_see_inside
 def test_a_warm_cache_of_ours_gives_the_same_rows_and_serves_a_run_without_us(tmp_path, cache):
     profiled(tmp_path, whole(Model()))
     cache.restart()
@@ -327,6 +345,7 @@ def test_a_warm_cache_of_ours_gives_the_same_rows_and_serves_a_run_without_us(tm
     assert not [text for text in texts if isinstance(text, str) and text.startswith("lt_modprof")]
 
 
+@needs_to_see_inside
 def test_a_second_fit_of_a_new_model_reuses_the_graphs(tmp_path):
     models = [whole(Model()), whole(Model())]
     for model in models:
@@ -334,6 +353,7 @@ def test_a_second_fit_of_a_new_model_reuses_the_graphs(tmp_path):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@needs_to_see_inside
 def test_the_cache_knows_no_names_so_we_store_none(tmp_path, cache):
     class Renamed(nn.Module):
         def __init__(self):
@@ -365,6 +385,7 @@ def assert_is_one_row(result, advice):
     assert " ".join(str(result).split()).count(advice) == 1
 
 
+@needs_to_see_inside
 def test_code_that_was_compiled_without_us_is_one_row_and_a_line(tmp_path, cache):
     model = whole(Model())
     model.training_step(next(iter(loader()))).backward()
@@ -381,6 +402,7 @@ def fail(*args, **kwargs):
     raise KeyError("changed")
 
 
+@needs_to_see_inside
 @pytest.mark.parametrize(
     "ours",
     ["_hook_code_generation", "_members_of", "_operations", "_attach_notes", "_register", "marked_twin"],
