@@ -49,11 +49,14 @@ lint: setup node_modules/.installed
 	$(BIN)/lint-imports
 	npx eslint src/lt_modprof/reporters/html/static src/lt_modprof/reporters/tensorboard
 
-bench: setup
+bench: setup $(GPUSIM_VENV)/.installed
 	$(BIN)/python benchmarks/window_cost.py
+	$(ON_GPUSIM) benchmarks/window_cost.py --device cuda
 	$(BIN)/python benchmarks/step_cost.py
+	$(ON_GPUSIM) benchmarks/step_cost.py --device cuda
 	$(BIN)/python benchmarks/window_memory.py
 	$(BIN)/python benchmarks/report_speed.py
+	$(BIN)/python benchmarks/large_trace.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/gpu.py
 
@@ -65,7 +68,7 @@ bench-gains: $(GPUSIM_VENV)/.installed
 	GPUSIM_DEVICES=2 $(ON_GPUSIM) benchmarks/gains.py
 
 bench-alerts: setup $(GPUSIM_VENV)/.installed
-	for machine in idle beside same-core; do \
+	for machine in idle beside; do \
 		$(BIN)/python benchmarks/alert_noise.py record --machine $$machine && \
 		$(BIN)/python benchmarks/alert_noise.py live --machine $$machine --runs 4 || exit; done
 	$(ON_GPUSIM) benchmarks/alert_noise.py record --device cuda --windows 20

@@ -2,6 +2,7 @@
 
 import random
 import time
+from functools import partial
 
 import torch
 from torch import nn
@@ -59,18 +60,49 @@ class GatedBlock(nn.Module):
         return x + self.down(self.act(self.gate(y)) * self.up(y))
 
 
-class Gated(nn.Module):
-    def __init__(self, width):
+class Stack(nn.Module):
+    def __init__(self, block, depth, width):
         super().__init__()
         self.embed = nn.Linear(FEATURES, width)
-        self.blocks = nn.Sequential(*(GatedBlock(width) for _ in range(6)))
+        self.blocks = nn.Sequential(*(block(width) for _ in range(depth)))
         self.head = nn.Linear(width, 6 * width)
 
     def forward(self, x):
         return self.head(self.blocks(self.embed(x))).square().mean()
 
 
-MODELS = {"transformer": Encoder, "convolutional": Convolutional, "gated": Gated}
+class DecoderBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.fc1, self.act, self.fc2 = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        heads = self.qkv(self.norm1(x)).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.fc2(self.act(self.fc1(self.norm2(x))))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.expand, self.project = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.norm, self.act, self.mix = nn.LayerNorm(4 * width), nn.Tanh(), nn.Linear(width, width)
+
+    def forward(self, x):
+        return x + self.mix(self.project(self.act(self.norm(self.expand(x)))))
+
+
+MODELS = {
+    "transformer": Encoder,
+    "convolutional": Convolutional,
+    "gated": partial(Stack, GatedBlock, 6),
+    "decoder": partial(Stack, DecoderBlock, 4),
+    "bottleneck": partial(Stack, Bottleneck, 5),
+}
+HELD_OUT = ("decoder", "bottleneck")  # the method was tuned on the others
 SIZES = {"cpu": (96, 3, 40), "cuda": (512, 32, 192)}  # width, batch size, typical length
 
 

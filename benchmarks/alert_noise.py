@@ -19,7 +19,7 @@ from pathlib import Path
 import lightning
 import msgspec
 import torch
-from alert_models import MODELS, SIZES, Kernels, Overrun, loader
+from alert_models import HELD_OUT, MODELS, SIZES, Kernels, Overrun, loader
 from alert_replay import EPOCHS, LARGE_SLOWDOWN, RECORDED_STEPS, RULE_PCT, SLOWDOWN, Jitter, replay, targets
 from common import QUIET_TRAINER, show, silence_lightning
 
@@ -68,8 +68,8 @@ def record_windows(model, batches, count, warm_up=WARM_UP_STEPS):
 def record(options):
     options.folder.mkdir(parents=True, exist_ok=True)
     label = "gpu" if options.device == "cuda" else options.machine
-    kinds = [*product(LENGTHS, MODELS), *product(LENGTHS, ["kernels"] if options.device == "cuda" else [])]
-    for number, (lengths, name) in enumerate(kinds):
+    names = [*options.models, *(["kernels"] if options.device == "cuda" else [])]
+    for number, (lengths, name) in enumerate(product(LENGTHS, names)):
         if not f"{label}.{lengths}.{name}".startswith(options.only):
             continue
         steady = Jitter(0, 0, 0, 0, 0)  # the replay adds it
@@ -124,12 +124,12 @@ class Trained(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-4)
 
 
-def with_a_target(device, number, varying, seed):
+def with_a_target(device, name, varying, seed):
     """A model, what slows its target down, and the names that the target goes by."""
     if device == "cuda":
         net = Kernels(Jitter(), seed)
         return net, net.target, {"target"}
-    net = list(MODELS.values())[number % len(MODELS)](SIZES[device][0])
+    net = MODELS[name](SIZES[device][0])
     windows = record_windows(net, loader(device, varying, seed), 2, warm_up=10)
     parents = {row.parent for row in windows[0].modules}
     for group, _ in targets(windows):
@@ -149,7 +149,8 @@ def live(options):
         counts = Counter()
         for number in range(options.runs):
             seed, events = f"{options.seed} live {lengths} {number}", []
-            net, slowed, names = with_a_target(options.device, number, lengths == "varying", seed)
+            name = options.models[number % len(options.models)]
+            net, slowed, names = with_a_target(options.device, name, lengths == "varying", seed)
             with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
                 profiler = ModuleProfiler(
                     folder, alerts=[Alert("*", increase_pct=RULE_PCT, action=events.append)]
@@ -179,6 +180,7 @@ def main():
     parser.add_argument(
         "--windows", type=int, default=60, help="to record, for each model and kind of lengths"
     )
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=HELD_OUT)
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--only", default="", help="take only the recordings whose names begin with this")
     parser.add_argument("--seed", type=int, default=1)

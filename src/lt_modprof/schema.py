@@ -274,6 +274,7 @@ class HostLoad(Struct, frozen=True, kw_only=True):
     queued_ms: float | None = None  # it was ready to run, and waited for a core
     others_queued_ms: float | None = None  # likewise the process's other threads, if torch uses several
     probe_ms: float  # the time of a fixed computation, before and after the step
+    memory_probe_ms: float | None = None  # reading 1 MiB that lay unused through the step
 
 
 class StepRow(Struct, frozen=True, kw_only=True):

@@ -13,6 +13,7 @@ from lt_modprof import Alert
 from lt_modprof.recording.monitor import Monitor
 from lt_modprof.regression import t_test
 from lt_modprof.regression.comparison import Comparison
+from lt_modprof.regression.evidence import Evidence
 from lt_modprof.regression.t_test import Design, Fit, Noise
 from lt_modprof.schema import Breakdown, Clock
 
@@ -123,7 +124,8 @@ PINNED = {
     "a hiccup among noise": ({"steps": 8, "hiccups": (1.75,), "noise": 0.12}, 19.9),
     "a small hiccup": ({"hiccups": (1.28,)}, 14.9),
     "a steady CPU": (CPU, 22.3),
-    "a slower core": ({"core": 1.3, **CPU}, 43.3),
+    "a slower core": ({"core": 1.3, **CPU}, 57.9),
+    "a quicker core": ({"core": 1 / 1.3, **CPU}, 38.2),
     "a shared core": ({"queued": 0.5, **CPU}, 42.2),
     "two modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8)}, **CPU}, 41.9),
     "three modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8), "attn": (4, 8)}, **CPU}, 18.5),
@@ -182,6 +184,23 @@ def test_windows_that_are_too_weak_alone_confirm_together():
     assert not is_significant(Comparison(before, after))
     monitor = Monitor(10, (), [Alert("*", increase_pct=15)], None)
     assert [bool(monitor.review(each).events) for each in (*before, after, after)] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("factor", "needed"), [(1.2, 2), (1.13, 3), (1.11, None)])
+def test_a_third_window_needs_less_significance(factor, needed):
+    before, after = windows(factor, **CPU)
+    monitor = Monitor(10, (), [Alert("*", increase_pct=5)], None)
+    fired = [bool(monitor.review(each).events) for each in (*before, after, after, after)]
+    assert (fired.index(True) if any(fired) else None) == needed
+
+
+def test_a_window_that_is_more_like_the_baseline_counts_more():
+    alike, unlike = Evidence(0.2, 0.03**2, 0.02**2), Evidence(0.3, 0.03**2, 0.04**2)
+    pooled = alike.after(unlike)
+    shares = np.linspace(0, 1, 1001)
+    variances = (shares**2 + (1 - shares) ** 2) * 0.03**2 + (shares * 0.02 + (1 - shares) * 0.04) ** 2
+    assert pooled.variance == pytest.approx(variances.min(), rel=1e-4)
+    assert pooled.shift == pytest.approx(0.3 - 0.1 * shares[variances.argmin()], abs=1e-3)
 
 
 def test_a_step_with_nearly_no_time_does_not_lower_the_earlier_figure():

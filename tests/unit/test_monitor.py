@@ -61,9 +61,41 @@ def test_an_alert_needs_two_windows_in_a_row():
     assert messages(monitor(), [GOOD, SLOW, GOOD, SLOW, SLOW, SLOW]) == [[], [], [], [], [MESSAGE], []]
 
 
-@pytest.mark.parametrize(("first", "fires"), [(1.24, False), (1.26, True)])
-def test_the_two_windows_must_agree(first, fires):
-    assert bool(messages(monitor(), [GOOD, steady(head=first), SLOW])[2]) == fires
+@pytest.mark.parametrize(
+    ("first", "second", "fires"),
+    [(1.5, 1.22, False), (1.5, 1.23, True), (1.22, 1.5, False), (1.23, 1.5, True)],
+)
+def test_the_two_windows_must_agree(first, second, fires):
+    assert bool(messages(monitor(), [GOOD, steady(head=first), steady(head=second)])[2]) == fires
+
+
+@pytest.mark.parametrize(("later", "windows"), [(1.21, 5), (1.215, 2), (1.22, 1)])
+def test_a_long_plateau_below_the_limit_is_soon_forgotten(later, windows):
+    watching = monitor()
+    assert not any(messages(watching, [GOOD, *[steady(head=1.183)] * 30]))
+    assert [bool(each) for each in messages(watching, [steady(head=later)] * 5)].index(True) == windows - 1
+
+
+def test_one_window_above_the_limit_does_not_lift_those_below_it():
+    near, above = steady(head=1.185), steady(head=1.21)
+    told = messages(monitor(), [GOOD, near, near, above, above, above, above])
+    assert [bool(each) for each in told] == [0, 0, 0, 0, 0, 0, 1]
+
+
+def test_a_window_too_weak_to_raise_a_suspicion_does_not_clear_one():
+    weak = steady(embed=1.2)
+    assert logged(monitor(), [GOOD, weak]) == [None, 0]
+    watching = monitor()
+    assert logged(watching, [GOOD, steady(embed=1.35), weak])[2] is None
+    assert len(baseline_of(watching)) == 1
+
+
+def test_the_evidence_so_far_is_saved_in_a_checkpoint():
+    near, above = steady(head=1.185), steady(head=1.21)
+    first, resumed = monitor(), monitor()
+    messages(first, [GOOD, near, near])
+    resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert messages(resumed, [above] * 4) == messages(first, [above] * 4) != [[]] * 4
 
 
 def test_an_episode_lasts_while_the_module_is_suspected():
@@ -132,7 +164,7 @@ def test_confirming_windows_are_bounded():
         if watching.wants_confirmation:
             opened.append(epoch)
             watching.review(steady(9), is_confirming=True)
-    assert opened == [1, 2, 4, 7, 10, 13]
+    assert opened == [1, 2, 3, 4, 5, 7, 10, 13]
 
 
 def test_a_lasting_slowdown_costs_one_confirming_window():
@@ -165,17 +197,32 @@ def on_a_cpu(pace=1.0, **load):
     return made(steps, "cpu", loads=[load_of(**load)] * 3)
 
 
-def test_every_module_slower_on_a_cpu_is_an_alert_and_no_baseline():
+def test_every_module_slower_on_a_cpu_is_an_alert_in_the_third_window_and_no_baseline():
     watching = monitor()
-    assert logged(watching, [on_a_cpu(), on_a_cpu(1.5), on_a_cpu(1.5)]) == [None, None, pytest.approx(50)]
+    assert logged(watching, [on_a_cpu(), *[on_a_cpu(1.5)] * 3]) == [None, None, None, pytest.approx(50)]
     assert len(baseline_of(watching)) == 1
 
 
-def test_a_shared_change_that_may_be_real_gets_a_second_look():
+def test_a_spell_that_slows_every_module_for_two_windows_is_no_alert():
+    assert not any(messages(monitor(), [on_a_cpu(), on_a_cpu(1.4), on_a_cpu(1.4), on_a_cpu()]))
+
+
+def test_a_shared_change_that_may_be_real_is_not_judged_and_confirms_nothing():
     watching = monitor()
-    assert logged(watching, [on_a_cpu(), on_a_cpu(1.23)]) == [None, None]
-    assert watching.wants_confirmation
-    assert logged(watching, [on_a_cpu(1.3)]) == [pytest.approx(30)]
+    assert logged(watching, [on_a_cpu(), on_a_cpu(1.23), on_a_cpu(1.23), on_a_cpu(1.4)]) == [None] * 4
+    assert len(baseline_of(watching)) == 1
+
+
+@pytest.mark.parametrize(("memory", "verdict"), [(0.5, "slower"), (1.5, "slower"), (1.6, "inconclusive")])
+def test_slower_memory_casts_doubt_on_a_change_in_all_modules(memory, verdict):
+    before, after = on_a_cpu(memory_probe_ms=0.06), on_a_cpu(1.5, memory_probe_ms=0.06 * memory)
+    assert diff(before, after).verdict == verdict
+
+
+def test_all_modules_a_little_faster_is_no_doubt():
+    result = diff(on_a_cpu(), on_a_cpu(0.85))
+    assert result.verdict == "not slower"
+    assert any("15% faster alike" in each for each in result.caveats)
 
 
 def test_a_busy_machine_gives_no_baseline_and_one_warning():
@@ -300,6 +347,16 @@ def test_a_gpu_run_without_kernels_is_never_judged_on_host_times():
     assert not any(each.events or REGRESSION_KEY in each.metrics for each in reviews)
     assert reviews[3].warning.endswith("They hold no GPU records.")
     assert diff(good, slow).verdict == "inconclusive"
+
+
+def test_a_limit_in_ms_is_not_held_against_the_host_times_of_a_gpu_run():
+    launches = made([BASE] * 3, "cpu", gpu_in_use=True)
+    watching = monitor(
+        *(Alert(**each, above_ms=1) for each in ({"module": "*"}, {"step": "forward"}, {"step": "wall"}))
+    )
+    reviews = [watching.review(launches) for _ in range(4)]
+    assert [event.quantity for review in reviews for _, event in review.events] == ["wall"]
+    assert reviews[3].warning.endswith("They hold no GPU records.")
 
 
 def test_a_clock_does_not_confirm_itself():

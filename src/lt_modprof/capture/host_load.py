@@ -1,7 +1,8 @@
 """Measures what the machine does to steps that run on the CPU, to tell a busy machine from slower code.
 
-Other work harms a step in two ways. It takes the core away, which Linux counts as run-queue wait. Or it
-slows the core down (a busy sibling thread, a lower clock), which only a fixed computation shows.
+Other work harms a step in three ways. It takes the core away, which Linux counts as run-queue wait. It
+slows the core down (a busy sibling thread, a lower clock), which only a fixed computation shows. Or it takes
+the shared cache and the memory's bandwidth, which shows in reading data that has lain unused for a step.
 """
 
 import os
@@ -23,6 +24,7 @@ _WAIT_PER_SAMPLER_NS = 1.5  # on a core that they share, the sampler costs its o
 _CALM_NS = 50_000_000  # after which it stops: a short step can fall between two waits
 _LEAST_WAIT_NS = 20_000
 _PROBE_LENGTH = 4000  # about 70 us
+_MEMORY_PROBE_BYTES = 1 << 20  # about 60 us
 
 
 def _queued_ns(thread: int | str) -> int | None:
@@ -43,6 +45,12 @@ def _probe_ms() -> float:
     return median(once() for _ in range(3)) / 1e6
 
 
+def _memory_probe_ms(unused: bytes) -> float:
+    began = time.perf_counter_ns()
+    unused.find(0)
+    return (time.perf_counter_ns() - began) / 1e6
+
+
 class _Reading(NamedTuple):
     wall_ns: int
     cpu_ns: int
@@ -59,6 +67,7 @@ class HostWatch:
         self._sampler: _WaitSampler | None = None
         self._waits: list[Stretch] = []
         self._sampler_cpu_ns = self._calm_ns = 0
+        self._unused = b"\x01" * _MEMORY_PROBE_BYTES  # zeros might all be one page
         self._began = self._read()
 
     def begin_step(self) -> None:
@@ -80,6 +89,7 @@ class HostWatch:
             queued_ms=((now.queued_ns or 0) - (began.queued_ns or 0)) / 1e6 if known else None,
             others_queued_ms=sum(others) / 1e6 if others else None,
             probe_ms=(began.probe_ms + now.probe_ms) / 2,
+            memory_probe_ms=_memory_probe_ms(self._unused),
         )
         return load, (began.wall_ns, now.wall_ns)
 

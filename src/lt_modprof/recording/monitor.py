@@ -13,8 +13,10 @@ from lt_modprof.errors import warn
 from lt_modprof.regression import alerts
 from lt_modprof.regression.alerts import Alert, AlertEvent
 from lt_modprof.regression.baseline import Baseline
+from lt_modprof.regression.busy import has_host_times_only
 from lt_modprof.regression.changes import FACTOR_FROM_PCT, Key
 from lt_modprof.regression.diff import caveats
+from lt_modprof.regression.evidence import Evidence
 from lt_modprof.regression.judge import Judge, Judgement, why_no_baseline
 from lt_modprof.reporters.metrics import REGRESSION_KEY, key_in, metrics, modules_to_log
 from lt_modprof.schema import ProfileData
@@ -24,7 +26,7 @@ from lt_modprof.trace.metadata import check_version
 STATE_VERSION = 1
 CONFIRMING_STEPS = 9  # of a confirming window, or `active` if that is more
 # What bounds their cost: each takes this many credits, and each window of the schedule gives one.
-CONFIRMING_PRICE, MAX_CREDITS = 3, 6
+CONFIRMING_PRICE, MAX_CREDITS = 3, 12
 _LOGGED_PER_TOP_K = 3
 _EVENTS_PER_RULE = 3
 _UNJUDGED_BEFORE_WARNING = 4
@@ -35,8 +37,7 @@ class _State(msgspec.Struct):
     logged: list[str] = []
     baseline: list[str] = []  # profiles as JSON, so that `torch.load(weights_only=True)` takes them
     episodes: list[tuple[str, str | None]] = []
-    # A module, quantity and `with_children`; its increase in %; and whether that is confirmed.
-    suspects: list[tuple[str | None, str, bool, float, bool]] = []
+    suspects: list[tuple[Key, Evidence, bool]] = []  # and whether each is confirmed
 
 
 @dataclass
@@ -117,7 +118,7 @@ class Monitor:
             logged=self._logged,
             baseline=[msgspec.json.encode(profile).decode() for profile in judge.baseline.windows],
             episodes=sorted(self._episodes, key=str),
-            suspects=[(*key, pct, key in judge.confirmed) for key, pct in judge.suspected.items()],
+            suspects=[(key, evidence, key in judge.confirmed) for key, evidence in judge.suspects.items()],
         )
         return dict(msgspec.to_builtins(state))
 
@@ -125,8 +126,8 @@ class Monitor:
         check_version("callback state", stored["version"], STATE_VERSION)
         state, judge = msgspec.convert(stored, _State), Judge()
         judge.baseline = Baseline([decode_profile(text.encode()) for text in state.baseline])
-        judge.suspected = {Key(*each[:3]): each[3] for each in state.suspects}
-        judge.confirmed = {Key(*each[:3]) for each in state.suspects if each[4]}
+        judge.suspects = {key: evidence for key, evidence, _ in state.suspects}
+        judge.confirmed = {key for key, _, is_confirmed in state.suspects if is_confirmed}
         self._judge, self._logged, self._episodes = judge, state.logged, set(state.episodes)
 
     def fork(self) -> "Monitor":
@@ -139,7 +140,8 @@ class Monitor:
         """Whoever relies on alerts must hear when they cannot come."""
         reasons = judgement.comparison.conditions.doubts if judgement else why_no_baseline(profile)
         self._unjudged = self._unjudged + 1 if reasons else 0
-        if self._unjudged != _UNJUDGED_BEFORE_WARNING or not self.can_confirm:
+        has_blind_rule = self.can_confirm or (bool(self.rules) and has_host_times_only(profile))
+        if self._unjudged != _UNJUDGED_BEFORE_WARNING or not has_blind_rule:
             return None
         return (
             f"alerts may miss a slowdown: {self._unjudged} windows in a row could not be judged. {reasons[0]}"
@@ -187,7 +189,7 @@ class Monitor:
             action = rule.action if isinstance(rule.action, str) else getattr(rule.action, "__qualname__", "")
             identity = repr((rule.module, rule.step, rule.phase, rule.above_ms, rule.increase_pct, action))
             if rule.increase_pct is not None:  # an episode lasts until a window has cleared the module
-                lasting = {key.module for key in self._judge.suspected if rule.step in (None, key.quantity)}
+                lasting = {key.module for key in self._judge.suspects if rule.step in (None, key.quantity)}
                 episodes |= {
                     (name, module)
                     for name, module in self._episodes

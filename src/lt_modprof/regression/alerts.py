@@ -7,11 +7,12 @@ from typing import Any, Literal, get_args
 from lt_modprof import options
 from lt_modprof.analysis.folding import matches, select
 from lt_modprof.analysis.step_quantities import step_quantities
+from lt_modprof.regression.busy import has_host_times_only
 from lt_modprof.regression.changes import STEP_QUANTITIES, Change, ModulePhase, StepQuantity
 from lt_modprof.regression.judge import Judgement
 from lt_modprof.schema import ProfileData, Times, figure
 
-NEAR_LIMIT = 0.75  # of `increase_pct`
+NEAR_LIMIT = 0.75  # of `increase_pct`, from which on a suspect is worth a confirming window
 MOST_LOOKS = 4  # windows in a row, after which a suspect gets no more of its own
 
 
@@ -102,27 +103,29 @@ def may_fire(rule: Alert, judgement: Judgement) -> bool:
     """Whether a suspect is near enough to the rule's limit to be worth a confirming window."""
     if rule.increase_pct is None:
         return False
-    comparison, firing = judgement.comparison, _firing(rule, judgement)
-    near = _near(rule, judgement, judgement.unconfirmed if firing else comparison.suspects)
-    is_open = any(
-        comparison.evidence[each.key].windows < MOST_LOOKS for each in near if each.key in comparison.likely
-    )
-    return (is_open and not firing) or comparison.conditions.may_all_be_slower
+    comparison = judgement.comparison
+    if _firing(rule, judgement):
+        return False
+    near = _above(NEAR_LIMIT * rule.increase_pct, rule, judgement, comparison.suspects)
+    return any(comparison.evidence[each.key].windows < MOST_LOOKS for each in near)
 
 
 def _firing(rule: Alert, judgement: Judgement) -> list[Change]:
-    """The printed figures must be above the limit, and not just by an outlier."""
-    near = _near(rule, judgement, judgement.confirmed)
-    return [change for change in near if change.increase_pct > (rule.increase_pct or 0)]
+    """The printed figures must be above the limit too."""
+    limit_pct = rule.increase_pct or 0
+    above = _above(limit_pct, rule, judgement, judgement.confirmed)
+    return [change for change in above if change.increase_pct > limit_pct]
 
 
-def _near(rule: Alert, judgement: Judgement, changes: Iterable[Change]) -> list[Change]:
+def _above(least_pct: float, rule: Alert, judgement: Judgement, changes: Iterable[Change]) -> list[Change]:
+    """Those that the rule covers, by their pooled increase without outliers."""
+
     def is_covered(change: Change) -> bool:
         if rule.module is None or change.module is None:
             return rule.module is change.module and rule.step == change.quantity
         return matches(change.module, rule.module) and rule.phase in ("all", change.quantity)
 
-    evidence, least_pct = judgement.comparison.evidence, NEAR_LIMIT * (rule.increase_pct or 0)
+    evidence = judgement.comparison.evidence
     return [each for each in changes if evidence[each.key].increase_pct > least_pct and is_covered(each)]
 
 
@@ -140,6 +143,8 @@ def event(profile: ProfileData, change: Change, message: str) -> AlertEvent:
 
 
 def _above_limit(rule: Alert, profile: ProfileData, limit_ms: float) -> Iterator[Change]:
+    if has_host_times_only(profile) and rule.step not in ("wall", "data_wait"):
+        return
     if rule.module is None:
         value = step_quantities(profile).get(rule.step or "", 0.0)
         if value > limit_ms:

@@ -15,7 +15,9 @@ from lt_modprof.regression.t_test import Array, Design, Fit, p_value
 from lt_modprof.schema import Clock, ProfileData
 
 FALSE_ALARM_RATE = 0.01  # shared among all the series of one comparison (Bonferroni)
-SUSPICIOUS, LIKELY = 0.05, 0.01  # p-values that are worth remembering, and a confirming window
+SUSPICIOUS = 0.05  # a p-value that is worth remembering
+# Noise seldom raises one series in three windows in a row, so their p-value need not be shared out.
+PERSISTENT_WINDOWS, PERSISTENT_IS_REAL = 3, 0.002
 # Anything smaller does not matter, however certain it is.
 MIN_CHANGE, MIN_SHARE_OF_STEP, MIN_MS = 0.05, 0.0075, 0.01
 MIN_UNCLEAR = 0.1  # an increase that cannot be passed over in silence
@@ -62,8 +64,7 @@ class Comparison:
         self.changes: dict[Verdict, list[Change]] = {"slower": [], "faster": [], "unclear": []}
         self.suspects: list[Change] = []  # slower, or likely enough to be
         self.evidence: dict[Key, Evidence] = {}  # for each suspect, pooled with the earlier
-        self.likely: set[Key] = set()  # suspects that are worth a window of their own
-        self.established: set[Key] = set()  # suspects that are significant, alone or so pooled
+        self.established: set[Key] = set()  # suspects that several windows bear out
         clocked = self._clock_series() if with_clock else []
         tables = [self._module_series(self_times, figures), *clocked, self._step_series(clocked)]
         threshold = FALSE_ALARM_RATE / max(sum(len(table.keys) for table in tables), 1)
@@ -141,7 +142,8 @@ class Comparison:
         matters = abs(after - before) >= np.maximum(self._least_ms, MIN_CHANGE * before)
         is_slower = after > before
         p, estimates = np.ones(len(before)), np.zeros((len(before), 4))
-        if matters.any():
+        was_suspect = np.array([key in self._earlier for key in table.keys], bool)
+        if (matters | was_suspect).any():
             p, estimates = _estimates(table, is_slower, threshold)
         unexcused = after - before * table.excused_factor - self.conditions.excused_ms
         is_clear = np.where(
@@ -150,7 +152,7 @@ class Comparison:
             not self.conditions.doubts,
         )
         for index, key in enumerate(table.keys):
-            if not (matters[index] or key.module is None):
+            if not (matters[index] or was_suspect[index] or key.module is None):
                 continue
             significant = bool(matters[index] and is_clear[index] and p[index] <= threshold)
             before_ms, after_ms = (round(float(side[index]), 6) for side in (before, after))
@@ -161,18 +163,26 @@ class Comparison:
                 self.changes["slower" if is_slower[index] else "faster"].append(change)
             elif matters[index] and change.increase_pct >= 100 * MIN_UNCLEAR:
                 self.changes["unclear"].append(change)
-            if matters[index] and is_slower[index] and p[index] <= SUSPICIOUS:
-                self.suspects.append(change)
-                shift, own, shared, freedom = estimates[index].tolist()
-                self.evidence[key] = pooled = Evidence(shift, own, shared).after(self._earlier.get(key))
-                pooled_p = p_value(*map(np.array, (pooled.shift, pooled.variance, freedom)))
-                if pooled_p <= LIKELY:
-                    self.likely.add(key)
-                was_contradicted = key in self._earlier and pooled.windows == 1
-                # Windows in a row can share a small drift, so a small change must hold in this one alone.
-                is_enough = significant or (is_clear[index] and pooled.increase_pct >= 100 * MIN_UNCLEAR)
-                if is_enough and pooled_p <= threshold and not was_contradicted:
-                    self.established.add(key)
+            if is_slower[index]:
+                self._pool(change, estimates[index], matters[index], is_clear[index], threshold)
+
+    def _pool(self, change: Change, estimate: Array, matters: bool, is_clear: bool, threshold: float) -> None:
+        """A window too weak to raise a suspicion may still be too slow to clear one."""
+        shift, own, shared, freedom = estimate.tolist()
+        pooled = Evidence(shift, own, shared).after(self._earlier.get(change.key))
+        if not (matters or pooled.windows > 1):
+            return
+        if not (p := p_value(*map(np.array, (pooled.shift, pooled.variance, freedom)))) <= SUSPICIOUS:
+            return
+        self.suspects.append(change)
+        self.evidence[change.key] = pooled
+        if pooled.windows >= PERSISTENT_WINDOWS:
+            is_real = p <= max(threshold, PERSISTENT_IS_REAL)
+        else:  # a spell of other work can slow all modules alike, unseen by the probes
+            is_real = p <= threshold and pooled.windows > 1 and not self.conditions.all_have_changed
+        # Windows in a row can share a small drift, so a small change must hold in this one alone.
+        if is_real and (change.significant or (is_clear and pooled.increase_pct >= 100 * MIN_UNCLEAR)):
+            self.established.add(change.key)
 
 
 def _estimates(table: _Series, is_slower: Array, threshold: float) -> tuple[Array, Array]:

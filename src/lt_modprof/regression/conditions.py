@@ -7,7 +7,7 @@ import numpy as np
 
 from lt_modprof.regression.busy import has_host_times_only, unplaced_wait_ms, was_busy
 from lt_modprof.regression.samples import Samples
-from lt_modprof.regression.t_test import Array, Covariate, Design, Fit, Noise
+from lt_modprof.regression.t_test import Array, Covariate, Design, Fit, Noise, p_value
 from lt_modprof.schema import Device, figure
 
 NOISE: dict[Device, Noise] = {"cuda": Noise(0.01, 0.01, 0.02), "cpu": Noise(0.03, 0.02, 0.1)}
@@ -15,8 +15,10 @@ SIZE_MARGIN = 1.25  # how far a prediction may reach beyond the sizes that were 
 # A change that all modules share is the code's if the probe leaves it this unlikely, and may be from here on.
 SHARED_IS_REAL, SHARED_MAY_BE_REAL = 0.005, 0.02
 PACE_DRIFT = 0.07  # between windows, unseen by the probe
+MEMORY_SLOPE = 0.35  # what the typical operator loses, of what the memory probe does
 # Modules differ in what a slower core, or a shared one, costs them, even beyond their fitted slopes.
-UNEVEN_PACE, UNEVEN_WAITS = 0.15, 0.1
+# One may lose far more on a slower core than the median module, but on a quicker core all of them gain.
+UNEVEN_LOSS, UNEVEN_GAIN, UNEVEN_WAITS = 0.25, 0.1, 0.1
 PACE_LEEWAY = 0.15
 OWN_CHANGE = 0.1  # a module that leaves the others by more has no say in the pace
 MISPLACED = 0.02  # of the waits for a core, as noise in the time that is left
@@ -45,8 +47,11 @@ class Conditions:
         # An increase within this factor, plus this time, may be due to the conditions.
         self.excused_factor, self.excused_ms = 1.0, 0.0
         self.machine_factor = 1.0  # how much longer the machine made the later steps, waits included
-        self.unsettled: list[str] = []  # a change in all modules, of unknown cause, that is put down to pace
+        self.unsettled: list[
+            str
+        ] = []  # a slowdown of all modules, of unknown cause, that is put down to pace
         self.may_all_be_slower = False
+        self.all_have_changed = False  # on a CPU, alike and beyond what the probes explain
         self.has_new_sizes = False
         self._wait_change = self._wait_share = 0.0
         self._allow_for_sizes()
@@ -162,7 +167,7 @@ class Conditions:
             pace = _median_module(Fit(steady[largest], self.design).unexplained(), samples.is_after)
             pace -= self._change_in_all_modules(pace, probe) * samples.is_after
             self._add(Covariate(pace, 1, PACE_LEEWAY))
-            uneven = UNEVEN_PACE
+            uneven = UNEVEN_LOSS if np.diff(samples.means(pace)) > 0 else UNEVEN_GAIN
         before, after = map(float, samples.means(pace))
         self.design = _noisier(self.design, uneven * abs(after - before), UNEVEN_WAITS * self._wait_change)
         factor = exp(after - before)
@@ -184,16 +189,27 @@ class Conditions:
         shift = float(fit.shift[0])
         if abs(shift) < _LEAST_SHARED:
             return 0.0
-        p = fit.p_values()[0]
+        # Code that needs more of the cache slows the memory probe too, so that can only cast doubt.
+        beyond_memory = abs(shift) - max(np.sign(shift) * self._change_in_memory(), 0)
+        p = p_value(np.array(beyond_memory), np.add(*fit.variances()), fit.freedom)[0]
         if p <= SHARED_IS_REAL:
+            self.all_have_changed = self._samples.device == "cpu"
             return shift
         if abs(shift) >= _LEAST_UNSETTLED:
-            self.unsettled.append(
+            (self.unsettled if shift > 0 else self.notes).append(  # a speed-up hides no slowdown
                 f"All modules are {abs(exp(shift) - 1):.0%} {'slower' if shift > 0 else 'faster'} alike, but "
                 "the steps were too few or too unsteady to tell whether the code or the machine is the cause."
             )
         self.may_all_be_slower = bool(shift > 0 and p <= SHARED_MAY_BE_REAL)
         return 0.0
+
+    def _change_in_memory(self) -> float:
+        """What other work in the shared cache and in memory may have added to the log pace."""
+        probes = np.array([(row.host and row.host.memory_probe_ms) or 0.0 for row in self._samples.rows])
+        if not probes.all():
+            return 0.0
+        is_after = self._samples.is_after
+        return MEMORY_SLOPE * log(np.median(probes[is_after]) / np.median(probes[~is_after]))
 
 
 def _median_module(logs: Array, is_after: Array) -> Array:

@@ -1,9 +1,12 @@
 """What one window, or several in a row, say of one series' slowdown."""
 
-from math import expm1
+from math import expm1, sqrt
 from typing import NamedTuple
 
 AGREES = 0.5  # of two increases, the smaller must be this much of the larger
+# The earlier windows count as no more than this many, so that a creep is followed. After a rise by so many
+# standard deviations they count as one.
+MEMORY, JUMP = 4, 2
 
 
 class Evidence(NamedTuple):
@@ -21,13 +24,18 @@ class Evidence(NamedTuple):
         return self.own_variance + self.baseline_variance
 
     def after(self, earlier: "Evidence | None") -> "Evidence":
-        """The mean of both, weighted by precision. Windows that disagree are not of one slowdown."""
+        """Their most precise mean. Windows that disagree are not of one slowdown."""
         if earlier is None or min(self.shift, earlier.shift) < AGREES * max(self.shift, earlier.shift):
             return self
-        share = earlier.own_variance / (earlier.own_variance + self.own_variance)
+        has_jumped = self.shift - earlier.shift > JUMP * sqrt(self.own_variance + earlier.own_variance)
+        earlier_own = max(earlier.own_variance, self.own_variance / (1 if has_jumped else MEMORY))
+        # The baseline's errors go together, so deviations add. A window more like the baseline counts more.
+        now, then = sqrt(self.baseline_variance), sqrt(earlier.baseline_variance)
+        share = (earlier_own + then * (then - now)) / (earlier_own + self.own_variance + (then - now) ** 2)
+        share = min(max(share, 0.0), 1.0)
         return Evidence(
             share * self.shift + (1 - share) * earlier.shift,
-            share * self.own_variance,
-            share * self.baseline_variance + (1 - share) * earlier.baseline_variance,
-            earlier.windows + 1,
+            share**2 * self.own_variance + (1 - share) ** 2 * earlier_own,
+            (share * now + (1 - share) * then) ** 2,
+            2 if has_jumped else earlier.windows + 1,
         )

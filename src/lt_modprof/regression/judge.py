@@ -1,13 +1,13 @@
 """Follows a run window by window: a slowdown counts once a second window has confirmed it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lt_modprof.regression.baseline import Baseline
 from lt_modprof.regression.busy import has_host_times_only, was_busy
-from lt_modprof.regression.changes import FACTOR_FROM_PCT, Change, Key
-from lt_modprof.regression.evidence import AGREES, Evidence
+from lt_modprof.regression.changes import Change, Key
+from lt_modprof.regression.evidence import Evidence
 from lt_modprof.schema import ProfileData
 
 if TYPE_CHECKING:
@@ -32,9 +32,8 @@ class Judge:
     def __init__(self) -> None:
         self.baseline = Baseline()
         self.last_good: ProfileData | None = None
-        self.suspected: dict[Key, float] = {}  # in the last window that was judged, with the increase in %
+        self.suspects: dict[Key, Evidence] = {}  # as of the last window that was judged
         self.confirmed: set[Key] = set()
-        self.evidence: dict[Key, Evidence] = {}
         self._all_suspected = False
         self._held_back: ProfileData | None = None  # joins the baseline if the next window clears it
 
@@ -46,12 +45,12 @@ class Judge:
 
         if not baseline or not _is_steady(profile):
             return None
-        comparison = Comparison(baseline, profile, self.evidence, with_clock)
+        comparison = Comparison(baseline, profile, self.suspects, with_clock)
         conditions = comparison.conditions
         confirmed = [each for each in comparison.suspects if self._is_confirmed(each, comparison)]
         unconfirmed = [each for each in comparison.suspects if not self._is_confirmed(each, comparison)]
         modules = (each for each in unconfirmed if each.module is not None)
-        awaited = any(each.significant or self._agrees(each) for each in modules)
+        awaited = any(each.significant or comparison.evidence[each.key].windows > 1 for each in modules)
         is_open = awaited or conditions.may_all_be_slower or bool(conditions.doubts)
         return Judgement(comparison, confirmed, unconfirmed, is_open)
 
@@ -62,41 +61,34 @@ class Judge:
                 self._admit(profile)
             return
         conditions = judgement.comparison.conditions
-        suspected = _percents(judgement.comparison.suspects)
+        suspects = judgement.comparison.evidence
         confirmed = {change.key for change in judgement.confirmed}
         if conditions.doubts:  # nothing is cleared by a window that may hide it
-            self.suspected, self.confirmed = self.suspected | suspected, self.confirmed | confirmed
+            self.suspects, self.confirmed = self.suspects | suspects, self.confirmed | confirmed
             if may_join and conditions.has_new_sizes and not self.confirmed:
                 self._admit(profile, has_new_sizes=True)
             return
         # A quantity of the step, such as the wait for data, can be slow while the modules are not.
-        is_repeated = any(key.module is not None for key in suspected.keys() & self.suspected.keys())
+        is_repeated = any(key.module is not None for key in suspects.keys() & self.suspects.keys())
         is_repeated |= bool(confirmed) or (conditions.may_all_be_slower and self._all_suspected)
         if self._held_back is not None and not is_repeated:
             self._admit(self._held_back)
-        self.suspected, self.confirmed, self._held_back = suspected, confirmed, None
-        self._all_suspected, self.evidence = conditions.may_all_be_slower, judgement.comparison.evidence
+        self.suspects, self.confirmed, self._held_back = suspects, confirmed, None
+        self._all_suspected = conditions.may_all_be_slower
         was_slower = any(each.module is not None for each in judgement.comparison.changes["slower"])
         if may_join and not (is_repeated or was_slower):
-            if suspected or self._all_suspected:
+            if suspects or self._all_suspected:
                 self._held_back = profile
             else:
                 self._admit(profile)
 
-    def _agrees(self, change: Change) -> bool:
-        earlier_pct = self.suspected.get(change.key, 0)
-        return self._all_suspected or earlier_pct >= AGREES * min(change.increase_pct, FACTOR_FROM_PCT)
-
     def _is_confirmed(self, change: Change, comparison: "Comparison") -> bool:
-        return self._agrees(change) and (change.key in comparison.established or change.key in self.confirmed)
+        goes_on = change.key in self.confirmed and comparison.evidence[change.key].windows > 1
+        return goes_on or change.key in comparison.established
 
     def _admit(self, profile: ProfileData, has_new_sizes: bool = False) -> None:
         self.last_good = profile
         self.baseline = self.baseline.with_window(profile, has_new_sizes)
-
-
-def _percents(changes: Iterable[Change]) -> dict[Key, float]:
-    return {change.key: min(change.increase_pct, FACTOR_FROM_PCT) for change in changes}
 
 
 def _is_steady(profile: ProfileData) -> bool:
