@@ -1,18 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 # The simulated GPU needs torch's CUDA build (6 GB), so it has an environment of its own.
 GPUSIM_VENV ?= .venv-gpusim
 ON_GPUSIM := tools/gpusim/run $(GPUSIM_VENV)/bin/python
 
-.PHONY: setup setup-gpusim demo test test-fast test-gpu test-gpusim lint bench bench-alerts bench-compile bench-gains
+.PHONY: setup setup-gpusim demo test test-fast test-lowest test-gpu test-gpusim lint bench bench-alerts bench-compile bench-gains
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[test,lint]"
+	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable ".[test,lint]"
 	touch $@
 
 setup-gpusim: $(GPUSIM_VENV)/.installed
@@ -29,6 +30,9 @@ test: setup
 
 test-fast: setup
 	$(BIN)/python -m pytest --numprocesses 2 tests/unit
+
+test-lowest:
+	$(MAKE) test PYTHON=python3.10 VENV=.venv-lowest CONSTRAINTS=constraints-lowest.txt
 
 test-gpu: setup
 	$(BIN)/python -m pytest tests/gpu

@@ -63,6 +63,18 @@ def test_callback_state_version_1():
     assert holds(state, stored)
 
 
+def test_callback_state_of_release_0_2_0():
+    def with_open_baselines(state):
+        stages = {name: with_open_baselines(each) for name, each in state.get("stages", {}).items()}
+        return state | {"baseline": [json.loads(text) for text in state["baseline"]], "stages": stages}
+
+    stored, profiler = stored_in("callback-state-v1-0.2.0"), ModuleProfiler(stages=("train", "validate"))
+    profiler.load_state_dict(stored)
+    assert all(stored.values()) and all(stored["stages"]["validate"].values())
+    state = json.loads(json.dumps(profiler.state_dict()))
+    assert holds(with_open_baselines(state), with_open_baselines(stored))
+
+
 def fields(value):
     """The names of all fields that hold something, with their types."""
     if isinstance(value, dict):

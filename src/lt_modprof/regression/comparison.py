@@ -170,9 +170,8 @@ class Comparison:
         """A window too weak to raise a suspicion may still be too slow to clear one."""
         shift, own, shared, freedom = estimate.tolist()
         pooled = Evidence(shift, own, shared).after(self._earlier.get(change.key))
-        if not (matters or pooled.windows > 1):
-            return
-        if not (p := p_value(*map(np.array, (pooled.shift, pooled.variance, freedom)))) <= SUSPICIOUS:
+        p = float(p_value(*map(np.array, (pooled.shift, pooled.variance, freedom))))
+        if not (p <= SUSPICIOUS and (matters or pooled.windows > 1)):
             return
         self.suspects.append(change)
         self.evidence[change.key] = pooled
