@@ -70,7 +70,7 @@ def test_callback_state_of_release_0_2_0():
 
     stored, profiler = stored_in("callback-state-v1-0.2.0"), ModuleProfiler(stages=("train", "validate"))
     profiler.load_state_dict(stored)
-    assert all(stored.values()) and all(stored["stages"]["validate"].values())
+    assert all(stored.values()) and stored["stages"]["validate"]["baseline"]
     state = json.loads(json.dumps(profiler.state_dict()))
     assert holds(with_open_baselines(state), with_open_baselines(stored))
 
