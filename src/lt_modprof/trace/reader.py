@@ -88,6 +88,7 @@ class Trace:
 
 
 def read_trace(pieces: Iterator[Piece]) -> Trace:
+    """It empties each piece's list of events."""
     trace = Trace(Run(), None)
     trace.origin_us, pieces = _find_origin(pieces)
     sorter = _Sorter(trace)
@@ -214,6 +215,8 @@ class _Sorter:
             if is_hosts:
                 of_thread.append(span)
         trace.event_count += len(events)
+        # Freed now, their memory goes to the next piece's events, and the spans' numbers lie side by side.
+        events.clear()
 
     def finish(self) -> set[str]:
         """Returns the events' categories."""
