@@ -234,7 +234,7 @@ def show_breakdown(title, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=36)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--breakdown", action="store_true", help="our phases beside bare torch.profiler's")
     options = parser.parse_args()
     silence_lightning()
