@@ -61,13 +61,16 @@ def module_table(
         return max(map(len, render().splitlines())) - width if width else 0
 
     for name, limit in (*_NARROWINGS, ("module", 12)):
-        if name in columns and (too_much := excess()) > 0:
-            if not limit:
-                columns.remove(name)
-                continue
-            length = max(max(len(line.get(name, "")) for line in lines) - too_much, limit)
-            for line in filter(None, lines):
-                line[name] = clipped(line.get(name, ""), length)
+        if name not in columns:
+            continue
+        if (too_much := excess()) <= 0:
+            break
+        if not limit:
+            columns.remove(name)
+            continue
+        length = max(max(len(line.get(name, "")) for line in lines) - too_much, limit)
+        for line in filter(None, lines):
+            line[name] = clipped(line.get(name, ""), length)
     return render()
 
 
