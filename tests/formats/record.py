@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests/support tools/gpusim/run .venv-gpusim/bin/python tests/formats/record.py 0.2.0
 
-Run it once for each release that adds to a format, and never for one that is out.
+Run it once for each release that adds to a format, and never for one that is out. A CPU's profile has
+other fields: that fixture is the saved profile of `examples/slow_block.py`.
 """
 
 import gzip

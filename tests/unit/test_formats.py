@@ -28,7 +28,9 @@ def stored_in(name):
     return json.loads(gzip.decompress((FORMATS / f"{name}.json.gz").read_bytes()))
 
 
-@pytest.mark.parametrize("name", ["profile-v1-cpu", "profile-v1-cuda-ranks", "profile-v1-0.2.0"])
+@pytest.mark.parametrize(
+    "name", ["profile-v1-cpu", "profile-v1-cuda-ranks", "profile-v1-0.2.0", "profile-v1-0.2.0-cpu"]
+)
 def test_saved_profile_version_1(name):
     assert holds(load(FORMATS / f"{name}.json.gz").to_dict(), stored_in(name))
 
