@@ -49,7 +49,10 @@ def stand_in(users_profiler: "Profiler", run: "TrainerRun") -> "Profiler":
     """
     proxy, kind = _Proxy(users_profiler, run), type(users_profiler)
     methods = {
-        **{name: staticmethod(getattr(proxy, name)) for name in ("profile", "start", "stop")},
+        # Plain functions: a bound method as a staticmethod makes torch 2.6's dynamo raise in training.
+        "profile": lambda _, action_name: proxy.profile(action_name),
+        "start": lambda _, action_name: proxy.start(action_name),
+        "stop": lambda _, action_name: proxy.stop(action_name),
         "__del__": lambda _: None,  # Lightning's would close the user's output
         "__reduce_ex__": lambda _, protocol: (dict.get, ({"": users_profiler}, "")),
     }
