@@ -203,6 +203,19 @@ def test_a_window_that_is_more_like_the_baseline_counts_more():
     assert pooled.shift == pytest.approx(0.3 - 0.1 * shares[variances.argmin()], abs=1e-3)
 
 
+def test_a_window_far_less_like_the_baseline_adds_nothing():
+    alike, unlike = Evidence(0.2, 0.01**2, 0.02**2), Evidence(0.3, 0.01**2, 0.1**2)
+    assert alike.after(unlike) == pytest.approx(alike._replace(windows=2))
+
+
+def test_a_far_outlier_does_not_hide_a_nearer_one():
+    sizes = np.array([-1.0, -0.5, 0, 0.5, 1] * 4)
+    logs = sizes + np.tile([0.01, -0.01], 10)
+    logs[14], logs[19] = logs[14] + 3, logs[19] + 0.3
+    design = Design(np.repeat([0, 1], 10), np.ones(20), Noise(0.01, 0, 0), [t_test.Covariate(sizes, 1, 1)])
+    assert Fit(np.exp(logs)[None], design).shift[0] == pytest.approx(0, abs=0.01)
+
+
 def test_a_step_with_nearly_no_time_does_not_lower_the_earlier_figure():
     odd = made([BASE, BASE, BASE | {"head": (0.01, 0.01)}], "cpu")
     usual = made([BASE] * 3, "cpu")

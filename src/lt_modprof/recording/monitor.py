@@ -14,7 +14,7 @@ from lt_modprof.regression import alerts
 from lt_modprof.regression.alerts import Alert, AlertEvent
 from lt_modprof.regression.baseline import Baseline
 from lt_modprof.regression.busy import has_host_times_only
-from lt_modprof.regression.changes import FACTOR_FROM_PCT, Key
+from lt_modprof.regression.changes import Key
 from lt_modprof.regression.diff import caveats
 from lt_modprof.regression.evidence import Evidence
 from lt_modprof.regression.judge import Judge, Judgement, why_no_baseline
@@ -38,6 +38,7 @@ class _State(msgspec.Struct):
     baseline: list[str] = []  # profiles as JSON, so that `torch.load(weights_only=True)` takes them
     episodes: list[tuple[str, str | None]] = []
     suspects: list[tuple[Key, Evidence, bool]] = []  # and whether each is confirmed
+    regression_pct: float = 0.0  # as last judged
 
 
 @dataclass
@@ -88,20 +89,28 @@ class Monitor:
         scratch.review(profile)
         return scratch.wants_confirmation
 
-    def review(self, profile: ProfileData, is_extra: bool = False, is_confirming: bool = False) -> Review:
-        """An extra window is one that was opened because training slowed down."""
+    def review(
+        self,
+        profile: ProfileData,
+        is_extra: bool = False,
+        is_confirming: bool = False,
+        is_scheduled: bool = False,
+    ) -> Review:
+        """An extra window was opened because training slowed down. One of the schedule may also confirm."""
         baseline = self._baseline_for(profile)
-        # A confirming window's clock may hold the very steps that raised the suspicion.
-        judgement = self._judge.look_at(profile, baseline, with_clock=not is_confirming)
+        # The clock of a window that only confirms holds the very steps that raised the suspicion.
+        judgement = self._judge.look_at(profile, baseline, with_clock=is_scheduled or not is_confirming)
         self._judge.remember(profile, judgement, may_join=not is_extra and self._may_join(profile))
         review = Review(metrics(profile, self._modules_to_log(profile), self.watch))
         key = key_in(profile.run.stage, REGRESSION_KEY)
-        if judgement and ((culprits := judgement.culprits) or not judgement.is_open):
-            percents = [each.increase_pct if each.before_ms else FACTOR_FROM_PCT for each in culprits]
-            review.metrics[key] = self._last_regression_pct = max(percents, default=0.0)
+        if judgement and (worst := judgement.regression_pct) is not None:
+            review.metrics[key] = self._last_regression_pct = worst
         review.shown = {**review.metrics, key: self._last_regression_pct}
         review.warning = self._warning_of_blindness(profile, judgement)
-        notes = [*caveats(baseline[-1], profile), *judgement.comparison.conditions.notes] if judgement else []
+        notes = []
+        if judgement:
+            conditions = judgement.comparison.conditions
+            notes = [*caveats(baseline[-1], profile), *conditions.doubts, *conditions.notes]
         self._check_rules(review, profile, judgement, notes)
 
         self._credits = min(self._credits + (-CONFIRMING_PRICE if is_confirming else 1), MAX_CREDITS)
@@ -119,6 +128,7 @@ class Monitor:
             baseline=[msgspec.json.encode(profile).decode() for profile in judge.baseline.windows],
             episodes=sorted(self._episodes, key=str),
             suspects=[(key, evidence, key in judge.confirmed) for key, evidence in judge.suspects.items()],
+            regression_pct=self._last_regression_pct,
         )
         return dict(msgspec.to_builtins(state))
 
@@ -126,9 +136,11 @@ class Monitor:
         check_version("callback state", stored["version"], STATE_VERSION)
         state, judge = msgspec.convert(stored, _State), Judge()
         judge.baseline = Baseline([decode_profile(text.encode()) for text in state.baseline])
+        judge.last_good = judge.baseline.windows[-1] if state.baseline else None
         judge.suspects = {key: evidence for key, evidence, _ in state.suspects}
         judge.confirmed = {key for key, _, is_confirmed in state.suspects if is_confirmed}
         self._judge, self._logged, self._episodes = judge, state.logged, set(state.episodes)
+        self._last_regression_pct = state.regression_pct
 
     def fork(self) -> "Monitor":
         """A copy whose reviews leave this one as it is."""
@@ -188,8 +200,8 @@ class Monitor:
         for rule in self.rules:
             action = rule.action if isinstance(rule.action, str) else getattr(rule.action, "__qualname__", "")
             identity = repr((rule.module, rule.step, rule.phase, rule.above_ms, rule.increase_pct, action))
-            if rule.increase_pct is not None:  # an episode lasts until a window has cleared the module
-                lasting = {key.module for key in self._judge.suspects if rule.step in (None, key.quantity)}
+            if rule.increase_pct is not None:  # an episode lasts until the module is far below the limit
+                lasting = alerts.still_slower(rule, self._judge.suspects)
                 episodes |= {
                     (name, module)
                     for name, module in self._episodes

@@ -8,12 +8,13 @@ from lt_modprof import options
 from lt_modprof.analysis.folding import matches, select
 from lt_modprof.analysis.step_quantities import step_quantities
 from lt_modprof.regression.busy import has_host_times_only
-from lt_modprof.regression.changes import STEP_QUANTITIES, Change, ModulePhase, StepQuantity
+from lt_modprof.regression.changes import CLOCKED, STEP_QUANTITIES, Change, Key, ModulePhase, StepQuantity
+from lt_modprof.regression.evidence import MOST_LOOKS, Evidence
 from lt_modprof.regression.judge import Judgement
 from lt_modprof.schema import ProfileData, Times, figure
 
 NEAR_LIMIT = 0.75  # of `increase_pct`, from which on a suspect is worth a confirming window
-MOST_LOOKS = 4  # windows in a row, after which a suspect gets no more of its own
+FAR_BELOW = 0.5  # and under which its slowdown is over
 
 
 @dataclass(frozen=True)
@@ -93,40 +94,51 @@ def check(rule: Alert, profile: ProfileData, judgement: Judgement | None) -> lis
         ]
     if judgement is None:
         return []
-    slower = _firing(rule, judgement)
-    if rule.module is not None:
-        slower = judgement.comparison.tree.culprits(slower)
-    return [event(profile, change, str(change)) for change in slower]
+    return [event(profile, change, str(change)) for change in _firing(rule, judgement)]
 
 
 def may_fire(rule: Alert, judgement: Judgement) -> bool:
     """Whether a suspect is near enough to the rule's limit to be worth a confirming window."""
-    if rule.increase_pct is None:
+    if rule.increase_pct is None or _firing(rule, judgement):
         return False
-    comparison = judgement.comparison
-    if _firing(rule, judgement):
-        return False
-    near = _above(NEAR_LIMIT * rule.increase_pct, rule, judgement, comparison.suspects)
-    return any(comparison.evidence[each.key].windows < MOST_LOOKS for each in near)
+    evidence = judgement.comparison.evidence
+    return any(evidence[key].windows < MOST_LOOKS for key in _above(NEAR_LIMIT, rule, evidence))
+
+
+def still_slower(rule: Alert, suspects: Mapping[Key, Evidence]) -> set[str | None]:
+    """The modules for which an alert would be no news."""
+    return {key.module for key in _above(FAR_BELOW, rule, suspects)}
 
 
 def _firing(rule: Alert, judgement: Judgement) -> list[Change]:
     """The printed figures must be above the limit too."""
-    limit_pct = rule.increase_pct or 0
-    above = _above(limit_pct, rule, judgement, judgement.confirmed)
-    return [change for change in above if change.increase_pct > limit_pct]
+    above = _above(1, rule, judgement.comparison.evidence)
+
+    def over_limit(changes: Iterable[Change]) -> list[Change]:
+        return [
+            each for each in changes if each.key in above and each.increase_pct > (rule.increase_pct or 0)
+        ]
+
+    slower = over_limit(judgement.confirmed)
+    if rule.module is None:
+        return slower
+    # A parent is not blamed for a child that the next window may confirm.
+    awaited = [each for each in over_limit(judgement.unconfirmed) if each.significant]
+    culprits = judgement.comparison.tree.culprits
+    unexplained = {each.module for each in culprits([*slower, *awaited])}
+    return [each for each in culprits(slower) if each.module in unexplained or not each.with_children]
 
 
-def _above(least_pct: float, rule: Alert, judgement: Judgement, changes: Iterable[Change]) -> list[Change]:
-    """Those that the rule covers, by their pooled increase without outliers."""
+def _above(share: float, rule: Alert, suspects: Mapping[Key, Evidence]) -> set[Key]:
+    """Those that the rule covers, if their pooled increase is above this share of its limit."""
 
-    def is_covered(change: Change) -> bool:
-        if rule.module is None or change.module is None:
-            return rule.module is change.module and rule.step == change.quantity
-        return matches(change.module, rule.module) and rule.phase in ("all", change.quantity)
+    def is_covered(key: Key) -> bool:
+        if rule.module is None or key.module is None:
+            return rule.module is key.module and rule.step == key.quantity
+        return matches(key.module, rule.module) and rule.phase in ("all", key.quantity)
 
-    evidence = judgement.comparison.evidence
-    return [each for each in changes if evidence[each.key].increase_pct > least_pct and is_covered(each)]
+    least_pct = share * (rule.increase_pct or 0)
+    return {key for key, each in suspects.items() if each.increase_pct > least_pct and is_covered(key)}
 
 
 def event(profile: ProfileData, change: Change, message: str) -> AlertEvent:
@@ -143,7 +155,7 @@ def event(profile: ProfileData, change: Change, message: str) -> AlertEvent:
 
 
 def _above_limit(rule: Alert, profile: ProfileData, limit_ms: float) -> Iterator[Change]:
-    if has_host_times_only(profile) and rule.step not in ("wall", "data_wait"):
+    if has_host_times_only(profile) and rule.step not in CLOCKED:
         return
     if rule.module is None:
         value = step_quantities(profile).get(rule.step or "", 0.0)

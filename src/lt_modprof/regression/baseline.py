@@ -25,7 +25,11 @@ class Baseline:
                 kept = list(filter(is_better, kept))
         like = [each for each in kept[:-1] if _has_facts(each) == _has_facts(profile)]
         is_full = len(like) >= ENOUGH_WINDOWS and sum(each.steps for each in like) >= ENOUGH_STEPS
-        return Baseline(kept) if len(like) < MAX_WINDOWS and (has_new_sizes or not is_full) else self
+        if (
+            len(like) >= MAX_WINDOWS and has_new_sizes
+        ):  # sizes that keep growing: keep the first and the latest
+            del kept[ENOUGH_WINDOWS]
+        return Baseline(kept) if has_new_sizes or (len(like) < MAX_WINDOWS and not is_full) else self
 
 
 def _covers_repeat(profile: ProfileData) -> bool:

@@ -12,6 +12,7 @@ StepQuantity = Literal[
     "wall", "cuda", "forward", "backward", "optimizer", "communication", "data_wait", "other"
 ]
 STEP_QUANTITIES: tuple[StepQuantity, ...] = get_args(StepQuantity)
+CLOCKED: tuple[StepQuantity, ...] = ("wall", "data_wait")  # known of every step, recorded or not
 FACTOR_FROM_PCT = 1000  # percentages beyond this are hard to read
 
 

@@ -53,7 +53,9 @@ class Comparison:
         self.tree = ModuleTree(samples.profiles)
         self_times = samples.self_times(self.tree.names)
         self.conditions = Conditions(samples, self_times)
-        step_ms = float(samples.means(np.array([row.phases.total_ms for row in samples.rows]))[0])
+        self.step_ms = step_ms = float(
+            samples.means(np.array([row.phases.total_ms for row in samples.rows]))[0]
+        )
         self._least_ms = max(MIN_SHARE_OF_STEP * step_ms, MIN_MS)
         # Every figure of a module is a sum of these: by module, phase, and side.
         figures = self._figures(self_times.reshape(-1, len(samples.rows))).reshape(-1, 2, 2)
@@ -126,7 +128,7 @@ class Comparison:
         windows = np.repeat(np.arange(len(clocks)), [len(each) for each in blocks])
         noise = replace(NOISE["cpu"], if_unmeasured=spread)  # the host has a part in it on any device
         sizes = [clock.batch_elements for clock in clocks if clock.batch_elements]
-        growth = sizes[-1] / float(np.mean(sizes[:-1])) if len(sizes) == len(clocks) else 1.0
+        growth = sizes[-1] / float(np.median(sizes[:-1])) if len(sizes) == len(clocks) else 1.0
         return _Series(
             [Key(None, quantity)],
             np.concatenate(blocks)[None],
@@ -142,8 +144,8 @@ class Comparison:
         matters = abs(after - before) >= np.maximum(self._least_ms, MIN_CHANGE * before)
         is_slower = after > before
         p, estimates = np.ones(len(before)), np.zeros((len(before), 4))
-        was_suspect = np.array([key in self._earlier for key in table.keys], bool)
-        if (matters | was_suspect).any():
+        is_tested = matters | np.array([key in self._earlier for key in table.keys], bool)
+        if is_tested.any():
             p, estimates = _estimates(table, is_slower, threshold)
         unexcused = after - before * table.excused_factor - self.conditions.excused_ms
         is_clear = np.where(
@@ -151,8 +153,9 @@ class Comparison:
             unexcused >= np.maximum(self._least_ms, MIN_CHANGE * before),
             not self.conditions.doubts,
         )
+        is_excused = ~is_clear & (table.excused_factor > 1 or self.conditions.excused_ms > 0)
         for index, key in enumerate(table.keys):
-            if not (matters[index] or was_suspect[index] or key.module is None):
+            if not (is_tested[index] or key.module is None):
                 continue
             significant = bool(matters[index] and is_clear[index] and p[index] <= threshold)
             before_ms, after_ms = (round(float(side[index]), 6) for side in (before, after))
@@ -163,7 +166,7 @@ class Comparison:
                 self.changes["slower" if is_slower[index] else "faster"].append(change)
             elif matters[index] and change.increase_pct >= 100 * MIN_UNCLEAR:
                 self.changes["unclear"].append(change)
-            if is_slower[index]:
+            if is_tested[index] and is_slower[index] and not is_excused[index]:
                 self._pool(change, estimates[index], matters[index], is_clear[index], threshold)
 
     def _pool(self, change: Change, estimate: Array, matters: bool, is_clear: bool, threshold: float) -> None:

@@ -1,9 +1,11 @@
 """What one window, or several in a row, say of one series' slowdown."""
 
-from math import expm1, sqrt
+from math import expm1, log, sqrt
 from typing import NamedTuple
 
-AGREES = 0.5  # of two increases, the smaller must be this much of the larger
+# Of two increases, the smaller must be this much of the larger, or of a large one.
+AGREES, LARGE = 0.5, log(1.5)
+MOST_LOOKS = 4  # windows in a row, after which a suspect that is still open is no longer waited for
 # The earlier windows count as no more than this many, so that a creep is followed. After a rise by so many
 # standard deviations they count as one.
 MEMORY, JUMP = 4, 2
@@ -25,7 +27,10 @@ class Evidence(NamedTuple):
 
     def after(self, earlier: "Evidence | None") -> "Evidence":
         """Their most precise mean. Windows that disagree are not of one slowdown."""
-        if earlier is None or min(self.shift, earlier.shift) < AGREES * max(self.shift, earlier.shift):
+        if earlier is None:
+            return self
+        smaller, larger = sorted((self.shift, earlier.shift))
+        if smaller < AGREES * min(larger, LARGE):
             return self
         has_jumped = self.shift - earlier.shift > JUMP * sqrt(self.own_variance + earlier.own_variance)
         earlier_own = max(earlier.own_variance, self.own_variance / (1 if has_jumped else MEMORY))

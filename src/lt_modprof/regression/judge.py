@@ -1,17 +1,21 @@
 """Follows a run window by window: a slowdown counts once a second window has confirmed it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lt_modprof.regression.baseline import Baseline
 from lt_modprof.regression.busy import has_host_times_only, was_busy
-from lt_modprof.regression.changes import Change, Key
-from lt_modprof.regression.evidence import Evidence
+from lt_modprof.regression.changes import CLOCKED, FACTOR_FROM_PCT, Change, Key
+from lt_modprof.regression.evidence import AGREES, MOST_LOOKS, Evidence
 from lt_modprof.schema import ProfileData
 
 if TYPE_CHECKING:
     from lt_modprof.regression.comparison import Comparison
+
+SPIKE = 0.1  # of the step: a module's increase that cannot be passed over, though few steps hold it
+# Slow windows of new batch sizes join the baseline only after this many, by when an alert has gone out.
+NEW_SIZES_WAIT = 3
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,31 @@ class Judgement:
     comparison: "Comparison"
     confirmed: list[Change]
     unconfirmed: list[Change]  # suspects, for the next window to confirm or clear
-    is_open: bool  # it would be wrong to say that no module is slower
+    with_clock: bool
 
     @property
-    def culprits(self) -> list[Change]:
-        return self.comparison.tree.culprits(each for each in self.confirmed if each.module is not None)
+    def spikes(self) -> list[Change]:
+        """Modules that took twice as long, but only in steps that the test left out."""
+        if self.comparison.conditions.doubts:  # the figures may not be scaled
+            return []
+        least_ms = SPIKE * self.comparison.step_ms
+        unclear = _of_modules(self.comparison.changes["unclear"])
+        return [each for each in unclear if each.increase_ms >= max(least_ms, each.before_ms)]
+
+    @property
+    def regression_pct(self) -> float | None:
+        """The worst confirmed slowdown of a module. None if a far worse one may be there."""
+        comparison = self.comparison
+        awaited = [
+            each
+            for each in _of_modules(self.unconfirmed)
+            if each.significant or 1 < comparison.evidence[each.key].windows <= MOST_LOOKS
+        ]
+        worst = _worst_pct(comparison.tree.culprits(_of_modules(self.confirmed)))
+        is_in_doubt = comparison.conditions.may_all_be_slower or comparison.conditions.doubts
+        if AGREES * _worst_pct([*awaited, *self.spikes]) > worst or (is_in_doubt and not worst):
+            return None
+        return worst
 
 
 class Judge:
@@ -35,6 +59,7 @@ class Judge:
         self.suspects: dict[Key, Evidence] = {}  # as of the last window that was judged
         self.confirmed: set[Key] = set()
         self._all_suspected = False
+        self._of_new_sizes = 0  # windows in a row
         self._held_back: ProfileData | None = None  # joins the baseline if the next window clears it
 
     def look_at(
@@ -46,13 +71,9 @@ class Judge:
         if not baseline or not _is_steady(profile):
             return None
         comparison = Comparison(baseline, profile, self.suspects, with_clock)
-        conditions = comparison.conditions
         confirmed = [each for each in comparison.suspects if self._is_confirmed(each, comparison)]
         unconfirmed = [each for each in comparison.suspects if not self._is_confirmed(each, comparison)]
-        modules = (each for each in unconfirmed if each.module is not None)
-        awaited = any(each.significant or comparison.evidence[each.key].windows > 1 for each in modules)
-        is_open = awaited or conditions.may_all_be_slower or bool(conditions.doubts)
-        return Judgement(comparison, confirmed, unconfirmed, is_open)
+        return Judgement(comparison, confirmed, unconfirmed, with_clock)
 
     def remember(self, profile: ProfileData, judgement: Judgement | None, may_join: bool) -> None:
         may_join = may_join and not why_no_baseline(profile)
@@ -60,22 +81,30 @@ class Judge:
             if may_join:
                 self._admit(profile)
             return
-        conditions = judgement.comparison.conditions
-        suspects = judgement.comparison.evidence
+        comparison = judgement.comparison
+        conditions, suspects = comparison.conditions, comparison.evidence
         confirmed = {change.key for change in judgement.confirmed}
+        was_slower = bool(_of_modules(comparison.changes["slower"]) or judgement.spikes)
+        self._of_new_sizes = self._of_new_sizes + 1 if conditions.has_new_sizes else 0
         if conditions.doubts:  # nothing is cleared by a window that may hide it
             self.suspects, self.confirmed = self.suspects | suspects, self.confirmed | confirmed
-            if may_join and conditions.has_new_sizes and not self.confirmed:
+            wait = NEW_SIZES_WAIT if self.confirmed or was_slower else 1
+            if may_join and self._of_new_sizes >= wait:
                 self._admit(profile, has_new_sizes=True)
             return
+        # Recorded steps cannot clear what the clock saw: the slow steps may lie elsewhere in the epoch.
+        unseen = {
+            key: evidence
+            for key, evidence in self.suspects.items()
+            if key.quantity in CLOCKED and not judgement.with_clock
+        }
         # A quantity of the step, such as the wait for data, can be slow while the modules are not.
         is_repeated = any(key.module is not None for key in suspects.keys() & self.suspects.keys())
-        is_repeated |= bool(confirmed) or (conditions.may_all_be_slower and self._all_suspected)
+        is_repeated |= bool(confirmed or unseen) or (conditions.may_all_be_slower and self._all_suspected)
         if self._held_back is not None and not is_repeated:
             self._admit(self._held_back)
-        self.suspects, self.confirmed, self._held_back = suspects, confirmed, None
-        self._all_suspected = conditions.may_all_be_slower
-        was_slower = any(each.module is not None for each in judgement.comparison.changes["slower"])
+        self.suspects, self.confirmed = unseen | suspects, confirmed | (self.confirmed & unseen.keys())
+        self._all_suspected, self._held_back = conditions.may_all_be_slower, None
         if may_join and not (is_repeated or was_slower):
             if suspects or self._all_suspected:
                 self._held_back = profile
@@ -89,6 +118,14 @@ class Judge:
     def _admit(self, profile: ProfileData, has_new_sizes: bool = False) -> None:
         self.last_good = profile
         self.baseline = self.baseline.with_window(profile, has_new_sizes)
+
+
+def _of_modules(changes: Iterable[Change]) -> list[Change]:
+    return [each for each in changes if each.module is not None]
+
+
+def _worst_pct(changes: Iterable[Change]) -> float:
+    return max((each.increase_pct if each.before_ms else FACTOR_FROM_PCT for each in changes), default=0.0)
 
 
 def _is_steady(profile: ProfileData) -> bool:
