@@ -409,3 +409,16 @@ def test_a_noisy_probe_still_shows_a_slow_core():
 
     assert not diff(on_a_core(1, 1), on_a_core(2, 1.8)).regressions
     assert diff(on_a_core(1, 1), on_a_core(2, 1)).verdict == "slower"
+
+
+def test_long_operator_names_do_not_widen_the_table(tmp_path):
+    def with_operators(profile):
+        long = [replace(op, name=f"{op.name}_{'scaled_dot_product_' * 4}") for op in profile.operators]
+        return replace(profile, operators=tuple(long))
+
+    before, after = (
+        with_operators(each.load(tmp_path)) for each in (window(), window({"head": 2}, {"head": 2}))
+    )
+    (row,) = (line for line in str(diff(before, after)).splitlines() if line.startswith("head"))
+    assert len(row) <= 100
+    assert row.endswith("product_ +8.000")

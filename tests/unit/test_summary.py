@@ -2,6 +2,7 @@
 
 import pytest
 from builder import TraceBuilder, module_tree, training_trace
+from built_windows import BASE, load_of, made
 from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import with_findings
@@ -152,3 +153,10 @@ def test_a_crowded_summary_fits_one_screen_and_still_adds_up(tmp_path, length):
     assert sum(shares) == pytest.approx(total, abs=0.5)
     assert "more findings" in text
     assert "* host-sync" in text
+
+
+@pytest.mark.parametrize(("queued_ms", "is_told"), [(6, False), (35, True)])
+def test_waits_for_a_core_are_remarked_on(queued_ms, is_told):
+    profile = made([BASE] * 3, "cpu", loads=[load_of(queued_ms=queued_ms)] * 3)
+    told = [line for line in summary(profile, 10).splitlines() if "busy" in line]
+    assert told == ["The machine was busy: 50% of these times is waiting for a core."] * is_told

@@ -1,14 +1,17 @@
 """The text form of a comparison."""
 
+from collections.abc import Sequence
+
 from lt_modprof.regression.changes import FACTOR_FROM_PCT, Change
 from lt_modprof.regression.diff import DiffData, ModuleDiff
 from lt_modprof.reporters.memory import change_table
-from lt_modprof.reporters.terminal import ms, paragraph, sections, table
+from lt_modprof.reporters.terminal import WIDTH, clipped, ms, paragraph, sections, table
 from lt_modprof.schema import Times, label
 
 _NO_TIME = Times(0, 0, 0, 0, 0, 0)
 _MARKS = {"slower": "!", "faster": "!", "unclear": "?"}
 _SIDE_LINES = 3  # of speed-ups, and of what is unclear
+_LEAST_FOR_OPERATORS = 22  # columns
 
 
 def diff_report(diff: DiffData, top_k: int = 10) -> str:
@@ -23,8 +26,6 @@ def diff_report(diff: DiffData, top_k: int = 10) -> str:
         for c in diff.step
         if c.before_ms or c.after_ms
     ]
-    modules = [_module_line(row) for row in diff.modules[:top_k] if row.change_ms]
-    headers = ["module (mean self time)", "before", "after", "change", "forward", "backward", "", "operators"]
     listed = [("* ", diff.regressions[:top_k]), ("Faster: ", diff.improvements[:_SIDE_LINES])]
     if not diff.regressions:
         listed.insert(0, ("Unclear: ", diff.unclear[:_SIDE_LINES]))
@@ -36,7 +37,7 @@ def diff_report(diff: DiffData, top_k: int = 10) -> str:
         "\n".join(map(paragraph, remarks(diff))),
         f"{diff.device.upper()} ms per step; ! marks a change beyond noise, ? one that may be noise\n"
         + table(["step", "before", "after", "change", ""], step, notes=1),
-        table(headers, modules, notes=2) if modules else "",
+        _module_table([row for row in diff.modules[:top_k] if row.change_ms]),
         change_table(diff.memory, top_k),
         "\n".join(
             paragraph(f"{title}: {_some(names, top_k)}")
@@ -71,6 +72,17 @@ def with_cause(change: Change, diff: DiffData) -> str:
     return str(change)
 
 
+def _module_table(rows: Sequence[ModuleDiff]) -> str:
+    if not rows:
+        return ""
+    headers = ["module (self time)", "before", "after", "change", "forward", "backward", ""]
+    lines = list(map(_module_line, rows))
+    used = max(map(len, table(headers, lines, notes=1).splitlines())) + 2
+    room = max(WIDTH - used, _LEAST_FOR_OPERATORS)
+    lines = [[*line, _operators(row, room)] for line, row in zip(lines, rows, strict=True)]
+    return table([*headers, "operators"], lines, notes=2)
+
+
 def _module_line(row: ModuleDiff) -> list[str]:
     before, after = row.before or _NO_TIME, row.after or _NO_TIME
     forward = after.self_forward_ms - before.self_forward_ms
@@ -85,8 +97,17 @@ def _module_line(row: ModuleDiff) -> list[str]:
         f"{forward:+.3f}",
         f"{row.change_ms - forward:+.3f}",
         _MARKS.get(row.verdict, ""),
-        ", ".join(f"{op.name} {op.after_ms - op.before_ms:+.3f}" for op in row.operators[:2]),
     ]
+
+
+def _operators(row: ModuleDiff, room: int) -> str:
+    """Two if they fit, else the first."""
+    changes = [(op.name, f" {op.after_ms - op.before_ms:+.3f}") for op in row.operators[:2]]
+    both = ", ".join(name + change for name, change in changes)
+    if len(both) <= room:
+        return both
+    name, change = changes[0]
+    return clipped(name, room - len(change)) + change
 
 
 def _percent(before: float, after: float) -> str:
