@@ -95,14 +95,40 @@ class Bottleneck(nn.Module):
         return x + self.mix(self.project(self.act(self.norm(self.expand(x)))))
 
 
+class Highway(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.widen, self.narrow = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.act, self.gate, self.norm = nn.ReLU(), nn.Linear(width, width), nn.LayerNorm(width)
+
+    def forward(self, x):
+        return self.norm(torch.lerp(x, self.narrow(self.act(self.widen(x))), self.gate(x).sigmoid()))
+
+
+class Retrieval(nn.Module):
+    """Attends to its own input and to a learned memory."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.query, self.value = nn.Linear(width, width), nn.Linear(width, width)
+        self.keys, self.memory = nn.Linear(width, 5 * width), nn.Linear(5 * width, width)
+        self.softmax = nn.Softmax(dim=2)
+
+    def forward(self, x):
+        x = x + self.softmax(self.query(x) @ x.transpose(1, 2) / x.size(2)) @ self.value(x)
+        return x + self.memory(self.softmax(self.keys(x)))
+
+
 MODELS = {
     "transformer": Encoder,
     "convolutional": Convolutional,
     "gated": partial(Stack, GatedBlock, 6),
     "decoder": partial(Stack, DecoderBlock, 4),
     "bottleneck": partial(Stack, Bottleneck, 5),
+    "highway": partial(Stack, Highway, 8),
+    "retrieval": partial(Stack, Retrieval, 5),
 }
-HELD_OUT = ("decoder", "bottleneck")  # the method was tuned on the others
+HELD_OUT = ("highway", "retrieval")  # the method was tuned on the others
 SIZES = {"cpu": (96, 3, 40), "cuda": (512, 32, 192)}  # width, batch size, typical length
 
 

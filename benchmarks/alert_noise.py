@@ -178,7 +178,7 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--machine", choices=["idle", "beside", "same-core"], default="idle")
     parser.add_argument(
-        "--windows", type=int, default=60, help="to record, for each model and kind of lengths"
+        "--windows", type=int, default=100, help="to record, for each model and kind of lengths"
     )
     parser.add_argument("--models", nargs="+", choices=MODELS, default=HELD_OUT)
     parser.add_argument("--runs", type=int, default=100)

@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 
 from lt_modprof import Alert
 from lt_modprof.analysis.folding import fold
-from lt_modprof.recording.monitor import CONFIRMING_STEPS, Monitor
+from lt_modprof.recording.monitor import CONFIRMING_PRICE, CONFIRMING_STEPS, MAX_CREDITS, Monitor
 from lt_modprof.reporters.metrics import REGRESSION_KEY
 from lt_modprof.schema import Breakdown, Times
 
@@ -17,6 +17,7 @@ EPOCHS, ACTIVE = 20, 3
 RECORDED_STEPS = CONFIRMING_STEPS
 SLOWDOWN, MIN_SHARE, RULE_PCT = 1.25, 0.05, 20
 LARGE_SLOWDOWN = 1.5
+MOST_WINDOWS = EPOCHS + (MAX_CREDITS + EPOCHS) // CONFIRMING_PRICE
 FIRST_SLOW_EPOCHS = range(3, EPOCHS - 1)
 
 
@@ -79,7 +80,8 @@ class Run:
         self.monitor = Monitor(10, (), [Alert("*", increase_pct=RULE_PCT)], None)
         self.confirming_windows = 0
         self._pool, self._jitter = pool, jitter
-        self._place = self.random.randrange(len(pool))
+        # Going on from a CPU's last window to its first would bring its start-up back in the middle of a run.
+        self._place = self.random.randrange(len(pool) if jitter else len(pool) - MOST_WINDOWS) - 1
 
     def epoch(self, slow):
         """The reviews of its window, and of any confirming one. `slow` has factors by module."""

@@ -182,14 +182,14 @@ def test_seeded_runs_with_lengths_that_vary(device, noise, between, missed):
 def test_windows_that_are_too_weak_alone_confirm_together():
     before, after = windows(1.2, **CPU)
     assert not is_significant(Comparison(before, after))
-    monitor = Monitor(10, (), [Alert("*", increase_pct=15)], None)
-    assert [bool(monitor.review(each).events) for each in (*before, after, after)] == [0, 0, 1]
+    monitor = Monitor(10, (), [Alert("*", increase_pct=15)], before[0])
+    assert [bool(monitor.review(each).events) for each in (after, after)] == [0, 1]
 
 
 @pytest.mark.parametrize(("factor", "needed"), [(1.2, 2), (1.13, 3), (1.11, None)])
 def test_a_third_window_needs_less_significance(factor, needed):
     before, after = windows(factor, **CPU)
-    monitor = Monitor(10, (), [Alert("*", increase_pct=5)], None)
+    monitor = Monitor(10, (), [Alert("*", increase_pct=5)], before[0])
     fired = [bool(monitor.review(each).events) for each in (*before, after, after, after)]
     assert (fired.index(True) if any(fired) else None) == needed
 

@@ -73,8 +73,8 @@ def test_a_confirmed_drift_does_not_keep_new_sizes_out_of_the_baseline():
 
 def test_lengths_that_keep_growing_are_still_judged():
     lengths = [int(100 * 1.3 ** (index // 2)) for index in range(30)]
-    run = Run([*map(of_length, lengths), *[of_length(lengths[-1], head=1.5)] * 2])
-    assert run.named == {31: ["head"]}
+    run = Run([*map(of_length, lengths), *[of_length(lengths[-1], attn=1.5)] * 2])
+    assert run.named == {31: ["layers.N.attn"]}
     assert len(run.baseline) == 12
 
 
@@ -177,3 +177,18 @@ def test_a_change_too_small_to_test_gives_no_warning():
 @pytest.mark.parametrize(("share", "verdict"), [(0.09, "not slower"), (0.11, "inconclusive")])
 def test_waits_that_cannot_be_placed_are_a_doubt_from_a_tenth_of_the_step(share, verdict):
     assert diff(on_a_cpu(), on_a_cpu(share * GOOD.totals.wall_ms)).verdict == verdict
+
+
+def test_small_batches_do_not_hide_a_small_modules_slowdown():
+    baseline = [with_lengths(50, 100, 300)] * 3
+    assert Run([*baseline, *[of_length(50, head=1.25)] * 2]).named == {4: ["head"]}
+
+
+@pytest.mark.parametrize(("earlier", "least_pct"), [(1, 49), (2, 22), (3, 10)])
+def test_a_cpus_first_windows_may_be_the_odd_ones(earlier, least_pct):
+    def fires(pct):
+        return Run(
+            [on_a_cpu()] * earlier + [on_a_cpu(head=1 + pct / 100)] * 3, Alert("*", increase_pct=5)
+        ).alerts
+
+    assert fires(least_pct) and not fires(least_pct - 1)

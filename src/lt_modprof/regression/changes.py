@@ -13,6 +13,7 @@ StepQuantity = Literal[
 ]
 STEP_QUANTITIES: tuple[StepQuantity, ...] = get_args(StepQuantity)
 CLOCKED: tuple[StepQuantity, ...] = ("wall", "data_wait")  # known of every step, recorded or not
+MIN_CHANGE = 0.05
 FACTOR_FROM_PCT = 1000  # percentages beyond this are hard to read
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lt_modprof.regression.changes import STEP_QUANTITIES, Change, Key
+from lt_modprof.regression.changes import MIN_CHANGE, STEP_QUANTITIES, Change, Key
 from lt_modprof.regression.conditions import NOISE, Conditions
 from lt_modprof.regression.evidence import Evidence
 from lt_modprof.regression.module_tree import ModuleTree
@@ -18,8 +18,8 @@ FALSE_ALARM_RATE = 0.01  # shared among all the series of one comparison (Bonfer
 SUSPICIOUS = 0.05  # a p-value that is worth remembering
 # Noise seldom raises one series in three windows in a row, so their p-value need not be shared out.
 PERSISTENT_WINDOWS, PERSISTENT_IS_REAL = 3, 0.002
-# Anything smaller does not matter, however certain it is.
-MIN_CHANGE, MIN_SHARE_OF_STEP, MIN_MS = 0.05, 0.0075, 0.01
+# A change under these or MIN_CHANGE does not matter, however certain it is.
+MIN_SHARE_OF_STEP, MIN_MS = 0.0075, 0.01
 MIN_UNCLEAR = 0.1  # an increase that cannot be passed over in silence
 RUNS_REGULARLY = 0.75  # of the steps; rarer work may have been missed on the other side by chance
 MIN_CLOCK_STEPS = 6
@@ -39,7 +39,10 @@ class _Series(NamedTuple):
 
 
 class Comparison:
-    """All windows are of one device. `earlier` is the evidence of the windows just before `after`."""
+    """All windows are of one device. `earlier` is the evidence of the windows just before `after`.
+
+    With `may_grow`, further windows can join `before`, so doubt can wait for them.
+    """
 
     def __init__(
         self,
@@ -47,19 +50,19 @@ class Comparison:
         after: ProfileData,
         earlier: Mapping[Key, Evidence] | None = None,
         with_clock: bool = True,
+        may_grow: bool = False,
     ) -> None:
         self._earlier = earlier or {}
         self._samples = samples = Samples([*before, after])
         self.tree = ModuleTree(samples.profiles)
         self_times = samples.self_times(self.tree.names)
-        self.conditions = Conditions(samples, self_times)
-        self.step_ms = step_ms = float(
-            samples.means(np.array([row.phases.total_ms for row in samples.rows]))[0]
-        )
-        self._least_ms = max(MIN_SHARE_OF_STEP * step_ms, MIN_MS)
+        self.conditions = Conditions(samples, self_times, may_grow)
         # Every figure of a module is a sum of these: by module, phase, and side.
         figures = self._figures(self_times.reshape(-1, len(samples.rows))).reshape(-1, 2, 2)
         self.self_ms = dict(zip(self.tree.names, figures, strict=True))
+        # The earlier step, scaled to the later batches and pace.
+        self.step_ms = float(self._figures(np.array([[row.phases.total_ms for row in samples.rows]]))[0, 0])
+        self._least_ms = max(MIN_SHARE_OF_STEP * self.step_ms, MIN_MS)
         self.moved = self.tree.moved(*figures.sum(axis=1).T)
 
         self.step: list[Change] = []  # every quantity that was measured

@@ -5,6 +5,7 @@ from math import exp, hypot, inf, log
 
 import numpy as np
 
+from lt_modprof.regression.baseline import ENOUGH_WINDOWS
 from lt_modprof.regression.busy import has_host_times_only, unplaced_wait_ms, was_busy
 from lt_modprof.regression.samples import Samples
 from lt_modprof.regression.t_test import Array, Covariate, Design, Fit, Noise, p_value
@@ -20,6 +21,7 @@ MEMORY_SLOPE = 0.35  # what the typical operator loses, of what the memory probe
 # One may lose far more on a slower core than the median module, but on a quicker core all of them gain.
 UNEVEN_LOSS, UNEVEN_GAIN, UNEVEN_WAITS = 0.25, 0.1, 0.1
 PACE_LEEWAY = 0.15
+ODD_FIRST_WINDOW = 0.12  # a CPU's deviation, until further windows can outvote it
 OWN_CHANGE = 0.1  # a module that leaves the others by more has no say in the pace
 MISPLACED = 0.02  # of the waits for a core, as noise in the time that is left
 OVERLOADED = 0.75  # of a step spent waiting
@@ -38,7 +40,7 @@ UNKNOWN_LENGTH = (
 class Conditions:
     """Makes the design for the test, and knows what the test cannot allow for."""
 
-    def __init__(self, samples: Samples, self_times: Array) -> None:
+    def __init__(self, samples: Samples, self_times: Array, may_grow: bool) -> None:
         self._samples = samples
         self.design = Design(samples.windows, samples.weights, NOISE[samples.device])
         self.notes: list[str] = []  # how the figures were adjusted
@@ -67,6 +69,8 @@ class Conditions:
             )
         if samples.device == "cpu" or self.unknowns:  # the pace also stands in for sizes that are unknown
             self._allow_for_pace(self_times.reshape(-1, len(samples.rows)))
+        if samples.device == "cpu" and may_grow and (earlier := len(samples.profiles) - 1) < ENOUGH_WINDOWS:
+            self.design = _noisier(self.design, ODD_FIRST_WINDOW / earlier)
         if samples.without_extra_work:
             self.notes.append(
                 "Steps with periodic work are left out, since a window did not cover it evenly."

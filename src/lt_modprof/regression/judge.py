@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from lt_modprof.regression.baseline import Baseline
 from lt_modprof.regression.busy import has_host_times_only, was_busy
-from lt_modprof.regression.changes import CLOCKED, FACTOR_FROM_PCT, Change, Key
+from lt_modprof.regression.changes import CLOCKED, FACTOR_FROM_PCT, MIN_CHANGE, Change, Key
 from lt_modprof.regression.evidence import AGREES, MOST_LOOKS, Evidence
 from lt_modprof.schema import ProfileData
 
@@ -41,7 +41,8 @@ class Judgement:
         awaited = [
             each
             for each in _of_modules(self.unconfirmed)
-            if each.significant or 1 < comparison.evidence[each.key].windows <= MOST_LOOKS
+            if each.increase_pct >= 100 * MIN_CHANGE
+            and (each.significant or 1 < comparison.evidence[each.key].windows <= MOST_LOOKS)
         ]
         worst = _worst_pct(comparison.tree.culprits(_of_modules(self.confirmed)))
         is_in_doubt = comparison.conditions.may_all_be_slower or comparison.conditions.doubts
@@ -70,7 +71,9 @@ class Judge:
 
         if not baseline or not _is_steady(profile):
             return None
-        comparison = Comparison(baseline, profile, self.suspects, with_clock)
+        comparison = Comparison(
+            baseline, profile, self.suspects, with_clock, baseline is self.baseline.windows
+        )
         confirmed = [each for each in comparison.suspects if self._is_confirmed(each, comparison)]
         unconfirmed = [each for each in comparison.suspects if not self._is_confirmed(each, comparison)]
         return Judgement(comparison, confirmed, unconfirmed, with_clock)
