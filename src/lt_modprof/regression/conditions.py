@@ -69,7 +69,8 @@ class Conditions:
             )
         if samples.device == "cpu" or self.unknowns:  # the pace also stands in for sizes that are unknown
             self._allow_for_pace(self_times.reshape(-1, len(samples.rows)))
-        if samples.device == "cpu" and may_grow and (earlier := len(samples.profiles) - 1) < ENOUGH_WINDOWS:
+        earlier = len(samples.profiles) - 1
+        if samples.device == "cpu" and may_grow and earlier < ENOUGH_WINDOWS and not self.all_have_changed:
             self.design = _noisier(self.design, ODD_FIRST_WINDOW / earlier)
         if samples.without_extra_work:
             self.notes.append(
