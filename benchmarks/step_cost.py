@@ -79,9 +79,13 @@ def measure(modules, options):
     row = [f"{modules:,}"]
 
     def take_turns(trainers, batch):
+        clock = trainers[0].callbacks[0]._run.recorder.clock
+        timed_before = clock.count
         times = [
             {each: microseconds(each, batch) for each in in_turn(trainers, n)} for n in range(options.rounds)
         ]
+        if clock.count - timed_before < 0.9 * options.rounds * REPEATS:  # a recorder that has failed is cheap
+            raise SystemExit("the callback timed no steps")
         ours, empty = ([each[trainer] for each in times] for trainer in trainers)
         row.append(with_interval([a - b for a, b in zip(ours, empty, strict=True)], 1, " us"))
         row.extend([f"{min(ours) - min(empty):.1f} us", f"{median(empty):.1f} us"])

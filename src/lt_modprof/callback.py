@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.lightning_adapter.evaluation_loop import EvaluationLoop
-from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop, budget_monitors
+from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop, check_budget_monitors
 from lt_modprof.lightning_adapter.trainer_run import TrainerRun
 from lt_modprof.recording.callback_base import CallbackBase
 from lt_modprof.recording.class_names import class_names
@@ -56,11 +56,8 @@ class ModuleProfiler(CallbackBase, _Callback):
         if not (stages := self._stages_in(asked)):
             return
         _refuse_other_profilers(trainer)
-        if asked == "train" and trainer.world_size > 1 and (keys := budget_monitors(trainer)):
-            raise ValueError(
-                f"{min(keys)} cannot be monitored on several ranks, since each has a budget of its own. "
-                "Monitor modprof/step/wall_ms, which they share"
-            )
+        if asked == "train":
+            check_budget_monitors(trainer)
         with warn_on_failure("set up the profiler"):  # Lightning holds a barrier before it runs a batch
             loops = [
                 (TrainerLoop if each == "train" else EvaluationLoop)(trainer, each, self._dirpath, self._keep)

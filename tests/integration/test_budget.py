@@ -227,16 +227,16 @@ def test_hooks_still_run_once_every_cuda_call_fails(failing):
     assert ran
 
 
-@pytest.mark.parametrize("options", [{}, {"val_check_interval": 0.5}], ids=str)
-def test_monitors_see_each_epochs_own_budget_from_the_first_on(tmp_path, options):
+@pytest.mark.parametrize("validates", [False, True])
+def test_monitors_see_each_epochs_own_budget_from_the_first_on(tmp_path, validates):
     key, pauses = "modprof/epoch/callback_s", iter([0.05, 0.6, 0, 0, 0])
     best = ModelCheckpoint(tmp_path, "{epoch}", monitor=key, mode="max")
-    stopper = EarlyStopping(key, mode="max", patience=2 if options else 1)
+    stopper = EarlyStopping(key, mode="max", patience=1)
     _, trainer = fit(
         tmp_path,
-        validation=loader(1) if options else None,
+        validation=loader(1) if validates else None,
         callbacks=[At(lambda *_: time.sleep(next(pauses)), 8), stopper, best],
-        trainer={"max_epochs": 5, "enable_checkpointing": True, **options},
+        trainer={"max_epochs": 5, "enable_checkpointing": True},
         every_n_epochs=9,
     )
     assert best.best_model_path.endswith("epoch=1.ckpt")
@@ -244,10 +244,16 @@ def test_monitors_see_each_epochs_own_budget_from_the_first_on(tmp_path, options
     assert trainer.current_epoch == 3
 
 
-def test_monitoring_the_budget_of_several_ranks_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"devices": 2, "strategy": "ddp"}, "on several ranks"),
+        ({"val_check_interval": 0.25}, "with val_check_interval"),
+        ({"val_check_interval": 1}, "with val_check_interval"),
+    ],
+)
+def test_monitoring_a_budget_that_is_not_known_in_time_is_refused(tmp_path, options, reason):
     profiler = ModuleProfiler()
-    trainer = new_trainer(
-        tmp_path, profiler, EarlyStopping("modprof/epoch/data_s"), devices=2, strategy="ddp"
-    )
-    with pytest.raises(ValueError, match="modprof/epoch/data_s cannot be monitored on several ranks"):
+    trainer = new_trainer(tmp_path, profiler, EarlyStopping("modprof/epoch/data_s"), **options)
+    with pytest.raises(ValueError, match=f"modprof/epoch/data_s cannot be monitored {reason}"):
         profiler.setup(trainer, Model(), "fit")

@@ -162,14 +162,13 @@ class TrainerLoop(FrameworkLoop):
             for shown in (self._trainer.callback_metrics, self._trainer.logged_metrics):
                 shown.update(as_tensors(metrics))
 
-    def show_monitored_budget(self, epoch_is_over: bool) -> None:
+    def show_monitored_budget(self) -> None:
         """Monitors look before the epoch's checkpoint is written, and so before its budget is logged."""
-        if monitored := budget_monitors(self._trainer):
-            shown = self._trainer.callback_metrics
-            for key, seconds in self.budget.take_metrics(peek=True).items():
-                if key in monitored:
-                    value = seconds if epoch_is_over else _worst_that_stops_nothing(monitored[key])
-                    shown.update(as_tensors({key: value}))
+        if monitored := _monitors(self._trainer, BUDGET_PREFIX):
+            so_far = self.budget.take_metrics(peek=True)
+            self._trainer.callback_metrics.update(
+                as_tensors({key: so_far[key] for key in so_far.keys() & monitored})
+            )
 
     def tensorboard_folders(self) -> list[str]:
         return [*trackers.tensorboard_roots(self._trainer), self.dirpath]
@@ -208,8 +207,17 @@ class TrainerLoop(FrameworkLoop):
         return max(int(stepped) - (not self.in_batch), 0)
 
 
-def budget_monitors(trainer: "Trainer") -> dict[str, list[Any]]:
-    return _monitors(trainer, BUDGET_PREFIX)
+def check_budget_monitors(trainer: "Trainer") -> None:
+    interval = trainer.val_check_interval
+    if not (keys := _monitors(trainer, BUDGET_PREFIX)):
+        return
+    if trainer.world_size > 1:
+        reason = "on several ranks, since each has a budget of its own"
+    elif not (isinstance(interval, float) and interval == 1):
+        reason = "with val_check_interval, since it is known only when an epoch ends"
+    else:
+        return
+    raise ValueError(f"{min(keys)} cannot be monitored {reason}. Monitor modprof/step/wall_ms instead")
 
 
 def _monitors(trainer: "Trainer", prefix: str) -> dict[str, list[Any]]:

@@ -81,9 +81,9 @@ class TrainerRun(RecordedRun):
         )
 
     def keep_monitors_alive(self, epoch_is_over: bool = False) -> None:
-        if self.loops[0].stage == "train":
+        if epoch_is_over and self.loops[0].stage == "train":
             with warn_on_failure("show the epoch's budget"):
-                self.loops[0].show_monitored_budget(epoch_is_over)
+                self.loops[0].show_monitored_budget()
         for loop in self.loops:
             if loop.stage not in self.recorders or self.recorders[loop.stage].state is State.CLOSED:
                 loop.stand_in_for_monitored_keys()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from time import perf_counter
 
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.torch_internals import around_compilation
@@ -141,6 +142,14 @@ class RecordedRun:
         self.patches.undo()
         self._stop_timing_compilation()
         self.recorder = None
+        began = perf_counter()
+
+        def close(recorder: Recorder) -> None:
+            """The stages share the worker, and so the time for it."""
+            results = recorder.results
+            results.hurried_wait_s = max(results.hurried_wait_s - (perf_counter() - began), 0.0)
+            recorder.close(hurried)
+
         with ExitStack() as closing:  # the last one first, since their patches lie on top of each other
             for recorder in self.recorders.values():
-                closing.callback(recorder.close, hurried)
+                closing.callback(close, recorder)
