@@ -167,6 +167,8 @@ class Overrun:
 
     def __init__(self, modules):
         self.factor = 1.0
+        self.timed_ms = 0.0  # between the marks, in recorded steps
+        self.timed_share = 1.0  # of the modules' time, which holds the marks too
         for module in modules:
             module.register_forward_pre_hook(lambda _, x: _Mark.apply(x[0], self._start, self._spin))
             module.register_forward_hook(lambda _, x, y: _Mark.apply(y, self._spin, self._start))
@@ -176,7 +178,8 @@ class Overrun:
 
     def _spin(self):
         now = time.thread_time()
-        until = now + (self.factor - 1) * (now - self._began)
+        self.timed_ms += 1e3 * (now - self._began) * torch.autograd._profiler_enabled()
+        until = now + (self.factor - 1) * (now - self._began) / self.timed_share
         while time.thread_time() < until:
             pass
 

@@ -139,7 +139,12 @@ def with_a_target(device, name, varying, seed):
         if not names & (parents | {"embed", "stem"}) and not isinstance(
             modules[0], torch.nn.MultiheadAttention
         ):
-            return net, Overrun(modules), {group, *names}
+            overrun = Overrun(modules)
+            windows = record_windows(net, loader(device, varying, seed), 3, warm_up=10)
+            rows = [row for each in windows for row in each.modules if row.name in names]
+            recorded_ms = sum(sum(row.forward_by_step_ms + row.backward_by_step_ms) for row in rows)
+            overrun.timed_share = overrun.timed_ms / recorded_ms
+            return net, overrun, {group, *names}
     raise LookupError("no module holds enough of the step")
 
 

@@ -250,6 +250,11 @@ def test_monitors_see_each_epochs_own_budget_from_the_first_on(tmp_path, validat
         ({"devices": 2, "strategy": "ddp"}, "on several ranks"),
         ({"val_check_interval": 0.25}, "with val_check_interval"),
         ({"val_check_interval": 1}, "with val_check_interval"),
+        pytest.param(
+            {"val_check_interval": {"seconds": 9}},
+            "with val_check_interval",
+            marks=pytest.mark.skipif(lightning.__version__ < "2.6", reason="Lightning has it since 2.6"),
+        ),
     ],
 )
 def test_monitoring_a_budget_that_is_not_known_in_time_is_refused(tmp_path, options, reason):

@@ -208,9 +208,9 @@ class TrainerLoop(FrameworkLoop):
 
 
 def check_budget_monitors(trainer: "Trainer") -> None:
-    interval = trainer.val_check_interval
     if not (keys := _monitors(trainer, BUDGET_PREFIX)):
         return
+    interval = getattr(trainer, "val_check_interval", None)  # absent if it is a time
     if trainer.world_size > 1:
         reason = "on several ranks, since each has a budget of its own"
     elif not (isinstance(interval, float) and interval == 1):
