@@ -11,7 +11,7 @@ from pathlib import Path
 from lt_modprof.errors import InputError, warn
 from lt_modprof.options import MEMORY_VARIABLE, RecordingOptions, max_window_mib
 
-# The peaks of the trainer and the worker together, measured by benchmarks/window_memory.py.
+# A bound on the peaks of the trainer and the worker together, which benchmarks/window_memory.py measures.
 _BYTES_PER_OPERATION = 42_000
 _EVENT_BYTES_PER_OPERATION = 15_000  # of those, what the heap grows by until the profiler stops
 _FACTORS = {"with_stack": 2.0, "record_shapes": 1.7, "with_flops": 1.7, "profile_memory": 1.5}
