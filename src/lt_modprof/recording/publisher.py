@@ -232,7 +232,12 @@ class Publisher:
         self, monitor: Monitor, profile: ProfileData, window: WindowResult, place: str | None
     ) -> None:
         good, extra = monitor.last_good, window.extra
-        review = monitor.review(profile, extra is not None, window.is_confirming, window.is_scheduled)
+        review = monitor.review(
+            profile,
+            is_extra=extra is not None,
+            is_confirming=window.is_confirming,
+            is_scheduled=window.is_scheduled,
+        )
         self._loop.show(review.shown, _is_whole(profile))
         self._loop.log(review.metrics)
         events: list[tuple[Alert | None, AlertEvent]] = [*review.events]

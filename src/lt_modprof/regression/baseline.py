@@ -25,10 +25,8 @@ class Baseline:
                 kept = list(filter(is_better, kept))
         like = [each for each in kept[:-1] if _has_facts(each) == _has_facts(profile)]
         is_full = len(like) >= ENOUGH_WINDOWS and sum(each.steps for each in like) >= ENOUGH_STEPS
-        if (
-            len(like) >= MAX_WINDOWS and has_new_sizes
-        ):  # sizes that keep growing: keep the first and the latest
-            del kept[ENOUGH_WINDOWS]
+        if len(like) >= MAX_WINDOWS and has_new_sizes:
+            del kept[ENOUGH_WINDOWS]  # sizes that keep growing: keep the first and the latest
         return Baseline(kept) if has_new_sizes or (len(like) < MAX_WINDOWS and not is_full) else self
 
 

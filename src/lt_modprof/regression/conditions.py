@@ -8,7 +8,7 @@ import numpy as np
 from lt_modprof.regression.baseline import ENOUGH_WINDOWS
 from lt_modprof.regression.busy import has_host_times_only, unplaced_wait_ms, was_busy
 from lt_modprof.regression.samples import Samples
-from lt_modprof.regression.t_test import Array, Covariate, Design, Fit, Noise, p_value
+from lt_modprof.regression.t_test import Array, Covariate, Design, Fit, Noise
 from lt_modprof.schema import Device, figure
 
 NOISE: dict[Device, Noise] = {"cuda": Noise(0.01, 0.01, 0.02), "cpu": Noise(0.03, 0.02, 0.1)}
@@ -49,9 +49,7 @@ class Conditions:
         # An increase within this factor, plus this time, may be due to the conditions.
         self.excused_factor, self.excused_ms = 1.0, 0.0
         self.machine_factor = 1.0  # how much longer the machine made the later steps, waits included
-        self.unsettled: list[
-            str
-        ] = []  # a slowdown of all modules, of unknown cause, that is put down to pace
+        self.unsettled: list[str] = []  # all modules are slower for an unknown reason, put down to pace
         self.may_all_be_slower = False
         self.all_have_changed = False  # on a CPU, alike and beyond what the probes explain
         self.has_new_sizes = False
@@ -195,8 +193,7 @@ class Conditions:
         if abs(shift) < _LEAST_SHARED:
             return 0.0
         # Code that needs more of the cache slows the memory probe too, so that can only cast doubt.
-        beyond_memory = abs(shift) - max(np.sign(shift) * self._change_in_memory(), 0)
-        p = p_value(np.array(beyond_memory), np.add(*fit.variances()), fit.freedom)[0]
+        p = fit.p_values(explained=max(np.sign(shift) * self._change_in_memory(), 0))[0]
         if p <= SHARED_IS_REAL:
             self.all_have_changed = self._samples.device == "cpu"
             return shift
