@@ -24,8 +24,8 @@ from alert_replay import EPOCHS, LARGE_SLOWDOWN, RECORDED_STEPS, RULE_PCT, SLOWD
 from common import QUIET_TRAINER, show, silence_lightning
 
 from lt_modprof import Alert, ModuleProfiler, profile
-from lt_modprof.analysis.ranks import without_details
-from lt_modprof.schema import ProfileData
+from lt_modprof.profiles.merging import without_details
+from lt_modprof.profiles.schema import ProfileData
 
 LENGTHS = ("fixed", "varying")
 WARM_UP_STEPS = 100  # of a recording: a CPU's libraries prepare each new shape once

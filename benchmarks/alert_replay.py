@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from msgspec.structs import astuple, replace
 
 from lt_modprof import Alert
-from lt_modprof.analysis.folding import fold
+from lt_modprof.profiles.folding import fold
+from lt_modprof.profiles.schema import Breakdown, Times
 from lt_modprof.recording.monitor import CONFIRMING_PRICE, CONFIRMING_STEPS, MAX_CREDITS, Monitor
 from lt_modprof.reporters.metrics import REGRESSION_KEY
-from lt_modprof.schema import Breakdown, Times
 
 EPOCHS, ACTIVE = 20, 3
 RECORDED_STEPS = CONFIRMING_STEPS

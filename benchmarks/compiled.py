@@ -20,7 +20,7 @@ from common import show
 from torch import nn
 
 from lt_modprof import load, profile
-from lt_modprof.capture import known_graphs
+from lt_modprof.capture.compiled import known_graphs
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 

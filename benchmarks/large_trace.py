@@ -13,13 +13,13 @@ import msgspec
 from common import TRACES, show
 from report_speed import LARGEST, measure
 
-from lt_modprof.reporters.tensorboard.open_trace import OpenTrace
+from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.trace.content import Source
 
 ANALYSE_AND_WRITE = """
 import gc, os, sys
 from lt_modprof.analysis.summary import summarise
-from lt_modprof.reporters.tensorboard.open_trace import OpenTrace
+from lt_modprof.export.open_trace import OpenTrace
 gc.disable()
 trace = OpenTrace.read(sys.argv[1], int(sys.argv[2]))
 summarise(trace.attribution)

@@ -8,11 +8,11 @@ from unittest import mock
 import torch
 
 from lt_modprof import ModuleProfiler
-from lt_modprof.capture.window import Window
-from lt_modprof.recording.exporter import Exporter
+from lt_modprof.capture.profiler_run import Window
+from lt_modprof.recording.pipeline.exporter import Exporter
+from lt_modprof.recording.pipeline.results import Results
 from lt_modprof.recording.publisher import Publisher
 from lt_modprof.recording.recorder import Recorder
-from lt_modprof.recording.results import Results
 
 TORCH = torch.profiler.profile
 # Of the training thread. A phase inside another counts only for itself.

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from processes import worker_processes
 
-from lt_modprof.recording import window_files
+from lt_modprof.recording.pipeline import window_files
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -37,7 +37,7 @@ def pytest_runtest_setup(item):
 def cupti_stays_attached(request, monkeypatch):
     """Detaching follows a timed probe and lasts for the process, so its tests start their own."""
     if request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr("lt_modprof.recording.lasting_cost._TOLERATED_SHARE", float("inf"))
+        monkeypatch.setattr("lt_modprof.recording.timing.lasting_cost._TOLERATED_SHARE", float("inf"))
 
 
 @pytest.fixture(autouse=True)

@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lt_modprof.callback import ModuleProfiler
-    from lt_modprof.loop import profile
+    from lt_modprof.api import Profile, diff, load
+    from lt_modprof.integrations.lightning.module_profiler import ModuleProfiler
+    from lt_modprof.integrations.plain import profile
     from lt_modprof.regression.alerts import Alert
-    from lt_modprof.results import Profile, diff, load
 
 __all__ = ["Alert", "ModuleProfiler", "Profile", "diff", "load", "profile"]
 
 # Imported on first use: torch and Lightning take seconds to load, and reports need neither.
 _HOMES = {
     "Alert": "regression.alerts",
-    "ModuleProfiler": "callback",
-    "Profile": "results",
-    "diff": "results",
-    "load": "results",
-    "profile": "loop",
+    "ModuleProfiler": "integrations.lightning.module_profiler",
+    "Profile": "api",
+    "diff": "api",
+    "load": "api",
+    "profile": "integrations.plain",
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Literal, cast, get_args
 
-from lt_modprof.schema import Stage
+from lt_modprof.profiles.schema import Stage
 
 Ranks = Iterable[int] | Literal["all"]
 TIMEOUT_VARIABLE = "LT_MODPROF_TIMEOUT_S"

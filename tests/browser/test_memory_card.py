@@ -8,8 +8,8 @@ from chromium import MODEL, chromium, page, show  # noqa: F401
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
+from lt_modprof.profiles.schema import CheckpointOption, MemoryPart, MemoryPeak
 from lt_modprof.reporters.html import diff_html, report_html
-from lt_modprof.schema import CheckpointOption, MemoryPart, MemoryPeak
 
 MIB, MARKUP = 1 << 20, '<img src=x onerror="alert(1)">'
 

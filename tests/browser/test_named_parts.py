@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from lt_modprof.analysis.findings import with_findings
+from lt_modprof.profiles.schema import BudgetRow, CallbackRow, RangeRow
 from lt_modprof.reporters.html import report_html
-from lt_modprof.schema import BudgetRow, CallbackRow, RangeRow
 
 MARKUP = '<img src=x onerror="alert(1)">'
 

@@ -11,8 +11,8 @@ from recorded import recorded_profile
 
 from lt_modprof import load
 from lt_modprof.cli import main
+from lt_modprof.profiles.schema import Finding, LoaderRange, Part
 from lt_modprof.reporters.html import diff_html, report_html
-from lt_modprof.schema import Finding, LoaderRange, Part
 
 
 @pytest.fixture

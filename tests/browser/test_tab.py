@@ -19,9 +19,9 @@ from training import fit, loader, scalars
 from werkzeug.test import Client
 
 from lt_modprof import load
+from lt_modprof.profiles.schema import Clock
 from lt_modprof.reporters.tensorboard import catalog
 from lt_modprof.reporters.tensorboard.loader import ModulesTabLoader
-from lt_modprof.schema import Clock
 
 ROUTES = "data/plugin/lt_modprof"
 DAMAGED = gzip.compress(b'{"schema_version": 1, "device": 7}')

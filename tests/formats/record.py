@@ -21,7 +21,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 from training import WIDTH, Model, blocks
 
-from lt_modprof import diff, schema
+from lt_modprof import diff
+from lt_modprof.profiles import schema
 from lt_modprof.regression.diff import COMPARISON_VERSION
 from lt_modprof.trace import metadata
 

@@ -7,7 +7,7 @@ import torch
 from gpu import Busy, after_a_linear, fit_on_gpu
 from training import At, our_warnings
 
-from lt_modprof.capture import gpu_graphs, window
+from lt_modprof.capture import gpu_graphs, profiler_run
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +22,7 @@ def rocm(monkeypatch):
         def __getattr__(self, name):
             return getattr(torch, name)
 
-    for module in (gpu_graphs, window):
+    for module in (gpu_graphs, profiler_run):
         monkeypatch.setattr(module, "torch", Torch())
     gc.collect()  # earlier tests' graphs
     return Torch.version
@@ -54,7 +54,7 @@ class Replays(torch.nn.Module):
 
     def forward(self, x):
         if self.graph:
-            self.was_profiled.append(window.any_profiler_is_open())
+            self.was_profiled.append(profiler_run.any_profiler_is_open())
             self.graph.replay()
         return x
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from training import WIDTH, Model, export_instead, fit, loader, new_trainer, our_warnings, scalars
 
 from lt_modprof import Alert, ModuleProfiler, load
-from lt_modprof.recording import clock
+from lt_modprof.recording.timing import clock
 from lt_modprof.regression.slowdown import SlowdownWatch
 
 GOOD, SLOW = window(), window(backward={"attn": 1.5})

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 from training import WIDTH, At, Model, blocks, fit, loader, new_trainer, our_warnings, profile_steps
 
 from lt_modprof import ModuleProfiler, load
-from lt_modprof.recording.budget import Budget
-from lt_modprof.schema import BudgetKind
+from lt_modprof.profiles.schema import BudgetKind
+from lt_modprof.recording.timing.budget import Budget
 
 pytestmark = pytest.mark.xdist_group("budget")
 

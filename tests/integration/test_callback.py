@@ -15,9 +15,9 @@ from torch import nn
 from training import WIDTH, At, Model, Planted, export_instead, fit, loader, our_warnings, rows, scalars
 
 from lt_modprof import Alert, ModuleProfiler, load, profile
-from lt_modprof.recording.results import WindowResult
+from lt_modprof.profiles.schema import BudgetKind, Clock
+from lt_modprof.recording.pipeline.results import WindowResult
 from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window
-from lt_modprof.schema import BudgetKind, Clock
 
 STEP_KEYS = ["wall", "forward", "backward", "optimizer", "communication", "data_wait", "other"]
 

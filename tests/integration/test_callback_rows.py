@@ -6,7 +6,7 @@ import lightning
 from lightning.pytorch.loggers import CSVLogger
 from training import Model, fit, our_warnings, rows
 
-from lt_modprof.reporters.stacks import folded_stacks
+from lt_modprof.reporters.folded_stacks import folded_stacks
 
 
 class EMA(lightning.Callback):

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from recorded import recorded_profile
 
 from lt_modprof.capture import cupti
-from lt_modprof.recording.clock import Sample, StepClock
-from lt_modprof.recording.lasting_cost import LastingCost, cost_per_step_ms
+from lt_modprof.recording.timing.clock import Sample, StepClock
+from lt_modprof.recording.timing.lasting_cost import LastingCost, cost_per_step_ms
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from processes import run_script
 from training import fit, owners_of, rows, saved_profiles
 
 from lt_modprof import load
-from lt_modprof.recording import ranks
+from lt_modprof.recording.distributed import ranks
 from lt_modprof.recording.states import TRANSITIONS, State
 from lt_modprof.reporters.operator_text import module_report
 

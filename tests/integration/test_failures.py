@@ -21,11 +21,11 @@ from processes import until
 from training import At, Model, export_instead, fit, loader, new_trainer, our_warnings
 
 from lt_modprof import ModuleProfiler, load
-from lt_modprof.lightning_adapter.trainer_loop import TrainerLoop
-from lt_modprof.recording import results, worker
+from lt_modprof.integrations.lightning.fit_loop import TrainerLoop
+from lt_modprof.profiles.schema import ProfileData
+from lt_modprof.recording.pipeline import results, worker
 from lt_modprof.recording.publisher import Publisher
-from lt_modprof.schema import ProfileData
-from lt_modprof.trace import storage
+from lt_modprof.storage import filesystem
 
 
 def files(folder):
@@ -41,7 +41,7 @@ def survives(folder, warning, **options):
 
 
 def test_a_disk_that_fills_in_mid_file(tmp_path, monkeypatch):
-    write_whole = storage.write_whole
+    write_whole = filesystem.write_whole
 
     @contextmanager
     def with_room_for_the_profile_only(path, partial):
@@ -51,7 +51,7 @@ def test_a_disk_that_fills_in_mid_file(tmp_path, monkeypatch):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             yield file
 
-    monkeypatch.setattr(storage, "write_whole", with_room_for_the_profile_only)
+    monkeypatch.setattr(filesystem, "write_whole", with_room_for_the_profile_only)
     assert survives(tmp_path, "No space left on device").steps == 3
     assert files(tmp_path) == ["modprof.json.gz"]
 
@@ -87,7 +87,8 @@ def sabotage(monkeypatch, code):
 def test_a_worker_that_is_killed_leaves_the_raw_trace(tmp_path, monkeypatch):
     sabotage(
         monkeypatch,
-        "import os, lt_modprof.recording.worker_main as w; w.analyse = lambda _: os.kill(os.getpid(), 9)",
+        "import os, lt_modprof.recording.pipeline.worker_main as w; "
+        "w.analyse = lambda _: os.kill(os.getpid(), 9)",
     )
     assert survives(tmp_path, "ended with status -9") is None
     assert files(tmp_path) == ["pt.trace.json"]
@@ -132,7 +133,7 @@ def test_an_exception_keeps_the_raw_traces_of_both_stages_that_wait_for_one_work
 
 
 def test_a_worker_that_fails_after_answering(tmp_path, monkeypatch):
-    sabotage(monkeypatch, "import lt_modprof.reporters.tensorboard.open_trace as o; o.write_trace = None")
+    sabotage(monkeypatch, "import lt_modprof.export.open_trace as o; o.write_trace = None")
     assert survives(tmp_path, "raw trace is kept").steps == 3
     assert files(tmp_path) == ["modprof.json.gz", "pt.trace.json"]
 

@@ -21,7 +21,7 @@ from transformers.trainer_callback import ExportableState
 
 from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.huggingface import ModuleProfilerCallback
-from lt_modprof.huggingface_adapter import trainer_run
+from lt_modprof.integrations.huggingface import trainer_run
 
 LORA = f"{BLOCKS}.0.attn.c_attn.lora_A.default"
 

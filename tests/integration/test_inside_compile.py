@@ -53,7 +53,14 @@ from training import (
 )
 
 from lt_modprof import ModuleProfiler, load
-from lt_modprof.capture import call_sites, compile_cache, inductor, kernel_owners, known_graphs, traced_calls
+from lt_modprof.capture.compiled import (
+    call_sites,
+    compile_cache,
+    inductor,
+    kernel_owners,
+    known_graphs,
+    traced_calls,
+)
 from lt_modprof.cli import main
 
 pytestmark = pytest.mark.xdist_group("inductor")  # one worker builds the kernels, once

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from training import Model, fit, profile_steps, rows
 
 from lt_modprof import diff, load
-from lt_modprof.analysis.ranks import merge
+from lt_modprof.profiles.merging import merge
 from lt_modprof.reporters.tables import to_csv
 
 WIDTH, WORDS = 32, 20_000

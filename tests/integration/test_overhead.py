@@ -8,7 +8,8 @@ from fake_time import FakeTime
 from training import At, blocks, fit, loader
 
 from lt_modprof import profile
-from lt_modprof.recording import overhead, results
+from lt_modprof.recording.pipeline import results
+from lt_modprof.recording.timing import overhead
 
 STALL_S = 1000
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from training import WIDTH, Model, Planted, fit, our_warnings, owners_of, profile_steps, rows
 
 from lt_modprof import load
-from lt_modprof.reporters.stacks import folded_stacks
+from lt_modprof.reporters.folded_stacks import folded_stacks
 
 
 class InRange(nn.Module):

@@ -12,7 +12,7 @@ from moto.server import ThreadedMotoServer
 from training import At, fit, our_warnings
 
 from lt_modprof import load
-from lt_modprof.trace import storage
+from lt_modprof.storage import filesystem
 
 
 @pytest.fixture(scope="module")
@@ -89,16 +89,16 @@ def test_a_file_system_whose_writes_show_at_once_gets_whole_files_only(tmp_path)
                 raise OSError
 
     fsspec.register_implementation("failing", Failing, clobber=True)
-    with storage.write_whole(f"failing://{tmp_path}/a/good") as file:
+    with filesystem.write_whole(f"failing://{tmp_path}/a/good") as file:
         file.write(b"whole")
-    with pytest.raises(OSError), storage.write_whole(f"failing://{tmp_path}/a/bad") as file:
+    with pytest.raises(OSError), filesystem.write_whole(f"failing://{tmp_path}/a/bad") as file:
         file.write(b"fails")
     assert {path.name: path.read_bytes() for path in (tmp_path / "a").iterdir()} == {"good": b"whole"}
 
 
 def test_a_slow_folder_holds_up_no_step_and_no_metric(tmp_path, monkeypatch):
-    released, write_whole = threading.Event(), storage.write_whole
-    monkeypatch.setattr(storage, "write_whole", lambda *args: released.wait(600) and write_whole(*args))
+    released, write_whole = threading.Event(), filesystem.write_whole
+    monkeypatch.setattr(filesystem, "write_whole", lambda *args: released.wait(600) and write_whole(*args))
 
     def release(trainer, model):
         if trainer.current_epoch == 6:

@@ -28,8 +28,8 @@ from training import (
 
 from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.cli import main
-from lt_modprof.lightning_adapter.evaluation_loop import EvaluationLoop
-from lt_modprof.recording import worker
+from lt_modprof.integrations.lightning.evaluation_loop import EvaluationLoop
+from lt_modprof.recording.pipeline import worker
 from lt_modprof.reporters.metrics import key_in, key_names
 from lt_modprof.reporters.tensorboard.catalog import Catalog, roots
 

@@ -17,7 +17,7 @@ from torch import nn
 from training import WIDTH, Planted, blocks, loader, profile_steps, rows
 
 from lt_modprof import profile
-from lt_modprof.analysis.step_facts import _place
+from lt_modprof.analysis.tables.measured_rows import _place
 from lt_modprof.capture import host_load
 from lt_modprof.capture.batch_size import BatchMeter, measure_batch
 

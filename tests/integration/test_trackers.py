@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from training import export_instead, fit, our_warnings, scalars
 
 from lt_modprof import Alert
-from lt_modprof.lightning_adapter.trackers import notify
+from lt_modprof.integrations.lightning.trackers import notify
 from lt_modprof.regression.alerts import AlertEvent
 
 SLOW = "<b>*模块*</b> with a name that is far too long for the title of an alert"

@@ -7,7 +7,7 @@ import itertools
 import json
 
 from lt_modprof import load
-from lt_modprof.schema import Run
+from lt_modprof.profiles.schema import Run
 from lt_modprof.trace import metadata, names
 
 MAIN, AUTOGRAD = 1, 2

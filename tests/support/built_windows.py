@@ -4,9 +4,9 @@ import random
 
 from builder import module_tree, training_trace
 
-from lt_modprof.analysis.folding import group_names
-from lt_modprof.results import Profile
-from lt_modprof.schema import BatchSize, Breakdown, HostLoad, ModuleRow, Run, StepRow, Times, Totals
+from lt_modprof.api import Profile
+from lt_modprof.profiles.folding import group_names
+from lt_modprof.profiles.schema import BatchSize, Breakdown, HostLoad, ModuleRow, Run, StepRow, Times, Totals
 
 BASE = {f"layers.{i}.{part}": times for i in range(4) for part, times in (("attn", (2, 3)), ("mlp", (3, 6)))}
 BASE |= {"head": (4, 8), "embed": (1, 1), "tiny": (0.05, 0.05)}

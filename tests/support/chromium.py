@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from recorded import unavailable
 
 from lt_modprof import load
-from lt_modprof.trace import layout
+from lt_modprof.storage import layout
 
 _OFFLINE_FLAGS = [
     "--disable-background-networking",

@@ -17,14 +17,14 @@ from torch import nn
 from training import WIDTH, At, Model, blocks, fit, loader
 
 from lt_modprof import profile
-from lt_modprof.recording import worker
-from lt_modprof.trace import storage
+from lt_modprof.recording.pipeline import worker
+from lt_modprof.storage import filesystem
 
 ready = threading.Event()
 
 
 def stall_in_mid_copy():
-    write_whole = storage.write_whole
+    write_whole = filesystem.write_whole
 
     @contextmanager
     def stalling(path, partial):
@@ -35,11 +35,13 @@ def stall_in_mid_copy():
             time.sleep(600)
             yield file
 
-    storage.write_whole = stalling
+    filesystem.write_whole = stalling
 
 
 def stall_in_analysis():
-    code = "import time, lt_modprof.recording.worker_main as w; w.analyse = lambda _: time.sleep(600)"
+    code = (
+        "import time, lt_modprof.recording.pipeline.worker_main as w; w.analyse = lambda _: time.sleep(600)"
+    )
     worker._PROGRAM = worker._PROGRAM.replace("from lt_", f"{code}; from lt_")
     send = worker._send
     worker._send = lambda *args: (send(*args), ready.set())

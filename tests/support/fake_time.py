@@ -6,10 +6,10 @@ import lightning
 import torch
 
 _READERS = (
-    "callback",
-    "huggingface_adapter.trainer_run",
-    "recording.budget",
-    "recording.clock",
+    "integrations.lightning.module_profiler",
+    "integrations.huggingface.trainer_run",
+    "recording.timing.budget",
+    "recording.timing.clock",
     "recording.pacer",
     "recording.recorded_run",
 )

@@ -18,8 +18,9 @@ from torch import nn
 from training import WIDTH, At, Block, Model, Planted, loader, new_trainer
 
 from lt_modprof import Alert, ModuleProfiler
-from lt_modprof.capture.window import ProfilerBusy
-from lt_modprof.recording import exporter, pacer, recorder
+from lt_modprof.capture.profiler_run import ProfilerBusy
+from lt_modprof.recording import pacer, recorder
+from lt_modprof.recording.pipeline import exporter
 
 KEY = "modprof/cpu_ms/net.N.fc"
 STOP = [Alert(step="wall", above_ms=0, action="stop")]

@@ -9,7 +9,7 @@ from builder import training_trace
 
 from lt_modprof import cli, load
 from lt_modprof.cli import main
-from lt_modprof.trace import storage
+from lt_modprof.storage import filesystem
 
 COMMAND = [sys.executable, "-m", "lt_modprof", "report"]
 
@@ -39,8 +39,10 @@ def test_a_remote_input_is_never_replaced(trace):
 
 
 def test_a_new_result_needs_one_listing_of_the_input(trace, monkeypatch):
-    listed, files_under = [], storage.files_under
-    monkeypatch.setattr(storage, "files_under", lambda folder: listed.append(folder) or files_under(folder))
+    listed, files_under = [], filesystem.files_under
+    monkeypatch.setattr(
+        filesystem, "files_under", lambda folder: listed.append(folder) or files_under(folder)
+    )
     assert main(["report", "one", "-o", "out.txt"]) == 0
     assert listed == ["one"]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lt_modprof.recording import clock
+from lt_modprof.recording.timing import clock
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ import pytest
 from built_windows import BASE, at_length, made
 
 from lt_modprof.analysis.findings import with_findings
+from lt_modprof.profiles.schema import Clock, Repeat
 from lt_modprof.recording.placement import Placement
-from lt_modprof.recording.rhythm import find_repeat, find_typical_step
 from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window, step_weights
+from lt_modprof.recording.timing.rhythm import find_repeat, find_typical_step
 from lt_modprof.reporters.text import summary
-from lt_modprof.schema import Clock, Repeat
 
 DEFAULT = Plan(3, 2, 3)
 FIFTH = Repeat(period=5, steps=(4,), extra_ms=100)

@@ -14,8 +14,8 @@ from recorded import recorded_profile
 
 from lt_modprof import diff
 from lt_modprof.cli import main
-from lt_modprof.reporters.html.comparison import diff_view
-from lt_modprof.schema import Clock, Repeat
+from lt_modprof.profiles.schema import Clock, Repeat
+from lt_modprof.reporters.html.diff_view import diff_view
 
 
 def named(tmp_path, before, after):

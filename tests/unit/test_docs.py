@@ -9,7 +9,8 @@ from typing import get_args
 import pytest
 
 import lt_modprof
-from lt_modprof import cli, schema
+from lt_modprof import cli
+from lt_modprof.profiles import schema
 
 PROJECT = Path(__file__).parents[2]
 SOURCE = PROJECT / "src/lt_modprof"

@@ -10,8 +10,8 @@ from msgspec import Raw
 from recorded import trace_path
 
 from lt_modprof import load
-from lt_modprof.analysis.flops import COUNTED, count_work
-from lt_modprof.analysis.gpu_peaks import peaks_of
+from lt_modprof.analysis.flops.formulas import COUNTED, count_work
+from lt_modprof.analysis.flops.gpu_peaks import peaks_of
 from lt_modprof.trace.document import Args
 
 A100, BF16, SIDE = "NVIDIA A100-SXM4-80GB", "c10::BFloat16", 8192

@@ -14,7 +14,7 @@ from recorded import recorded_profile, trace_path
 from lt_modprof import diff, load
 from lt_modprof.cli import main
 from lt_modprof.errors import InputError
-from lt_modprof.reporters.stacks import folded_stacks
+from lt_modprof.reporters.folded_stacks import folded_stacks
 from lt_modprof.trace import content
 
 TRACE = training_trace([{"a": (1, 2), "b.é": (3, 4)}] * 2, data_wait=1, communication=2)

@@ -7,8 +7,8 @@ from recorded import recorded_profile
 
 from lt_modprof import load
 from lt_modprof.analysis.findings import with_findings
+from lt_modprof.profiles.schema import Clock
 from lt_modprof.reporters.text import summary
-from lt_modprof.schema import Clock
 from lt_modprof.trace import names
 
 

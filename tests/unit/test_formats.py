@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from training import owners_of, rows
 
-from lt_modprof import ModuleProfiler, diff, load, schema
+from lt_modprof import ModuleProfiler, diff, load
+from lt_modprof.profiles import schema
 from lt_modprof.recording import monitor
 from lt_modprof.regression.diff import COMPARISON_VERSION
 from lt_modprof.trace import metadata

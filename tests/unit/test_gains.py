@@ -12,9 +12,9 @@ from recorded import TRACES, recorded_profile
 from simulated import SIMULATED, simulated_profile
 
 from lt_modprof import load
-from lt_modprof.analysis import dependencies, what_if
 from lt_modprof.analysis.findings import with_findings
-from lt_modprof.schema import Clock
+from lt_modprof.analysis.gpu import dependencies, replay
+from lt_modprof.profiles.schema import Clock
 from lt_modprof.trace import names
 
 
@@ -282,7 +282,7 @@ def test_the_replays_work_grows_with_the_events_and_no_faster(tmp_path):
         def count(frame, event, _):
             nonlocal lines
             lines += event == "line"
-            return count if frame.f_code.co_filename in (dependencies.__file__, what_if.__file__) else None
+            return count if frame.f_code.co_filename in (dependencies.__file__, replay.__file__) else None
 
         earlier = sys.gettrace()
         sys.settrace(count)

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from lt_modprof import load
 from lt_modprof.cli import main
+from lt_modprof.profiles.schema import Clock
 from lt_modprof.reporters.metrics import metrics
 from lt_modprof.reporters.text import summary
-from lt_modprof.schema import Clock
 from lt_modprof.trace import metadata, names
 
 

@@ -11,9 +11,9 @@ from simulated import SIMULATED, simulated_profile
 
 from lt_modprof import load
 from lt_modprof.analysis.findings import with_findings
-from lt_modprof.analysis.kernel_kinds import kind_of
+from lt_modprof.analysis.gpu.kernel_kinds import kind_of
+from lt_modprof.profiles.schema import BatchSize, Clock
 from lt_modprof.reporters.text import summary
-from lt_modprof.schema import BatchSize, Clock
 
 
 def every_cause(device):

@@ -10,7 +10,7 @@ from device_model import ADD, COMPUTE, record
 from recorded import recorded_profile, trace_path
 
 from lt_modprof import diff, load
-from lt_modprof.analysis.ranks import merge
+from lt_modprof.profiles.merging import merge
 from lt_modprof.reporters.metrics import metrics
 from lt_modprof.reporters.text import summary
 from lt_modprof.trace import metadata

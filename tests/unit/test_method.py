@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from scipy import stats
 
 from lt_modprof import Alert
+from lt_modprof.profiles.schema import Breakdown, Clock
 from lt_modprof.recording.monitor import Monitor
-from lt_modprof.regression import t_test
+from lt_modprof.regression import ancova
+from lt_modprof.regression.ancova import Design, Fit, Noise
 from lt_modprof.regression.comparison import Comparison
 from lt_modprof.regression.evidence import Evidence
-from lt_modprof.regression.t_test import Design, Fit, Noise
-from lt_modprof.schema import Breakdown, Clock
 
 
 def test_without_floors_it_is_students_t_test(monkeypatch):
-    monkeypatch.setattr(t_test, "SHARED_FREEDOM", 0)
+    monkeypatch.setattr(ancova, "SHARED_FREEDOM", 0)
     logs = np.random.default_rng(0).normal([0] * 5 + [0.05] * 7, 0.04)
     fit = Fit(np.exp(logs)[None], Design(np.repeat([0, 1], [5, 7]), np.ones(12), Noise(0, 0, 0)))
     assert fit.p_values()[0] == pytest.approx(
@@ -212,7 +212,7 @@ def test_a_far_outlier_does_not_hide_a_nearer_one():
     sizes = np.array([-1.0, -0.5, 0, 0.5, 1] * 4)
     logs = sizes + np.tile([0.01, -0.01], 10)
     logs[14], logs[19] = logs[14] + 3, logs[19] + 0.3
-    design = Design(np.repeat([0, 1], 10), np.ones(20), Noise(0.01, 0, 0), [t_test.Covariate(sizes, 1, 1)])
+    design = Design(np.repeat([0, 1], 10), np.ones(20), Noise(0.01, 0, 0), [ancova.Covariate(sizes, 1, 1)])
     assert Fit(np.exp(logs)[None], design).shift[0] == pytest.approx(0, abs=0.01)
 
 

@@ -8,9 +8,9 @@ from built_windows import BASE, at_length, load_of, made, steady, with_lengths
 from msgspec.structs import replace
 
 from lt_modprof import Alert, diff
+from lt_modprof.profiles.schema import Clock, Repeat
 from lt_modprof.recording.monitor import Monitor
 from lt_modprof.reporters.metrics import REGRESSION_KEY
-from lt_modprof.schema import Clock, Repeat
 
 GOOD, SLOW = steady(), steady(head=1.5)
 MESSAGE = "head is up 50% (12 to 18 ms)."

@@ -7,9 +7,9 @@ from built_windows import BASE, at_length, load_of, made, steady, with_lengths
 from msgspec.structs import replace
 
 from lt_modprof import Alert, diff
+from lt_modprof.profiles.schema import Clock
 from lt_modprof.recording.monitor import Monitor
 from lt_modprof.reporters.metrics import REGRESSION_KEY
-from lt_modprof.schema import Clock
 
 GOOD = steady()
 WALL = Alert(step="wall", increase_pct=20)

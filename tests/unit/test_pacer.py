@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from lt_modprof.recording import pacer
+from lt_modprof.recording.distributed.ranks import Rank
 from lt_modprof.recording.pacer import Grant, Pacer
-from lt_modprof.recording.ranks import Rank
 from lt_modprof.recording.training_loop import TrainingLoop
 
 pytestmark = pytest.mark.filterwarnings("ignore:lt_modprof. epochs are short")
@@ -17,7 +17,7 @@ QUESTION_S, WINDOW_S, STEP_S = 0.001, 0.1, 0.004
 class Ranks:
     def __init__(self, monkeypatch):
         self.now, self.epoch, self.store, self.unanswered = 1.0, 0, {}, set()
-        for name in ("pacer", "budget"):
+        for name in ("pacer", "timing.budget"):
             monkeypatch.setattr(f"lt_modprof.recording.{name}.perf_counter", lambda: self.now)
         self.loops = [TrainingLoop(None, Rank(number, 2), "") for number in range(2)]
         self.pacers = [Pacer(loop, self.verdicts(loop.rank.number)) for loop in self.loops]

@@ -9,13 +9,13 @@ from chromium import MODEL, save_window
 from msgspec.structs import replace
 
 from lt_modprof import load
+from lt_modprof.profiles.schema import Breakdown, Totals
 from lt_modprof.reporters.html import report_html
-from lt_modprof.reporters.html.comparison import diff_view
+from lt_modprof.reporters.html.diff_view import diff_view
 from lt_modprof.reporters.html.report import report_view
 from lt_modprof.reporters.html.step import step_bar
 from lt_modprof.reporters.html.trend import MAX_WINDOWS, point_of, trend
-from lt_modprof.schema import Breakdown, Totals
-from lt_modprof.trace import layout
+from lt_modprof.storage import layout
 
 PHASES = ("forward", "backward", "optimizer", "communication", "data", "other")
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from lt_modprof import load
 from lt_modprof.analysis.summary import summarise
 from lt_modprof.errors import InputError
-from lt_modprof.reporters.tensorboard.open_trace import OpenTrace
+from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.trace import content, pieces
 from lt_modprof.trace.content import Source
 from lt_modprof.trace.pieces import TraceFile

@@ -7,8 +7,8 @@ from builder import TraceBuilder, module_tree, training_trace
 from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import with_findings
-from lt_modprof.analysis.folding import fold
-from lt_modprof.analysis.ranks import RankSum, merge
+from lt_modprof.profiles.folding import fold
+from lt_modprof.profiles.merging import RankSum, merge
 from lt_modprof.reporters.html.report import report_view
 from lt_modprof.reporters.text import report, summary
 

@@ -12,12 +12,12 @@ from processes import until
 from torch.distributed import HashStore
 
 from lt_modprof.analysis.findings import with_findings
-from lt_modprof.analysis.ranks import merge
-from lt_modprof.recording import ranks
-from lt_modprof.recording.agreement import Agreement, Stop
-from lt_modprof.recording.background import Background, Deadline, finishes
-from lt_modprof.recording.ranks import Channel, Exchange, Rank, Timing
-from lt_modprof.schema import Clock
+from lt_modprof.profiles.merging import merge
+from lt_modprof.profiles.schema import Clock
+from lt_modprof.recording.distributed import ranks
+from lt_modprof.recording.distributed.agreement import Agreement, Stop
+from lt_modprof.recording.distributed.ranks import Channel, Exchange, Rank, Timing
+from lt_modprof.recording.pipeline.background import Background, Deadline, finishes
 
 LAYERS = {f"layers.{index}.{part}": (1, 2) for index in range(25) for part in ("attn", "mlp")}
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lt_modprof.analysis.replay import possible_sites
+from lt_modprof.analysis.attribution.graph_kernels import possible_sites
 
 # Names as real GPUs give them.
 GEMM, NVJET, ROCM_GEMM = "ampere_sgemm_32x128_nt", "nvjet_tst_128x256_64x4_2x1_v_bz_TNT", "Cijk_Ailk_Bjlk_SB"

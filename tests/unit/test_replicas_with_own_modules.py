@@ -4,7 +4,7 @@ import pytest
 from builder import module_tree, training_trace
 
 from lt_modprof.analysis.findings import with_findings
-from lt_modprof.analysis.ranks import merge
+from lt_modprof.profiles.merging import merge
 from lt_modprof.reporters.text import report
 
 

@@ -19,8 +19,8 @@ from training import WIDTH, Block, profile_steps
 from lt_modprof import load
 from lt_modprof.cli import main
 from lt_modprof.reporters import status_line
+from lt_modprof.reporters.folded_stacks import folded_stacks
 from lt_modprof.reporters.metrics import key_names
-from lt_modprof.reporters.stacks import folded_stacks
 
 
 @pytest.fixture
@@ -232,7 +232,8 @@ def test_a_folder_from_tensorboard_trace_handler_gives_its_newest_window(tmp_pat
 
 def test_reports_load_neither_torch_nor_lightning():
     program = (
-        "import sys; from lt_modprof import load, diff, Alert, cli; import lt_modprof.recording.worker_main; "
+        "import sys; from lt_modprof import load, diff, Alert, cli; "
+        "import lt_modprof.recording.pipeline.worker_main; "
         "cli.main(sys.argv[1:]); print(*sys.modules)"
     )
     result = subprocess.run(

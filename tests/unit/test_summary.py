@@ -6,8 +6,8 @@ from built_windows import BASE, load_of, made
 from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import with_findings
+from lt_modprof.profiles.schema import BudgetRow, CallbackRow, Finding, RangeRow
 from lt_modprof.reporters.text import SCREEN_LINES, summary
-from lt_modprof.schema import BudgetRow, CallbackRow, Finding, RangeRow
 
 PREFIX = "model.base_model.model.model."
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lt_modprof import load
 from lt_modprof.cli import main
-from lt_modprof.reporters.stacks import folded_stacks
+from lt_modprof.reporters.folded_stacks import folded_stacks
 from lt_modprof.trace import names
 from lt_modprof.trace.content import repair
 

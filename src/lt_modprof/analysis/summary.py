@@ -8,30 +8,30 @@ from math import fsum
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.attribution import Attribution
-from lt_modprof.analysis.batch_stretches import BatchStretches
-from lt_modprof.analysis.callbacks import callback_rows
-from lt_modprof.analysis.data_loading import loader_ranges
-from lt_modprof.analysis.doubts import with_doubts
-from lt_modprof.analysis.efficiency import Efficiency
+from lt_modprof.analysis.attribution.attribute import Attribution
+from lt_modprof.analysis.attribution.owners import Owner
+from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.findings import with_what_ifs
-from lt_modprof.analysis.gpu import gpu_timeline
-from lt_modprof.analysis.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.flops.efficiency import Efficiency
+from lt_modprof.analysis.gpu.doubts import with_doubts
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.gpu.kernel_kinds import kind_rows
+from lt_modprof.analysis.gpu.start_ups import find_start_ups
+from lt_modprof.analysis.gpu.syncs import find_waits, sync_rows
+from lt_modprof.analysis.gpu.timeline import gpu_timeline
 from lt_modprof.analysis.intervals import union
-from lt_modprof.analysis.kernel_kinds import kind_rows
-from lt_modprof.analysis.memory import with_memory
-from lt_modprof.analysis.modules import module_rows, uncalled_modules
-from lt_modprof.analysis.operators import OperatorTable
-from lt_modprof.analysis.owners import Owner
-from lt_modprof.analysis.preparation import with_preparation
-from lt_modprof.analysis.stacks import Stacks
-from lt_modprof.analysis.start_ups import find_start_ups
-from lt_modprof.analysis.step_facts import with_step_facts
-from lt_modprof.analysis.step_split import gpu_account, host_account
-from lt_modprof.analysis.steps import to_ms
-from lt_modprof.analysis.syncs import find_waits, sync_rows
-from lt_modprof.analysis.user_ranges import UserRanges
-from lt_modprof.schema import Breakdown, ProfileData, StepRow, Totals, counts_as
+from lt_modprof.analysis.memory.module_memory import with_memory
+from lt_modprof.analysis.step.batch_stretches import BatchStretches
+from lt_modprof.analysis.step.preparation import with_preparation
+from lt_modprof.analysis.step.step_split import gpu_account, host_account
+from lt_modprof.analysis.tables.call_stacks import Stacks
+from lt_modprof.analysis.tables.callback_rows import callback_rows
+from lt_modprof.analysis.tables.loader_rows import loader_ranges
+from lt_modprof.analysis.tables.measured_rows import with_step_facts
+from lt_modprof.analysis.tables.module_rows import module_rows, uncalled_modules
+from lt_modprof.analysis.tables.operator_rows import OperatorTable
+from lt_modprof.analysis.tables.range_rows import UserRanges
+from lt_modprof.profiles.schema import Breakdown, ProfileData, StepRow, Totals, counts_as
 from lt_modprof.trace.names import Kind, is_graph_launch
 from lt_modprof.trace.reader import Span
 

@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch.utils.data import BatchSampler
 
-from lt_modprof.schema import BatchSize
+from lt_modprof.profiles.schema import BatchSize
 
 MAX_PARTS = 4096  # containers and what they hold; a batch may even hold itself
 _PARTS_PER_STEP = 8

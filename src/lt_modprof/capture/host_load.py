@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from lt_modprof.schema import HostLoad
+from lt_modprof.profiles.schema import HostLoad
 
 Stretch = tuple[int, int, int]  # start and end since the Unix epoch, and the wait between them, in ns
 

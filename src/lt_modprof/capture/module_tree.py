@@ -16,7 +16,7 @@ from lt_modprof.capture.torch_internals import (
     flattened_parameters,
     own_tensors,
 )
-from lt_modprof.schema import ROOT
+from lt_modprof.profiles.schema import ROOT
 from lt_modprof.trace.metadata import ModuleInfo
 from lt_modprof.trace.names import COMPILED_SEGMENT, WRAPPER_SEGMENTS
 

@@ -1,7 +1,7 @@
 """Collects, for each recorded step, what a comparison needs and the profiler does not record."""
 
 from lt_modprof.capture.host_load import HostWatch
-from lt_modprof.schema import BatchSize, HostLoad
+from lt_modprof.profiles.schema import BatchSize, HostLoad
 from lt_modprof.trace.metadata import StepFacts
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
-from lt_modprof.analysis.folding import fold
-from lt_modprof.analysis.ranks import without_details
 from lt_modprof.errors import warn
+from lt_modprof.profiles.folding import fold
+from lt_modprof.profiles.merging import without_details
+from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.regression import alerts
 from lt_modprof.regression.alerts import Alert, AlertEvent
 from lt_modprof.regression.baseline import Baseline
@@ -18,7 +19,6 @@ from lt_modprof.regression.diff import caveats
 from lt_modprof.regression.evidence import Evidence
 from lt_modprof.regression.judge import Judge, Judgement, why_no_baseline
 from lt_modprof.reporters.metrics import REGRESSION_KEY, key_in, metrics, modules_to_log
-from lt_modprof.schema import ProfileData
 from lt_modprof.trace.document import decode_profile
 from lt_modprof.trace.metadata import check_version
 

@@ -7,16 +7,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from time import perf_counter
 
-from lt_modprof.analysis.folding import group_names, own_memory
 from lt_modprof.capture.model_state import measure_state
 from lt_modprof.capture.module_tree import describe_shapes, walk
-from lt_modprof.capture.out_of_memory import Place, find_place, out_of_memory_in
+from lt_modprof.capture.oom_site import Place, find_place, out_of_memory_in
 from lt_modprof.errors import describe, warn
+from lt_modprof.profiles.folding import group_names, own_memory
+from lt_modprof.profiles.schema import label
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.recording.training_loop import TrainingLoop
 from lt_modprof.reporters.terminal import clipped, paragraph, sections, size, table
-from lt_modprof.schema import label
-from lt_modprof.trace import storage
+from lt_modprof.storage import filesystem
 from lt_modprof.trace.metadata import HOST
 
 _HOLDERS_SHOWN = 6
@@ -99,7 +99,7 @@ def _report(facts: _Facts, loop: TrainingLoop, kept: str) -> str:
     ending = [paragraph(each) for each in (_activations(loop), kept) if each]
     if loop.last_profile and loop.rank.number == 0:
         stage = "" if loop.stage == "train" else f" --stage {loop.stage}"
-        ending.append(f"Details: lt-modprof report {shlex.quote(storage.shortest(loop.dirpath))}{stage}")
+        ending.append(f"Details: lt-modprof report {shlex.quote(filesystem.shortest(loop.dirpath))}{stage}")
     return sections("\n".join(map(paragraph, lines)), _holders(facts), "\n".join(ending))
 
 

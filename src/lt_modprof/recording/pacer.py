@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from lt_modprof.errors import warn
-from lt_modprof.recording.ranks import SHORT_WAIT_S
+from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S
+from lt_modprof.recording.distributed.verdicts import Verdicts
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.recording.verdicts import Verdicts
 
 FIRST_EPOCHS = 5  # get their window whatever it costs
 MAX_SHARE = 0.05  # of the run's time

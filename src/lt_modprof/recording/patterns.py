@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from lt_modprof.analysis.folding import group_names, matches, select
 from lt_modprof.capture.module_names import ModuleNames
 from lt_modprof.errors import warn
+from lt_modprof.profiles.folding import group_names, matches, select
+from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.recording.monitor import Monitor
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.schema import ProfileData
 
 
 class UnsurePattern(NamedTuple):

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import msgspec
 
-from lt_modprof.analysis.coverage import is_untypical
-from lt_modprof.recording.rhythm import MIN_CYCLES
+from lt_modprof.analysis.step.coverage import is_untypical
+from lt_modprof.profiles.schema import ProfileData, Repeat
 from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window
-from lt_modprof.schema import ProfileData, Repeat
+from lt_modprof.recording.timing.rhythm import MIN_CYCLES
 
 _MISSES_BEFORE_FORGETTING = 2  # a noisy clock can hide periodic work once
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from lt_modprof.options import RecordingOptions
-from lt_modprof.recording.agreement import ConfirmingWindow, ExtraWindow
+from lt_modprof.profiles.schema import Repeat
+from lt_modprof.recording.distributed.agreement import ConfirmingWindow, ExtraWindow
 from lt_modprof.recording.monitor import CONFIRMING_STEPS
 from lt_modprof.recording.pacer import Grant, Pacer
+from lt_modprof.recording.pipeline.results import WindowResult
 from lt_modprof.recording.publisher import Publisher
-from lt_modprof.recording.results import WindowResult
 from lt_modprof.recording.schedule import Plan, UpcomingBatches
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.schema import Repeat
 
 
 @dataclass

@@ -6,24 +6,24 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import with_findings
-from lt_modprof.analysis.ranks import highest, most_recompiles
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.options import RecordingOptions
-from lt_modprof.recording.agreement import Agreement, ConfirmingWindow, ExtraWindow, Stop
-from lt_modprof.recording.background import finishes
-from lt_modprof.recording.clock import RECENT_STEPS, StepClock
-from lt_modprof.recording.lasting_cost import LastingCost
+from lt_modprof.profiles.merging import highest, most_recompiles
+from lt_modprof.profiles.schema import BudgetRow, Clock, ProfileData, Run
+from lt_modprof.recording.distributed.agreement import Agreement, ConfirmingWindow, ExtraWindow, Stop
+from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S, Timing
 from lt_modprof.recording.monitor import Monitor, Review
-from lt_modprof.recording.overhead import Stopwatch
+from lt_modprof.recording.pipeline.background import finishes
+from lt_modprof.recording.pipeline.results import Results, WindowResult
 from lt_modprof.recording.placement import Placement
-from lt_modprof.recording.ranks import SHORT_WAIT_S, Timing
-from lt_modprof.recording.results import Results, WindowResult
+from lt_modprof.recording.timing.clock import RECENT_STEPS, StepClock
+from lt_modprof.recording.timing.lasting_cost import LastingCost
+from lt_modprof.recording.timing.overhead import Stopwatch
 from lt_modprof.recording.training_loop import Measurement, TrainingLoop
 from lt_modprof.regression import slowdown
 from lt_modprof.regression.alerts import Alert, AlertEvent
 from lt_modprof.reporters.notes import COLD
 from lt_modprof.reporters.terminal import printable
-from lt_modprof.schema import BudgetRow, Clock, ProfileData, Run
 
 _MAX_PENDING = 16  # on a rank whose epochs end far ahead of the recording ranks'
 _EARLY_LOG_AFTER_S = 1.0  # a window that is due sooner is logged only once

@@ -7,13 +7,13 @@ from time import perf_counter
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.torch_internals import around_compilation
 from lt_modprof.errors import warn, warn_on_failure
-from lt_modprof.recording.budget import Activity, Budget
+from lt_modprof.profiles.schema import BudgetKind, Stage
 from lt_modprof.recording.out_of_memory import close_after
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.recording.states import State
+from lt_modprof.recording.timing.budget import Activity, Budget
 from lt_modprof.recording.training_loop import TrainingLoop
 from lt_modprof.recording.wrapped_methods import wrap_in_class
-from lt_modprof.schema import BudgetKind, Stage
 from lt_modprof.trace import names
 
 _BUDGET_LOG_SHARE = 0.01  # of the run's time, for logging the budgets of epochs that have no window

@@ -13,25 +13,25 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 from lt_modprof.capture.batch_size import BatchMeter
 from lt_modprof.capture.gpu_stream import GpuStream
 from lt_modprof.capture.module_tree import batch_shapes, describe_shapes, gpus_of
-from lt_modprof.capture.out_of_memory import watch_failed_allocations
+from lt_modprof.capture.oom_site import watch_failed_allocations
 from lt_modprof.capture.patches import Patches
+from lt_modprof.capture.profiler_run import ProfilerBusy, Window
 from lt_modprof.capture.torch_internals import next_sequence_number
-from lt_modprof.capture.window import ProfilerBusy, Window
 from lt_modprof.errors import InputError, describe, warn, warn_on_failure
 from lt_modprof.options import RecordingOptions
-from lt_modprof.recording.agreement import Action, Stop
-from lt_modprof.recording.clock import StepClock
-from lt_modprof.recording.exporter import Exporter
+from lt_modprof.profiles.schema import ProfileData
+from lt_modprof.recording.distributed.agreement import Action, Stop
 from lt_modprof.recording.monitor import Monitor
-from lt_modprof.recording.overhead import Stopwatch
 from lt_modprof.recording.pacer import Pacer
+from lt_modprof.recording.pipeline.exporter import Exporter
+from lt_modprof.recording.pipeline.results import Results
 from lt_modprof.recording.planner import PlannedWindow, Planner
 from lt_modprof.recording.publisher import Publisher
-from lt_modprof.recording.results import Results
 from lt_modprof.recording.size_limit import SizeLimit
 from lt_modprof.recording.states import TRANSITIONS, State
+from lt_modprof.recording.timing.clock import StepClock
+from lt_modprof.recording.timing.overhead import Stopwatch
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.schema import ProfileData
 from lt_modprof.trace.names import FETCH_RANGE, PREPARE_PREFIX
 
 if TYPE_CHECKING:

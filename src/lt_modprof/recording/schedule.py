@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from math import ceil, lcm
 
-from lt_modprof.schema import Repeat
+from lt_modprof.profiles.schema import Repeat
 
 _SEARCH = 1000  # batches to look ahead for a better place
 _RAKING_ROUNDS = 50

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lt_modprof.recording.budget import Budget
-from lt_modprof.recording.ranks import Rank
-from lt_modprof.recording.run_identity import RunIdentity
+from lt_modprof.profiles.schema import BudgetRow, Framework, ProfileData, Stage
+from lt_modprof.recording.distributed.ranks import Rank
+from lt_modprof.recording.distributed.run_identity import RunIdentity
+from lt_modprof.recording.pipeline.worker import Worker
 from lt_modprof.recording.schedule import UpcomingBatches
-from lt_modprof.recording.worker import Worker
+from lt_modprof.recording.timing.budget import Budget
 from lt_modprof.regression.alerts import AlertEvent
-from lt_modprof.schema import BudgetRow, Framework, ProfileData, Stage
 
 if TYPE_CHECKING:
     import torch

@@ -5,12 +5,12 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, get_args
 
 from lt_modprof import options
-from lt_modprof.analysis.folding import matches, select
-from lt_modprof.analysis.step_quantities import step_quantities
+from lt_modprof.analysis.step.step_quantities import step_quantities
+from lt_modprof.profiles.folding import matches, select
+from lt_modprof.profiles.schema import ProfileData, Times, figure
 from lt_modprof.regression.changes import CLOCKED, STEP_QUANTITIES, Change, Key, ModulePhase, StepQuantity
 from lt_modprof.regression.evidence import MOST_LOOKS, Evidence
 from lt_modprof.regression.judge import Judgement
-from lt_modprof.schema import ProfileData, Times, figure
 
 NEAR_LIMIT = 0.75  # of `increase_pct`, from which on a suspect is worth a confirming window
 FAR_BELOW = 0.5  # and under which its slowdown is over

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lt_modprof.analysis.coverage import misses_repeat
-from lt_modprof.analysis.ranks import without_details
-from lt_modprof.schema import ProfileData
+from lt_modprof.analysis.step.coverage import misses_repeat
+from lt_modprof.profiles.merging import without_details
+from lt_modprof.profiles.schema import ProfileData
 
 # The first windows, and not the latest: a slow creep must not become the norm.
 ENOUGH_WINDOWS, ENOUGH_STEPS = 3, 24

@@ -1,6 +1,6 @@
 """Host times that say little of the code, since they hold waits for a core that were not placed."""
 
-from lt_modprof.schema import ProfileData, StepRow
+from lt_modprof.profiles.schema import ProfileData, StepRow
 
 BUSY_SHARE = 0.1  # of a step
 

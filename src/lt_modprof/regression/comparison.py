@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from lt_modprof.profiles.schema import Clock, ProfileData
+from lt_modprof.regression.ancova import Array, Design, Fit, p_value
 from lt_modprof.regression.changes import CLOCKED, MIN_CHANGE, STEP_QUANTITIES, Change, Key
+from lt_modprof.regression.compared_modules import ModuleTree
 from lt_modprof.regression.conditions import NOISE, Conditions
 from lt_modprof.regression.evidence import Evidence
-from lt_modprof.regression.module_tree import ModuleTree
 from lt_modprof.regression.samples import Samples
-from lt_modprof.regression.t_test import Array, Design, Fit, p_value
-from lt_modprof.schema import Clock, ProfileData
 
 FALSE_ALARM_RATE = 0.01  # shared among all the series of one comparison (Bonferroni)
 SUSPICIOUS = 0.05  # a p-value that is worth remembering

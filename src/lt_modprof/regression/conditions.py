@@ -5,11 +5,11 @@ from math import exp, hypot, inf, log
 
 import numpy as np
 
+from lt_modprof.profiles.schema import Device, figure
+from lt_modprof.regression.ancova import Array, Covariate, Design, Fit, Noise
 from lt_modprof.regression.baseline import ENOUGH_WINDOWS
 from lt_modprof.regression.busy import unplaced_wait_ms, was_busy
 from lt_modprof.regression.samples import Samples
-from lt_modprof.regression.t_test import Array, Covariate, Design, Fit, Noise
-from lt_modprof.schema import Device, figure
 
 NOISE: dict[Device, Noise] = {"cuda": Noise(0.01, 0.01, 0.02), "cpu": Noise(0.03, 0.02, 0.1)}
 SIZE_MARGIN = 1.25  # how far a prediction may reach beyond the sizes that were seen

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from lt_modprof.analysis.folding import fold
 from lt_modprof.errors import InputError
+from lt_modprof.profiles.folding import fold
+from lt_modprof.profiles.schema import Device, ModuleRow, Phase, ProfileData, Times
 from lt_modprof.regression.changes import Change
-from lt_modprof.regression.memory import MemoryChange, compare_memory
-from lt_modprof.schema import Device, ModuleRow, Phase, ProfileData, Times
+from lt_modprof.regression.memory_diff import MemoryChange, compare_memory
 
 if TYPE_CHECKING:
     from lt_modprof.regression.comparison import Comparison

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.regression.baseline import Baseline
 from lt_modprof.regression.busy import was_busy
 from lt_modprof.regression.changes import CLOCKED, FACTOR_FROM_PCT, MIN_CHANGE, Change, Key
 from lt_modprof.regression.evidence import AGREES, MOST_LOOKS, Evidence
-from lt_modprof.schema import ProfileData
 
 if TYPE_CHECKING:
     from lt_modprof.regression.comparison import Comparison

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lt_modprof.analysis.coverage import extra_work, misses_repeat
-from lt_modprof.analysis.step_quantities import phase_quantities
+from lt_modprof.analysis.step.coverage import extra_work, misses_repeat
+from lt_modprof.analysis.step.step_quantities import phase_quantities
+from lt_modprof.profiles.schema import Breakdown, ProfileData, StepRow
+from lt_modprof.regression.ancova import Array
 from lt_modprof.regression.changes import StepQuantity
-from lt_modprof.regression.t_test import Array
-from lt_modprof.schema import Breakdown, ProfileData, StepRow
 
 
 class Samples:

@@ -6,9 +6,9 @@ from statistics import fmean, median
 
 from msgspec.structs import replace
 
+from lt_modprof.profiles.schema import ProfileData, figure
 from lt_modprof.regression.alerts import AlertEvent, event
 from lt_modprof.regression.changes import Change
-from lt_modprof.schema import ProfileData, figure
 
 SLOWER = 1.2
 BLOCKS_TO_LAST = 2

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from lt_modprof.profiles.schema import Times, label, typed_label
 from lt_modprof.regression.changes import FACTOR_FROM_PCT, Change
 from lt_modprof.regression.diff import DiffData, ModuleDiff
-from lt_modprof.reporters.memory import change_table
+from lt_modprof.reporters.memory_text import change_table
 from lt_modprof.reporters.terminal import WIDTH, clipped, ms, paragraph, sections, table
-from lt_modprof.schema import Times, label, typed_label
 
 _NO_TIME = Times(0, 0, 0, 0, 0, 0)
 _MARKS = {"slower": "!", "faster": "!", "unclear": "?"}

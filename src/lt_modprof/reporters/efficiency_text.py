@@ -1,8 +1,8 @@
 """How near each module comes to the GPU's peaks."""
 
-from lt_modprof.analysis.folding import fold
+from lt_modprof.profiles.folding import fold
+from lt_modprof.profiles.schema import ModuleRow, ProfileData
 from lt_modprof.reporters.terminal import ms, paragraph, size, table
-from lt_modprof.schema import ModuleRow, ProfileData
 
 
 def counted_modules(profile: ProfileData) -> list[ModuleRow]:

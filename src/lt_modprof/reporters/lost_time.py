@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from lt_modprof.analysis.account import account_parts, step_account, step_name
-from lt_modprof.analysis.bound import find_bound, lost_ms
 from lt_modprof.analysis.findings import straggler
-from lt_modprof.analysis.stages import stage_imbalance
+from lt_modprof.analysis.step.account import account_parts, step_account, step_name
+from lt_modprof.analysis.step.bound import find_bound, lost_ms
+from lt_modprof.analysis.step.stages import stage_imbalance
+from lt_modprof.profiles.schema import Bound, Finding, IdleCause, KernelKind, ProfileData, figure
 from lt_modprof.reporters.terminal import clipped, count, ms, share, table
-from lt_modprof.schema import Bound, Finding, IdleCause, KernelKind, ProfileData, figure
 
 CAUSES: dict[IdleCause, str] = {
     "data": "data",

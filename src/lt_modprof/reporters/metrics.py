@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from lt_modprof.analysis.account import account_parts
-from lt_modprof.analysis.folding import fold, select, top
-from lt_modprof.analysis.step_quantities import step_quantities
-from lt_modprof.schema import ROOT, ProfileData, Stage, is_sure
+from lt_modprof.analysis.step.account import account_parts
+from lt_modprof.analysis.step.step_quantities import step_quantities
+from lt_modprof.profiles.folding import fold, select, top
+from lt_modprof.profiles.schema import ROOT, ProfileData, Stage, is_sure
 
 REGRESSION_KEY = "modprof/max_regression_pct"
 BUDGET_PREFIX = "modprof/epoch/"

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from lt_modprof.analysis.account import data_wait_ms
-from lt_modprof.analysis.folding import fold
-from lt_modprof.analysis.profiler_slowdown import slowdown_by_profiler
+from lt_modprof.analysis.step.account import data_wait_ms
+from lt_modprof.analysis.step.profiler_slowdown import slowdown_by_profiler
+from lt_modprof.profiles.folding import fold
+from lt_modprof.profiles.schema import MAX_DOUBT, OpaqueReason, ProfileData, StepSource, figure, label
 from lt_modprof.reporters.efficiency_text import step_rate
 from lt_modprof.reporters.stage_text import stage_notes
 from lt_modprof.reporters.unowned import unowned_notes
-from lt_modprof.schema import MAX_DOUBT, OpaqueReason, ProfileData, StepSource, figure, label
 
 NO_MODULES = (
     "This trace has no module ranges. To get modules, record with ModuleProfiler, lt_modprof.profile(), "

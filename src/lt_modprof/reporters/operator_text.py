@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from lt_modprof.analysis.folding import select
 from lt_modprof.errors import InputError
+from lt_modprof.profiles.folding import select
+from lt_modprof.profiles.schema import OperatorRow, Part, ProfileData, label, typed_label
 from lt_modprof.reporters.glossary import explain
 from lt_modprof.reporters.notes import NO_MODULES, fused_modules, heading, notes
 from lt_modprof.reporters.range_text import range_table
 from lt_modprof.reporters.terminal import count, ms, paragraph, printable, sections, table, told_apart
-from lt_modprof.schema import OperatorRow, Part, ProfileData, label, typed_label
 
 _KERNEL_NAME_LENGTH = 100
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from lt_modprof.analysis.folding import fold_ranges
+from lt_modprof.profiles.folding import fold_ranges
+from lt_modprof.profiles.schema import CallbackRow, ProfileData, RangeRow, label
 from lt_modprof.reporters.terminal import clipped, count, ms, paragraph, printable, share, table
-from lt_modprof.schema import CallbackRow, ProfileData, RangeRow, label
 
 _NAME_LENGTH = 24
 

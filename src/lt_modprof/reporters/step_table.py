@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from lt_modprof.analysis.folding import fold, sum_rows, top
+from lt_modprof.profiles.folding import fold, sum_rows, top
+from lt_modprof.profiles.schema import CallbackRow, ModuleRow, ProfileData, is_numbered, label
 from lt_modprof.reporters.terminal import RULE, clipped, count, ms, printable, share, table
-from lt_modprof.schema import CallbackRow, ModuleRow, ProfileData, is_numbered, label
 
 PREFIX_MARK = "*"  # so that a shortened name is still a glob for `--module`
 _MIN_PREFIX_LENGTH = 16

@@ -7,10 +7,10 @@ from typing import Literal
 
 from msgspec.structs import asdict
 
-from lt_modprof.analysis.folding import MEMORY_FIELDS
 from lt_modprof.errors import InputError
+from lt_modprof.profiles.folding import MEMORY_FIELDS
+from lt_modprof.profiles.schema import ProfileData, Times, label
 from lt_modprof.reporters.terminal import printable
-from lt_modprof.schema import ProfileData, Times, label
 
 Table = Literal["modules", "operators", "steps"]
 Record = dict[str, object]

@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from lt_modprof.analysis.folding import top
-from lt_modprof.reporters.budget import budget_lines
+from lt_modprof.profiles.folding import top
+from lt_modprof.profiles.schema import CallbackRow, Finding, ProfileData
+from lt_modprof.reporters.budget_text import budget_lines
 from lt_modprof.reporters.efficiency_text import efficiency_table
 from lt_modprof.reporters.lost_time import (
     account_sentence,
@@ -15,13 +16,12 @@ from lt_modprof.reporters.lost_time import (
     idle_table,
     kind_table,
 )
-from lt_modprof.reporters.memory import memory_report, run_peak
+from lt_modprof.reporters.memory_text import memory_report, run_peak
 from lt_modprof.reporters.notes import clock_summary, heading, notes
 from lt_modprof.reporters.operator_text import operator_table
 from lt_modprof.reporters.range_text import host_time_of, range_line, range_table
 from lt_modprof.reporters.step_table import PREFIX_MARK, module_table, phase_table, shared_prefix
 from lt_modprof.reporters.terminal import WIDTH, count, ms, paragraph, printable, sections, table
-from lt_modprof.schema import CallbackRow, Finding, ProfileData
 
 SCREEN_LINES = 40
 _USUAL_TOP_K = 10

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from lt_modprof.schema import ROOT, OperatorRow, ProfileData, figure
+from lt_modprof.profiles.schema import ROOT, OperatorRow, ProfileData, figure
 
 MIN_SHARE = 0.25
 _OPERATORS_NAMED = 3

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import IO
 
 from lt_modprof.errors import InputError
-from lt_modprof.trace import storage
+from lt_modprof.storage import filesystem
 from lt_modprof.trace.compression import DAMAGE, GzipFile
 
 DEFAULT_MAX_BYTES = 4 << 30
@@ -72,7 +72,7 @@ class Source:
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
         if isinstance(self._path_or_bytes, str):
-            with storage.open_file(self._path_or_bytes) as file:
+            with filesystem.open_file(self._path_or_bytes) as file:
                 if file.seekable():
                     yield file
                     return

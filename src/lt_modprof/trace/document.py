@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from lt_modprof.errors import InputError, NotATrace
-from lt_modprof.schema import SCHEMA_VERSION, ProfileData
-from lt_modprof.trace import storage
+from lt_modprof.profiles.schema import SCHEMA_VERSION, ProfileData
+from lt_modprof.storage import filesystem
 from lt_modprof.trace.content import Content, repair
 from lt_modprof.trace.metadata import check_version
 
@@ -175,13 +175,13 @@ def encode_profile(profile: ProfileData, compressed: bool) -> bytes:
 
 
 def save_profile(profile: ProfileData, path: str) -> None:
-    with storage.write_whole(path) as file:
+    with filesystem.write_whole(path) as file:
         file.write(encode_profile(profile, path.endswith(".gz")))
 
 
 def logged_step(path: str) -> int | None:
     """Of a saved profile, from its first bytes."""
-    with suppress(OSError, InputError, zlib.error), storage.open_file(path) as file:
+    with suppress(OSError, InputError, zlib.error), filesystem.open_file(path) as file:
         start = file.read(4096)
         if start.startswith(b"\x1f\x8b"):
             start = zlib.decompressobj(wbits=31).decompress(start, 128)

@@ -6,7 +6,7 @@ may run a kernel (a call site) is a range `modprof::site <index>`.
 
 from msgspec import Struct
 
-from lt_modprof.schema import OpaqueReason
+from lt_modprof.profiles.schema import OpaqueReason
 
 ENTRY = "call"  # the generated function that runs the whole graph
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from lt_modprof.errors import InputError
-from lt_modprof.schema import BatchSize, HostLoad, Recompiles, Run
+from lt_modprof.profiles.schema import BatchSize, HostLoad, Recompiles, Run
 from lt_modprof.trace.graphs import CompiledCode
 from lt_modprof.trace.names import escape
 

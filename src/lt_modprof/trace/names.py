@@ -5,7 +5,7 @@ from enum import IntEnum
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
-from lt_modprof.schema import ROOT, CallbackKind
+from lt_modprof.profiles.schema import ROOT, CallbackKind
 
 OUR_PREFIX = "modprof::"
 MODULE_PREFIX = "modprof::module "

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from lt_modprof.errors import InputError, NotATrace
-from lt_modprof.schema import Run
+from lt_modprof.profiles.schema import Run
 from lt_modprof.trace import metadata, names
 from lt_modprof.trace.document import Args, Document, Event, Piece, exact_times
 from lt_modprof.trace.names import Kind

@@ -9,9 +9,6 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.account import step_account
-from lt_modprof.analysis.bound import find_bound
-from lt_modprof.analysis.dependencies import find_dependencies
 from lt_modprof.analysis.findings import (
     allocator,
     attention_fallback,
@@ -37,9 +34,12 @@ from lt_modprof.analysis.findings import (
     unbucketed_all_reduce,
     untypical_window,
 )
-from lt_modprof.analysis.gpu_evidence import GpuEvidence
-from lt_modprof.analysis.what_if import StepReplay
-from lt_modprof.schema import Finding, ProfileData, WhatIf
+from lt_modprof.analysis.gpu.dependencies import find_dependencies
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.gpu.replay import StepReplay
+from lt_modprof.analysis.step.account import step_account
+from lt_modprof.analysis.step.bound import find_bound
+from lt_modprof.profiles.schema import BudgetRow, Finding, ProfileData, WhatIf
 from lt_modprof.trace.names import Kind
 
 _NOTABLE_DIFFERENCE = 0.05
@@ -110,9 +110,21 @@ def with_findings(profile: ProfileData) -> ProfileData:
     if not profile.idle_is_in_doubt:
         findings += idle_gpu.find(profile, tuple(findings))
     findings.sort(key=lambda finding: -finding.cost_ms)
-    return replace(
-        profile, findings=tuple(findings), account=step_account(profile), bound=find_bound(profile)
-    )
+    return replace(with_account(profile), findings=tuple(findings))
+
+
+def with_account(profile: ProfileData) -> ProfileData:
+    """All that metrics and alerts need, for a look at a window before it is published."""
+    return replace(profile, account=step_account(profile), bound=find_bound(profile))
+
+
+def with_budget(profile: ProfileData, budget: tuple[BudgetRow, ...], steps: int) -> ProfileData:
+    """For a profile that has its findings. Only the rule that reads the budget runs again."""
+    profile = replace(profile, budget=budget, budget_steps=steps)
+    findings = [each for each in profile.findings if each.code != outside_model.CODE]
+    findings += outside_model.find(profile)
+    findings.sort(key=lambda finding: -finding.cost_ms)
+    return replace(profile, findings=tuple(findings))
 
 
 def _saying_whose_times(profile: ProfileData, finding: Finding) -> Finding:

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from lt_modprof.analysis.allocation_calls import only_fill_the_cache, repeated_frees
 from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
-from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
-from lt_modprof.analysis.syncs import vendor_library
-from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf, figure
+from lt_modprof.analysis.gpu.allocation_calls import only_fill_the_cache, repeated_frees
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.gpu.replay import Fix
+from lt_modprof.analysis.gpu.syncs import vendor_library
+from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf, figure
 from lt_modprof.trace.reader import Span
 
 CODE = "allocator"

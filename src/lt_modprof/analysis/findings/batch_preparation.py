@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from lt_modprof.analysis.account import profiled_account, step_account, step_name
 from lt_modprof.analysis.findings.gain import MIN_INPUT_SHARE, Cause, gains, host_time
-from lt_modprof.analysis.gpu_evidence import GpuEvidence
-from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Account, Finding, ProfileData, WhatIf, figure, label
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.gpu.replay import Fix
+from lt_modprof.analysis.step.account import profiled_account, step_account, step_name
+from lt_modprof.profiles.schema import Account, Finding, ProfileData, WhatIf, figure, label
 
 CODE = "batch-preparation"
 _MODULES_NAMED = 2

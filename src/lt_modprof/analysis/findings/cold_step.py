@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from lt_modprof.analysis.findings.odd_step import is_far_above, odd_step
-from lt_modprof.schema import Finding, ProfileData
+from lt_modprof.profiles.schema import Finding, ProfileData
 
 MIN_SHARE = 0.1
 _COMES_BACK_RATIO = 1.5

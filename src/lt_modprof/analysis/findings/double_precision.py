@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
-from lt_modprof.analysis.gpu_evidence import GpuEvidence
-from lt_modprof.analysis.gpu_peaks import peaks_of
-from lt_modprof.analysis.kernel_kinds import PRODUCTS, precision_of
-from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.analysis.flops.gpu_peaks import peaks_of
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.gpu.kernel_kinds import PRODUCTS, precision_of
+from lt_modprof.analysis.gpu.replay import Fix
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
 
 CODE = "double-precision"
 MIN_SHARE = 0.03

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from lt_modprof.analysis.account import step_account
 from lt_modprof.analysis.findings import unbucketed_all_reduce
 from lt_modprof.analysis.findings.gain import Cause, gains
-from lt_modprof.analysis.gpu_evidence import GpuEvidence
-from lt_modprof.analysis.stages import stage_imbalance
-from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.gpu.replay import Fix
+from lt_modprof.analysis.step.account import step_account
+from lt_modprof.analysis.step.stages import stage_imbalance
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
 
 CODE = "exposed-communication"
 MIN_SHARE = 0.1

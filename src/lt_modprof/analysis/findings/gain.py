@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from lt_modprof.analysis.account import data_wait_ms, step_account
-from lt_modprof.analysis.coverage import untypical_size
-from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf, figure
+from lt_modprof.analysis.gpu.replay import Fix
+from lt_modprof.analysis.step.account import data_wait_ms, step_account
+from lt_modprof.analysis.step.coverage import untypical_size
+from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf, figure
 
 Cause = tuple[WhatIf, Fix]
 

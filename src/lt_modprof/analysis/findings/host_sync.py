@@ -4,16 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from math import fsum
 
-from lt_modprof.analysis.account import step_account
-from lt_modprof.analysis.allocation_calls import only_fill_the_cache
+from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
 from lt_modprof.analysis.findings.incomplete_trace import has_unrecorded_work
 from lt_modprof.analysis.findings.same_code import SameCode, places
-from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
-from lt_modprof.analysis.steps import to_ms
-from lt_modprof.analysis.syncs import NAN_FILTER, Wait
-from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.analysis.gpu.allocation_calls import only_fill_the_cache
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.gpu.replay import Fix
+from lt_modprof.analysis.gpu.syncs import NAN_FILTER, Wait
+from lt_modprof.analysis.step.account import step_account
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
 
 CODE = "host-sync"
 # Every loop moves a batch and logs a loss, so a wait outside the model must be long to be named.

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from lt_modprof.analysis.account import step_account, step_name
-from lt_modprof.analysis.bound import MIN_LOSS
 from lt_modprof.analysis.findings import (
     attention_fallback,
     channels_last,
@@ -13,7 +11,9 @@ from lt_modprof.analysis.findings import (
     needless_copy,
 )
 from lt_modprof.analysis.findings.gain import place
-from lt_modprof.schema import Finding, IdleCause, Phase, ProfileData, figure
+from lt_modprof.analysis.step.account import step_account, step_name
+from lt_modprof.analysis.step.bound import MIN_LOSS
+from lt_modprof.profiles.schema import Finding, IdleCause, Phase, ProfileData, figure
 
 CODE = "idle-gpu"
 MIN_SHARE = MIN_LOSS  # so a step that is bound by the host always has a finding

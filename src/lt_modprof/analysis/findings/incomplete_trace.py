@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from lt_modprof.analysis.folding import fold
-from lt_modprof.schema import MAX_DOUBT, Finding, ProfileData, figure
+from lt_modprof.profiles.folding import fold
+from lt_modprof.profiles.schema import MAX_DOUBT, Finding, ProfileData, figure
 
 MIN_SHARE = 0.05
 MIN_MODULE_SHARE = 0.01

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from lt_modprof.analysis.account import data_wait_ms, step_name
 from lt_modprof.analysis.findings.gain import MIN_INPUT_SHARE, Cause, host_time, saved_ms
-from lt_modprof.analysis.gpu_evidence import GpuEvidence
-from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.gpu.replay import Fix
+from lt_modprof.analysis.step.account import data_wait_ms, step_name
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
 from lt_modprof.trace.names import WORKER_BATCH, WORKER_ITEMS
 
 CODE = "input-bound"

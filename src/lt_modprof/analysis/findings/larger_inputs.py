@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import inf
 from statistics import median
 
-from lt_modprof.schema import ModuleRow, OperatorRow, ProfileData
+from lt_modprof.profiles.schema import ModuleRow, OperatorRow, ProfileData
 
 _CONVOLUTION = re.compile(r"aten::\w*conv(\dd|_transpose|olution)")
 _KERNEL_NUMBER = re.compile(r"_\d+$")  # compiled code has a kernel of its own for each size

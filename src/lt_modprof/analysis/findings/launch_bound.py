@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
-from lt_modprof.analysis.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.intervals import subtract, union
-from lt_modprof.analysis.steps import to_ms
-from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf
+from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf
 from lt_modprof.trace.names import is_compiled_shell, is_graph_launch
 
 CODE = "launch-bound"

@@ -1,7 +1,7 @@
 """A recorded step that is far longer than the window's others, for no known reason."""
 
-from lt_modprof.analysis.coverage import extra_work
-from lt_modprof.schema import ProfileData
+from lt_modprof.analysis.step.coverage import extra_work
+from lt_modprof.profiles.schema import ProfileData
 
 MIN_RATIO = 3.0
 MIN_MS = 50.0

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings import input_bound
-from lt_modprof.schema import BudgetRow, Finding, ProfileData
+from lt_modprof.profiles.schema import BudgetRow, Finding, ProfileData
 
 CODE = "outside-model"
 MIN_SHARE = 0.1

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from lt_modprof.schema import Finding, ProfileData
+from lt_modprof.profiles.schema import Finding, ProfileData
 
 _SIZE_GUARD = re.compile(r"(size|stride) mismatch|\.(size|stride)\(")  # of a tensor
 _SIZE_ADVICE = "Pad batches to a few sizes, or mark that dimension with torch._dynamo.mark_dynamic."

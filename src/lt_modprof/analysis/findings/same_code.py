@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from lt_modprof.analysis.findings.gain import place
-from lt_modprof.schema import Phase, ProfileData, WhatIf
+from lt_modprof.profiles.schema import Phase, ProfileData, WhatIf
 
 
 class SameCode:

@@ -4,16 +4,16 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 
-from lt_modprof.analysis.autograd import node_name
+from lt_modprof.analysis.attribution.autograd import node_name
+from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.findings import outside_model
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.findings.same_code import SameCode, places
-from lt_modprof.analysis.gpu_evidence import GpuEvidence
-from lt_modprof.analysis.idle import IdlePiece
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
+from lt_modprof.analysis.gpu.idle import IdlePiece
+from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.intervals import innermost, start_of
-from lt_modprof.analysis.steps import to_ms
-from lt_modprof.analysis.what_if import Fix
-from lt_modprof.schema import Finding, Phase, ProfileData, WhatIf, figure
+from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf, figure
 from lt_modprof.trace.names import DDP_RANGE, OUR_PREFIX, Kind
 
 CODE = "slow-host"

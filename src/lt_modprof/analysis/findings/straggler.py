@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from statistics import median
 
-from lt_modprof.analysis.account import profiled_account
 from lt_modprof.analysis.findings import uneven_stages
-from lt_modprof.analysis.stages import stage_imbalance
-from lt_modprof.schema import Finding, ProfileData, RankRow, figure
+from lt_modprof.analysis.step.account import profiled_account
+from lt_modprof.analysis.step.stages import stage_imbalance
+from lt_modprof.profiles.schema import Finding, ProfileData, RankRow, figure
 
 CODE = "straggler"
 MIN_SHARE = 0.15

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from lt_modprof.analysis.stages import Imbalance
-from lt_modprof.schema import Finding, ProfileData, figure
+from lt_modprof.analysis.step.stages import Imbalance
+from lt_modprof.profiles.schema import Finding, ProfileData, figure
 
 MIN_SHARE = 0.1
 

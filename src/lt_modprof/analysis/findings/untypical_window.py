@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from statistics import median
 
-from lt_modprof.analysis import coverage
 from lt_modprof.analysis.findings.odd_step import odd_step
-from lt_modprof.schema import Finding, ProfileData
+from lt_modprof.analysis.step import coverage
+from lt_modprof.profiles.schema import Finding, ProfileData
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:

@@ -9,16 +9,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from msgspec.structs import replace
 
+from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.redaction import for_sharing
 from lt_modprof.reporters import text
 from lt_modprof.reporters.html import assets
-from lt_modprof.reporters.html.comparison import diff_view
+from lt_modprof.reporters.html.diff_view import diff_view
 from lt_modprof.reporters.html.report import report_view
 from lt_modprof.reporters.html.sharing import shareable_json
 from lt_modprof.reporters.html.view import View
 from lt_modprof.reporters.html.window_view import source_of, window_view
-from lt_modprof.schema import ProfileData
-from lt_modprof.trace import layout, storage
+from lt_modprof.storage import filesystem, layout
 
 __all__ = ["diff_html", "notebook_html", "report_html"]
 
@@ -55,7 +55,7 @@ def notebook_html(profile: ProfileData) -> str:
 
 def _window_of(profile: ProfileData, path: str) -> tuple[layout.Window | None, list[layout.Window]]:
     """The one that `profile` was loaded from, and all in the folder. Training may have added some since."""
-    found = layout.find_windows(path) if storage.is_folder(path) else []
+    found = layout.find_windows(path) if filesystem.is_folder(path) else []
     windows = [window for window in found if window.stage == profile.run.stage]
     matching = [each for each in windows if each.run == windows[-1].run and each.step == profile.run.step]
     return next(reversed(matching or windows), None), windows

@@ -1,11 +1,11 @@
 """The page's lines for the run's budget, the user's ranges, callbacks, idle time and kinds of kernels."""
 
-from lt_modprof.analysis.folding import fold_ranges
-from lt_modprof.reporters.budget import budget_parts, duration
+from lt_modprof.profiles.folding import fold_ranges
+from lt_modprof.profiles.schema import ProfileData
+from lt_modprof.reporters.budget_text import budget_parts, duration
 from lt_modprof.reporters.html.view import Budget, BudgetLine, CallbackLine, RangeLine, ShareLine, short
 from lt_modprof.reporters.lost_time import CAUSES, KINDS, idle_lines
 from lt_modprof.reporters.terminal import count, printable
-from lt_modprof.schema import ProfileData
 
 _RANGES_SHOWN = 100
 _IDLE_SHOWN = 9

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from lt_modprof.analysis.folding import fold, top
-from lt_modprof.reporters.html import memory, named_parts, tree
-from lt_modprof.reporters.html.ranks import rank_lines
+from lt_modprof.profiles.folding import fold, top
+from lt_modprof.profiles.schema import ROOT, Device, ModuleRow, ProfileData
+from lt_modprof.reporters.html import memory_card, named_parts, tree
+from lt_modprof.reporters.html.rank_lines import rank_lines
 from lt_modprof.reporters.html.roofline import roofline
 from lt_modprof.reporters.html.step import DEVICE_NAMES, measure
 from lt_modprof.reporters.html.view import Advice, Node, Trend, View, short
 from lt_modprof.reporters.html.work import WorkIndex
 from lt_modprof.reporters.lost_time import bound_sentence
-from lt_modprof.reporters.memory import run_peak
+from lt_modprof.reporters.memory_text import run_peak
 from lt_modprof.reporters.notes import notes, setting
-from lt_modprof.schema import ROOT, Device, ModuleRow, ProfileData
 
 _COSTLIEST_SHOWN = 5
 _LOADER_RANGES_SHOWN = 100
@@ -62,7 +62,7 @@ def report_view(profile: ProfileData, trend: Trend | None = None, more_notes: Se
         callbacks=named_parts.callbacks(profile),
         ranks=rank_lines(profile, devices),
         memory_peak=run_peak(profile) or None,
-        memory=memory.of_profile(profile),
+        memory=memory_card.of_profile(profile),
         roofline=roofline(profile),
         trend=trend,
     )

@@ -1,9 +1,9 @@
 """The page's roofline: each module's FLOP/s over its FLOPs for each byte moved."""
 
-from lt_modprof.analysis.gpu_peaks import peaks_of
+from lt_modprof.analysis.flops.gpu_peaks import peaks_of
+from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.reporters.efficiency_text import caveats, counted_modules, step_rate
 from lt_modprof.reporters.html.view import Roofline, RooflinePoint, short
-from lt_modprof.schema import ProfileData
 
 _POINTS = 40
 

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.account import profiled_account
 from lt_modprof.analysis.findings.batch_preparation import preparing_modules
+from lt_modprof.analysis.step.account import profiled_account
+from lt_modprof.profiles.schema import Account, Device, IdleRow, ProfileData, Totals
 from lt_modprof.reporters.html.view import Bar, Measure, Segment, short
 from lt_modprof.reporters.lost_time import account_sentence
 from lt_modprof.reporters.notes import clock_summary
-from lt_modprof.schema import Account, Device, IdleRow, ProfileData, Totals
 
 DEVICE_NAMES = {"cuda": "GPU", "cpu": "CPU"}
 _TRAINING_ONLY = ("backward", "optimizer")

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from lt_modprof.profiles.schema import ModuleRow, Times, is_numbered, typed_label
 from lt_modprof.reporters.html.view import Node, NodeTimes, Split
 from lt_modprof.reporters.terminal import printable
-from lt_modprof.schema import ModuleRow, Times, is_numbered, typed_label
 
 
 def nodes(rows: Sequence[ModuleRow], measures: Mapping[str, Mapping[str, Times]]) -> list[Node]:

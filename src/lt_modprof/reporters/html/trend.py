@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
-from lt_modprof.analysis.folding import fold, top
-from lt_modprof.profile_reader import load_window
+from lt_modprof.analysis.profile_reader import load_window
+from lt_modprof.profiles.folding import fold, top
+from lt_modprof.profiles.schema import Device, ProfileData
 from lt_modprof.reporters.html.step import DEVICE_NAMES
 from lt_modprof.reporters.html.view import Trend, short
-from lt_modprof.schema import Device, ProfileData
+from lt_modprof.storage.layout import Window
 from lt_modprof.trace.document import logged_step
-from lt_modprof.trace.layout import Window
 
 # A run may hold thousands of windows. Whichever limit is reached first decides how many are read.
 MAX_WINDOWS = 48

@@ -6,16 +6,16 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from lt_modprof.profile_reader import load_ranks
+from lt_modprof.analysis.profile_reader import load_ranks
+from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.redaction import without_secrets
-from lt_modprof.reporters.html.ranks import ranks_to_show
+from lt_modprof.reporters.html.rank_lines import ranks_to_show
 from lt_modprof.reporters.html.report import report_view
 from lt_modprof.reporters.html.trend import Point, read_point, trend
 from lt_modprof.reporters.html.view import Source, View
 from lt_modprof.reporters.terminal import printable
-from lt_modprof.schema import ProfileData
-from lt_modprof.trace import storage
-from lt_modprof.trace.layout import Window
+from lt_modprof.storage import filesystem
+from lt_modprof.storage.layout import Window
 
 _FILES_NAMED = 64
 
@@ -43,7 +43,7 @@ def source_of(profile: ProfileData, run_name: str, window: Window | None, side: 
         if window and window.file_name(each.path) in profile.run.unread_files:
             continue
         path = each.trace if profile.run.damaged_profile and each.trace else each.path
-        files.append(os.path.join(storage.shown_name(each.folder), storage.shown_name(path)))
+        files.append(os.path.join(filesystem.shown_name(each.folder), filesystem.shown_name(path)))
     more = [f"and {len(files) - _FILES_NAMED:,} more"] if len(files) > _FILES_NAMED else []
     return Source(
         side, printable(without_secrets(run_name)), [*map(printable, sorted(files)[:_FILES_NAMED]), *more]

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from lt_modprof.profiles.schema import OperatorRow, ProfileData
 from lt_modprof.reporters.glossary import explain
 from lt_modprof.reporters.html.view import Node, OperatorLine, Work, short
 from lt_modprof.reporters.notes import fused_modules
 from lt_modprof.reporters.terminal import told_apart
-from lt_modprof.schema import OperatorRow, ProfileData
 
 _OPERATORS_SHOWN = 12
 _PARTS_SHOWN = 8

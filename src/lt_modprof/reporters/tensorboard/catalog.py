@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lt_modprof.redaction import without_secrets
-from lt_modprof.trace import layout, storage
-from lt_modprof.trace.layout import Recording, Window
+from lt_modprof.storage import filesystem, layout
+from lt_modprof.storage.layout import Recording, Window
 
 # Walking a large or remote folder is slow, and every open tab polls.
 _MIN_SECONDS_BETWEEN_SCANS = 1.0
@@ -25,7 +25,7 @@ class Root:
 
     def holds(self, path: str) -> bool:
         """Whether it is a plain file in the folder or in one linked from it, and no link that leads out."""
-        if storage.is_remote(self.folder):
+        if filesystem.is_remote(self.folder):
             return ".." not in path.removeprefix(self.folder).split("/")
         real = os.path.realpath(path)
         is_inside = real.startswith(os.path.join(os.path.realpath(self.folder), ""))
@@ -59,7 +59,7 @@ def roots(logdir: str | None, logdir_spec: str | None) -> list[Root]:
 
 
 def _normal(folder: str) -> str:
-    if storage.is_remote(folder):
+    if filesystem.is_remote(folder):
         scheme, _, path = folder.partition("://")
         if scheme not in ("file", "local"):  # those two have links, which only a local path can resolve
             return folder.rstrip("/")
@@ -78,11 +78,11 @@ def fingerprint(window: Window) -> str:
 
 def _stat(recording: Recording) -> Any:
     try:
-        if storage.is_remote(recording.path):
+        if filesystem.is_remote(recording.path):
             import fsspec
 
-            filesystem, inner = fsspec.core.url_to_fs(recording.path)
-            return filesystem.ukey(inner)
+            remote, inner = fsspec.core.url_to_fs(recording.path)
+            return remote.ukey(inner)
         status = os.stat(recording.path)
     except OSError:
         return None

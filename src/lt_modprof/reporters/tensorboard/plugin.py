@@ -15,17 +15,17 @@ from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
 from werkzeug import Request, Response
 from werkzeug.wsgi import wrap_file
 
+from lt_modprof.analysis.profile_reader import load_window
 from lt_modprof.errors import InputError, describe, traceback_of
-from lt_modprof.profile_reader import load_window
+from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.reporters.html import assets
-from lt_modprof.reporters.html.comparison import diff_view
+from lt_modprof.reporters.html.diff_view import diff_view
 from lt_modprof.reporters.html.trend import MAX_WINDOWS, Point, read_point, window_label
 from lt_modprof.reporters.html.window_view import source_of, window_view
 from lt_modprof.reporters.tensorboard.catalog import Catalog, Run, digest, fingerprint, roots
 from lt_modprof.reporters.terminal import told_apart
-from lt_modprof.schema import ProfileData
-from lt_modprof.trace import storage
-from lt_modprof.trace.layout import Window
+from lt_modprof.storage import filesystem
+from lt_modprof.storage.layout import Window
 
 _PROFILES_KEPT = 4
 _RUN_LABEL_LENGTH = 48
@@ -129,10 +129,10 @@ class ModulesTab(TBPlugin):  # type: ignore[misc]
         if path is None:
             raise _NotFoundError
         try:
-            file = storage.open_file(path)
+            file = filesystem.open_file(path)
         except OSError:
             raise _NotFoundError from None
-        name = re.sub(r"[^\w.-]", "_", storage.shown_name(path), flags=re.ASCII)
+        name = re.sub(r"[^\w.-]", "_", filesystem.shown_name(path), flags=re.ASCII)
         return Response(
             wrap_file(request.environ, file, 1 << 20),
             content_type="application/octet-stream",

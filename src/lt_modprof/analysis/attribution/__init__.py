@@ -1,0 +1,1 @@
+"""Which module, phase and step each event of a trace belongs to."""

@@ -1,0 +1,1 @@
+"""Floating-point operations and memory traffic, beside the GPU's peaks."""

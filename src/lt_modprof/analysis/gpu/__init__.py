@@ -1,0 +1,1 @@
+"""The GPU's timeline: when it idled, why, and what a fix would save."""

@@ -1,0 +1,1 @@
+"""Memory by module, and at its peak."""

@@ -1,0 +1,193 @@
+"""From a path to a profile: the way that `load`, the command line and the Modules tab all take."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+
+from msgspec.structs import replace
+
+from lt_modprof.analysis.attribution.attribute import attribute
+from lt_modprof.analysis.findings import with_findings
+from lt_modprof.analysis.summary import summarise, without_gc
+from lt_modprof.errors import InputError, NotATrace
+from lt_modprof.profiles.merging import merge
+from lt_modprof.profiles.schema import ProfileData, Run, Stage
+from lt_modprof.storage import filesystem, layout
+from lt_modprof.trace import document
+from lt_modprof.trace.content import DEFAULT_MAX_BYTES, Source
+from lt_modprof.trace.pieces import TraceFile
+from lt_modprof.trace.reader import Trace, read_trace
+
+Progress = Callable[[str], None]
+_SAME_WINDOW_NS = 3600 * 10**9  # generous, since the clocks of hosts differ
+
+
+def _silent(activity: str) -> None:
+    pass
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        with without_gc():
+            yield
+    except InputError as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent) -> ProfileData:
+    name = filesystem.shown_name(path)
+    with reading(path):
+        progress(f"reading {name}")
+        found = TraceFile(Source(path, max_bytes)).read(_trace_or_profile)
+        if not isinstance(found, Trace):
+            return _with_old_costs_as_bounds(found)
+        progress(f"analysing {found.event_count:,} events of {name}")
+        return with_findings(summarise(attribute(found)))
+
+
+def _trace_or_profile(pieces: Iterator[document.Piece]) -> Trace | ProfileData:
+    first = next(pieces)
+    if first.events is None:
+        return document.decode_profile(first.text, first.document.schema_version or 0)
+    return read_trace(chain([first], pieces))
+
+
+def _with_old_costs_as_bounds(profile: ProfileData) -> ProfileData:
+    """On a GPU, release 0.1.0 gave the time that a cause took. A fix may save less."""
+    if profile.device == "cpu" or profile.what_ifs is not None:
+        return profile
+    return replace(profile, findings=tuple(replace(each, up_to=True) for each in profile.findings))
+
+
+def newest_window(folder: str, stage: Stage | None = None) -> layout.Window:
+    """With no stage given: training's if there is one, else of any stage."""
+    windows = layout.find_windows(folder)
+    if not windows:
+        raise InputError(f"{folder}: it holds no traces or saved profiles")
+    of_stage = [window for window in windows if window.stage == (stage or "train")]
+    if stage and not of_stage:
+        held = " and ".join(sorted({window.stage for window in windows}))
+        raise InputError(f"{folder}: it holds no window of the stage {stage}, only of {held}")
+    return (of_stage or windows)[-1]
+
+
+def load_window(
+    window: layout.Window, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent
+) -> ProfileData:
+    """Merge the ranks, holding one trace at a time."""
+
+    profiles = _profiles(window, max_bytes, progress)
+    path, newest = next(profiles)
+    if newest.ranks:  # merged already
+        return newest
+    if not window.name and newest.run.world_size == 1:
+        return _by_file_names(window, path, newest, profiles)
+
+    def identity(run: Run) -> tuple[object, ...]:
+        return run.world_size, run.expected_ranks, run.step, run.torch_version
+
+    def ranks() -> Iterator[ProfileData]:
+        seen = {newest.run.rank}
+        yield newest
+        while len(seen) < newest.run.world_size and (found := next(profiles, None)):
+            profile = found[1]
+            if (
+                not profile.ranks
+                and profile.run.rank not in seen
+                and identity(profile.run) == identity(newest.run)
+            ):
+                seen.add(profile.run.rank)
+                yield profile
+
+    merged = merge(ranks())
+    return with_findings(merged) if merged.ranks else merged
+
+
+def load_ranks(window: layout.Window, ranks: Sequence[int]) -> Iterator[ProfileData]:
+    """Some ranks' own profiles. Files whose names show them to be of other ranks are not read."""
+    wanted = set(ranks)
+    for recording in window.recordings:
+        named = window.rank_of(recording)
+        if wanted and named in (None, *wanted):
+            try:
+                profile = _load_recording(recording, DEFAULT_MAX_BYTES, _silent)
+            except NotATrace:  # such as a config.json
+                continue
+            rank = profile.run.rank if profile.run.world_size > 1 else named
+            if rank in wanted and not profile.ranks:  # a merged profile is no rank's own
+                wanted.remove(rank)
+                yield replace(
+                    profile, run=replace(profile.run, rank=rank, world_size=max(profile.run.world_size, 2))
+                )
+
+
+def _load_recording(recording: layout.Recording, max_bytes: int, progress: Progress) -> ProfileData:
+    try:
+        return load_file(recording.path, max_bytes, progress)
+    except InputError as error:
+        if not (recording.profile and recording.trace):
+            raise
+        try:
+            profile = load_file(recording.trace, max_bytes, progress)
+        except InputError:
+            raise error from None
+        return replace(profile, run=replace(profile.run, damaged_profile=True))
+
+
+def _by_file_names(
+    window: layout.Window, path: str, newest: ProfileData, others: Iterator[tuple[str, ProfileData]]
+) -> ProfileData:
+    """Of traces that do not say which rank they are. Names such as `rank1_trace.json` may."""
+    numbers = {each.path: layout.rank_in_name(each.path) for each in window.latest}
+    ranks = [rank for rank in numbers.values() if rank is not None]
+    # With no rank 0, the word means something else, as in `lora_rank8.json`.
+    if numbers[path] is None or 0 not in ranks or len(ranks) < 2 or len(set(ranks)) < len(ranks):
+        unread = sorted(window.file_name(each) for each in numbers if each != path)
+        return replace(newest, run=replace(newest.run, unread_files=tuple(unread)))
+    ranked = (
+        replace(profile, run=replace(profile.run, rank=rank, world_size=max(ranks) + 1))
+        for each, profile in chain([(path, newest)], others)
+        if (rank := numbers.get(each)) is not None and not profile.ranks
+    )
+    return with_findings(merge(ranked))
+
+
+def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iterator[tuple[str, ProfileData]]:
+    """The newest of each process with its path, newest first. There is at least one."""
+    workers: set[tuple[str, str]] = set()
+    newest: layout.Recording | None = None
+    others: list[NotATrace] = []  # such as a config.json beside rank0.json
+    for recording in window.recordings:
+        is_stale = newest and recording.is_stamped and newest.stamp - recording.stamp > _SAME_WINDOW_NS
+        if is_stale or (recording.folder, recording.worker) in workers:
+            continue
+        workers.add((recording.folder, recording.worker))
+        try:
+            profile = _load_recording(recording, max_bytes, progress)
+        except NotATrace as error:
+            if recording.is_stamped:
+                raise
+            others.append(error)
+            continue
+        newest = newest or recording
+        yield recording.path, profile
+    if newest is None:
+        raise others[0]
+
+
+def load_path(
+    path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent, stage: Stage | None = None
+) -> ProfileData:
+    try:
+        window = newest_window(path, stage) if filesystem.is_folder(path) else None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error}") from None
+    profile = load_window(window, max_bytes, progress) if window else load_file(path, max_bytes, progress)
+    check_stage(path, profile, stage)
+    return profile
+
+
+def check_stage(name: str, profile: ProfileData, stage: Stage | None) -> None:
+    if stage not in (None, profile.run.stage):
+        raise InputError(f"{name}: it is of the stage {profile.run.stage}, not {stage}")

@@ -1,0 +1,93 @@
+"""Splits the profiled step's wall time into an account, on the host's clock and on the GPU's."""
+
+from collections import defaultdict
+
+from lt_modprof.analysis.attribution.attribute import Attribution
+from lt_modprof.analysis.attribution.steps import to_ms
+from lt_modprof.analysis.gpu.timeline import GpuTimeline
+from lt_modprof.analysis.intervals import Interval, intersect, length, subtract, union
+from lt_modprof.analysis.step.batch_stretches import BatchStretches
+from lt_modprof.profiles.schema import Account, IdleCause, IdleRow, Phase
+from lt_modprof.trace.names import Kind
+
+_PART_OF_PHASE: dict[Phase, str] = {
+    "forward": "forward_ms",
+    "backward": "backward_ms",
+    "recompute": "backward_ms",
+    "optimizer": "optimizer_ms",
+    "preparation": "preparation_ms",
+    "other": "other_ms",
+    "communication": "communication_ms",
+    "data": "copy_ms",
+}
+# Where streams overlap, the time goes to the first of these. So only what compute does not hide counts.
+_PRECEDENCE = (
+    "backward_ms",
+    "forward_ms",
+    "optimizer_ms",
+    "preparation_ms",
+    "other_ms",
+    "communication_ms",
+    "copy_ms",
+)
+PART_OF_CAUSE: dict[IdleCause, str] = {
+    "data": "data_wait_ms",
+    "preparation": "preparation_wait_ms",
+    "communication": "communication_wait_ms",
+    "sync": "host_wait_ms",
+    "host": "host_wait_ms",
+    "launches": "host_wait_ms",
+    "allocator": "host_wait_ms",
+    "start_up": "start_up_ms",
+    "unrecorded": "unrecorded_ms",
+}
+
+
+def host_account(attribution: Attribution, batch: BatchStretches) -> Account:
+    """Whatever runs while a batch is fetched or prepared counts as that, modules included."""
+    steps = attribution.steps
+    ns: dict[str, float] = defaultdict(float)
+    for owner in attribution.owners.all.values():
+        ns[_PART_OF_PHASE[owner.phase]] += steps.mean(owner.cpu_ns)
+    for part, spans in (
+        ("data_wait_ms", batch.fetching_spans),
+        ("preparation_wait_ms", batch.preparing_spans),
+    ):
+        for span in spans:
+            ns[_PART_OF_PHASE[span.owner.phase]] -= span.self_ns * steps.weights[span.step]
+            ns[part] += span.self_ns * steps.weights[span.step]
+    wall_ns = steps.mean([end - start for start, end in steps.bounds])
+    ns["other_ms"] = 0.0
+    named_ns = sum(ns.values())
+    ns["other_ms"] = max(wall_ns - named_ns, 0.0)
+    scale = wall_ns / named_ns if named_ns > wall_ns else 1.0  # a range can outlast its step's mark
+    return Account(**{part: to_ms(max(value, 0.0) * scale) for part, value in ns.items()})
+
+
+def gpu_account(
+    attribution: Attribution, batch: BatchStretches, timeline: GpuTimeline, idle: tuple[IdleRow, ...]
+) -> Account:
+    parts = _busy_ms(attribution, batch, timeline)
+    for row in idle:
+        parts[PART_OF_CAUSE[row.cause]] += row.ms
+    if attribution.collectives:  # with gloo the host communicates, and the GPU's part in that is to wait
+        parts["communication_ms"] += parts.pop("communication_wait_ms", 0.0)
+    return Account(**{part: round(ms, 6) for part, ms in parts.items()})
+
+
+def _busy_ms(attribution: Attribution, batch: BatchStretches, timeline: GpuTimeline) -> dict[str, float]:
+    preparing, launched = set(batch.preparing_events), attribution.launched
+    times: dict[str, list[Interval]] = defaultdict(list)
+    for event in launched:
+        part = "preparation_ms" if event in preparing else _PART_OF_PHASE[event.owner.phase]
+        times[part].append((event.start, event.end))
+    recorded = attribution.trace.by_kind[Kind.GPU]
+    ownerless = [(event.start, event.end) for event in recorded if event.owner is None]
+    parts: dict[str, float] = defaultdict(float)
+    steps, taken = timeline.steps, list[Interval]()
+    for part, intervals in [*((part, times[part]) for part in _PRECEDENCE), ("other_ms", ownerless)]:
+        if intervals:
+            own = subtract(union(intervals), taken)
+            parts[part] += steps.mean_ms([length(intersect([bounds], own)) for bounds in steps.bounds])
+            taken = union(taken + own)
+    return parts

@@ -1,0 +1,1 @@
+"""The rows of a profile's tables."""

@@ -1,0 +1,1 @@
+"""The modules inside torch.compile's graphs."""

@@ -1,0 +1,126 @@
+"""Where a run was when it ran out of memory, read from the exception. Nothing is recorded beforehand."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from traceback import walk_tb
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from lt_modprof.capture import torch_internals
+from lt_modprof.capture.module_tree import describe_batch
+from lt_modprof.profiles.schema import ROOT, Phase
+
+_MESSAGES = ("out of memory", "DefaultCPUAllocator: ", "_STATUS_ALLOC_FAILED")
+_AUTOGRAD = torch.autograd.__file__
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__)
+_STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step", "compute_loss")
+# The nodes that may lie between an operator and the parameter that it uses.
+_PASSING_NODES = ("TBackward0", "ToCopyBackward0")
+_NODES_SEARCHED = 200
+
+
+@dataclass(frozen=True)
+class FailedAllocation:
+    gpu: int
+    asked_bytes: int
+    used_bytes: int
+    node: str | None = None  # the backward node that was running
+    parameter: int | None = None  # the id of the nearest one that forward used up to that node
+    is_direct: bool = False  # the node itself uses it
+
+
+@dataclass(frozen=True)
+class Place:
+    phase: Phase | None = None
+    module: str | None = None
+    is_exact: bool = True  # else it is that module, or one that ran soon after it in forward
+    inputs: str | None = None  # the module's
+    model_inputs: str | None = None  # the outermost module's
+    allocation: FailedAllocation | None = None
+
+
+_last_failure: list[FailedAllocation] = []
+
+
+def out_of_memory_in(error: BaseException) -> BaseException | None:
+    """The error itself, or the one that it was raised from."""
+    for each in (error.__cause__, error):
+        if isinstance(each, RuntimeError) and any(part in str(each) for part in _MESSAGES):
+            return each
+    return None
+
+
+@cache
+def watch_failed_allocations() -> None:
+    """Backward runs in C++, so its traceback names no module. The allocator can tell us as it fails."""
+    torch_internals.on_failed_allocation(_note_failure)
+
+
+def find_place(error: BaseException, model: nn.Module, paths: Mapping[int, str]) -> Place:
+    """The innermost frame that says something wins: Lightning runs forward inside the optimizer's step."""
+    place = Place()
+    for frame in _ended_frames(error):
+        code = frame.f_code
+        if code.co_filename == _AUTOGRAD:
+            place = Place("backward")
+        elif code.co_filename.startswith(_OPTIMIZERS):
+            place = Place("optimizer")
+        elif code.co_name in _STEP_METHODS:
+            place = Place("forward", ROOT)
+        elif code.co_name in (torch_internals.MODULE_CALL, "forward"):
+            module, inputs = _module_and_inputs(frame)
+            if (path := paths.get(module)) is not None and (inputs or path != place.module):
+                is_again = place.phase in ("backward", "recompute")
+                model_inputs = None if is_again else place.model_inputs or inputs
+                place = Place("recompute" if is_again else "forward", path, True, inputs, model_inputs)
+    if not (_last_failure and isinstance(error, torch.cuda.OutOfMemoryError)):
+        return place
+    failure = _last_failure.pop()
+    if failure.node and place.phase == "backward":
+        owners = (
+            m for m in model.modules() for p in m.parameters(recurse=False) if id(p) == failure.parameter
+        )
+        place = Place("backward", paths.get(id(next(owners, None))), failure.is_direct)
+    return replace(place, allocation=failure)
+
+
+def _ended_frames(error: BaseException) -> Iterator[FrameType]:
+    """The first frame is the one that caught the error, and it still runs."""
+    return (frame for index, (frame, _) in enumerate(walk_tb(error.__traceback__)) if index)
+
+
+def _module_and_inputs(frame: FrameType) -> tuple[int, str | None]:
+    variables = frame.f_locals
+    module, given = id(variables.get("self")), variables.get("args") or variables.get("kwargs")
+    if type(variables) is dict:  # before Python 3.13 it is a copy, which `clear_frames` would not clear
+        variables.clear()
+    return module, describe_batch(given)
+
+
+def _note_failure(gpu: int, asked_bytes: int, *_: int) -> None:
+    """It must not raise, for that would replace the user's exception. It keeps no node and no tensor."""
+    _last_failure.clear()
+    with suppress(Exception):
+        used_bytes = torch.cuda.memory_stats_as_nested_dict(gpu)["allocated_bytes"]["all"]["current"]
+        node = torch_internals.running_backward_node()
+        found = (node.name(), *_nearest_parameter(node)) if node is not None else (None, None, False)
+        _last_failure.append(FailedAllocation(gpu, asked_bytes, used_bytes, *found))
+
+
+def _nearest_parameter(start: Any) -> tuple[int | None, bool]:
+    nodes = [(start, True)]
+    for node, is_direct in nodes:
+        if node.name().startswith("CompiledFunction"):  # one node for all the modules in it
+            continue
+        if isinstance(variable := getattr(node, "variable", None), nn.Parameter):
+            return id(variable), is_direct
+        if len(nodes) < _NODES_SEARCHED:
+            passes_on = is_direct and (node is start or node.name() in _PASSING_NODES)
+            nodes += [(each, passes_on) for each, _ in node.next_functions if each is not None]
+    return None, False

@@ -1,0 +1,126 @@
+"""Lets EarlyStopping and ModelCheckpoint act on our keys only when a window has measured them anew.
+
+Lightning has no way to say "no value this time": a missing key is an error, and an old one counts again.
+So for the length of a fit we stand in front of the private methods in which the two look at their key.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Struct
+
+from lt_modprof.capture.patches import Patches
+from lt_modprof.capture.tensors import as_tensors
+from lt_modprof.errors import warn, warn_on_failure
+from lt_modprof.integrations.lightning.fit_loop import TrainerLoop
+from lt_modprof.recording.distributed.verdicts import Verdicts
+from lt_modprof.recording.recorder import Recorder
+from lt_modprof.recording.wrapped_methods import intercept
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_STORE_WAIT_S = 30.0  # long, since a rank that went on without the verdict could miss a collective
+
+
+class _Reading(Struct, frozen=True):
+    value: float | None = None
+    window: str = ""  # its label
+    is_mistyped: bool = False  # so Lightning is to tell of the missing key
+
+
+_NO_READING = msgspec.json.encode(_Reading())
+
+
+class MonitorGate:
+    """For one callback. Its check issues collectives, so all ranks must get the same reading, or none."""
+
+    def __init__(self, monitor: Any, name: str, loop: TrainerLoop, recorder: Recorder | None) -> None:
+        """`name` is the same on all ranks."""
+        self._monitor = monitor
+        self._key: str = monitor.monitor
+        self._loop = loop
+        self._recorder = recorder
+        self._verdicts: Verdicts | None = recorder.results.verdicts(name) if recorder else None
+        self._looks = 0
+        self._seen_window: str | None = None
+        self._has_warned = False
+
+    def install(self, patches: Patches) -> None:
+        intercept(patches, self._monitor, "_run_early_stopping_check", self._check_for_stop)
+        intercept(patches, self._monitor, "_monitor_candidates", self._candidates)
+        intercept(patches, self._monitor, "_save_topk_checkpoint", self._save_if_best)
+        if self._verdicts:
+            self._verdicts.enrol()
+
+    def _check_for_stop(self, check: Callable[..., None], trainer: "Trainer") -> None:
+        reading = self._read(epoch=None)
+        if reading.value is not None:
+            trainer.callback_metrics.update(as_tensors({self._key: reading.value}))
+        if reading.value is not None or reading.is_mistyped:
+            check(trainer)
+
+    def _candidates(self, collect: Callable[..., dict[str, Any]], trainer: "Trainer") -> dict[str, Any]:
+        """Ranks get a key at different steps, and one that lacked it would put off its checkpoint alone."""
+        return collect(trainer) | as_tensors({self._key: math.nan})
+
+    def _save_if_best(
+        self, save: Callable[..., None], trainer: "Trainer", monitor_candidates: dict[str, Any]
+    ) -> None:
+        checkpointer = self._monitor
+        reading = self._read(trainer.current_epoch)
+        if reading.value is not None:
+            monitor_candidates.update(as_tensors({self._key: reading.value}))
+            save(trainer, monitor_candidates)
+        elif reading.is_mistyped:
+            monitor_candidates.pop(self._key, None)
+            save(trainer, monitor_candidates)
+        elif checkpointer.save_top_k == -1:  # every checkpoint is wanted, so this one is kept without a rank
+            self._save_unranked(trainer, monitor_candidates)
+        elif checkpointer.save_top_k and not checkpointer.best_model_path:
+            self._warn_once(
+                f"ModelCheckpoint saved nothing at step {trainer.global_step}, "
+                f"since {self._key} has not been measured in this epoch."
+            )
+
+    def _save_unranked(self, trainer: "Trainer", monitor_candidates: dict[str, Any]) -> None:
+        path = None
+        with warn_on_failure("name a checkpoint"):
+            path = self._monitor._get_metric_interpolated_filepath_name(monitor_candidates, trainer)
+        if path is not None:  # a failure to write it is the user's to hear of, as without us
+            self._monitor._save_checkpoint(trainer, path)
+
+    def _read(self, epoch: int | None) -> _Reading:
+        """With `epoch`, only a window of that one counts."""
+        self._looks += 1
+        if self._verdicts is None:
+            return _Reading()
+        own = _Reading()
+        with self._loop.budget.profiler:
+            with warn_on_failure(f"read {self._key}"):
+                own = self._own_reading(epoch)
+            settle = partial(self._verdicts.settle, str(self._looks), unless_all_enrolled=_NO_READING)
+            verdict = settle(msgspec.json.encode(own), _STORE_WAIT_S)
+        reading = msgspec.json.decode(verdict or _NO_READING, type=_Reading)
+        if reading.value is not None:
+            self._seen_window = reading.window
+        return reading
+
+    def _own_reading(self, epoch: int | None) -> _Reading:
+        loop, recorder = self._loop, self._recorder
+        if recorder is not None and recorder.publisher.has_unshown_window:
+            recorder.preview()
+        if loop.never_has(self._key):
+            return _Reading(is_mistyped=True)
+        newest = loop.measurement
+        if newest is None or newest.window == self._seen_window or epoch not in (None, newest.epoch):
+            return _Reading()
+        return _Reading(newest.metrics.get(self._key), newest.window)
+
+    def _warn_once(self, message: str) -> None:
+        if self._loop.rank.number == 0 and not self._has_warned:
+            self._has_warned = True
+            warn(message)

@@ -1,0 +1,1 @@
+"""What the ranks tell each other, through the c10d store."""

@@ -1,0 +1,1 @@
+"""From a recorded window to its profile and files. Only this package starts threads and processes."""

@@ -1,0 +1,1 @@
+"""What is timed outside windows: each step, and the whole run."""

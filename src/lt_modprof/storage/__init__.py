@@ -1,0 +1,1 @@
+"""Where files are kept, on local and remote folders."""
