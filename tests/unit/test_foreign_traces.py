@@ -13,7 +13,7 @@ from simulated import simulated_path
 
 from lt_modprof import diff, load
 from lt_modprof.cli import main
-from lt_modprof.profiles.schema import figure
+from lt_modprof.profiles.labels import figure
 from lt_modprof.reporters.html import report_html
 from lt_modprof.reporters.operator_text import operator_report
 from lt_modprof.trace.names import is_collective_kernel

@@ -7,7 +7,8 @@ from typing import Literal, TypeVar, get_args
 
 from msgspec.structs import asdict, astuple, replace
 
-from lt_modprof.profiles.schema import CallbackRow, ModuleRow, RangeRow, Times, label
+from lt_modprof.profiles.labels import label
+from lt_modprof.profiles.schema import CallbackRow, ModuleRow, RangeRow, Times
 from lt_modprof.trace.metadata import ModuleInfo
 
 _Named = TypeVar("_Named", RangeRow, CallbackRow)

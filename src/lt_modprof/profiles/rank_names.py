@@ -9,7 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from lt_modprof.profiles.schema import ModuleRow, ProfileData, is_numbered
+from lt_modprof.profiles.labels import is_numbered
+from lt_modprof.profiles.schema import ModuleRow, ProfileData
 
 Rename = Callable[[Any], Any]  # takes a module's name, a folded name or None
 _TABLES = ("syncs", "ranges", "idle", "findings", "start_ups", "opaque_regions", "what_ifs", "operators")

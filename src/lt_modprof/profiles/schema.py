@@ -3,12 +3,12 @@
 Times are in ms and, like counts, are means per step. None means "not measured".
 """
 
-import re
-from math import floor, isfinite, log10
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import astuple
+
+from lt_modprof.profiles.labels import is_numbered, label, typed_label
 
 SCHEMA_VERSION = 1
 ROOT = ""  # the model itself, as in `named_modules()`
@@ -46,30 +46,6 @@ KernelKind = Literal[
     "communication",
     "other",
 ]
-
-
-def label(module: str | None) -> str:
-    """A module's name as people read it."""
-    return "(no module)" if module is None else module or "(root)"
-
-
-def is_numbered(name: str) -> bool:
-    """Its last segment is a place in a container, or several of them folded."""
-    return re.fullmatch(r"(\d+|N)(-.*)?", name.rpartition(".")[2]) is not None
-
-
-def typed_label(module: str, kind: str) -> str:
-    """For where no column has the type. A name of only numbers says nothing, so it becomes `0 (Linear)`."""
-    needs_type = kind not in module and all(map(is_numbered, module.split(".")))
-    return f"{module} ({kind})" if needs_type else label(module)
-
-
-def figure(value: float, digits: int = 3) -> str:
-    """With so many significant digits or all the whole ones, and never with an exponent."""
-    if not isfinite(value) or value == 0:
-        return f"{value:g}"
-    text = f"{value:,.{max(digits - 1 - floor(log10(abs(value))), 0)}f}"
-    return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 def counts_as(phase: str) -> str:

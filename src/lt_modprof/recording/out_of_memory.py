@@ -12,7 +12,7 @@ from lt_modprof.capture.module_tree import describe_shapes, walk
 from lt_modprof.capture.oom_site import Place, find_place, out_of_memory_in
 from lt_modprof.errors import describe, warn
 from lt_modprof.profiles.folding import group_names, own_memory
-from lt_modprof.profiles.schema import label
+from lt_modprof.profiles.labels import label
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.recording.training_loop import TrainingLoop
 from lt_modprof.reporters.terminal import clipped, paragraph, sections, size, table

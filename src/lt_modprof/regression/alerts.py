@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args
 from lt_modprof import options
 from lt_modprof.analysis.step.step_quantities import step_quantities
 from lt_modprof.profiles.folding import matches, select
-from lt_modprof.profiles.schema import ProfileData, Times, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import ProfileData, Times
 from lt_modprof.regression.changes import CLOCKED, STEP_QUANTITIES, Change, Key, ModulePhase, StepQuantity
 from lt_modprof.regression.evidence import MOST_LOOKS, Evidence
 from lt_modprof.regression.judge import Judgement

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
-from lt_modprof.profiles.schema import figure, label
+from lt_modprof.profiles.labels import figure, label
 
 ModulePhase = Literal["forward", "backward", "all"]
 StepQuantity = Literal[

@@ -5,7 +5,8 @@ from math import exp, hypot, inf, log
 
 import numpy as np
 
-from lt_modprof.profiles.schema import Device, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Device
 from lt_modprof.regression.ancova import Array, Covariate, Design, Fit, Noise
 from lt_modprof.regression.baseline import ENOUGH_WINDOWS
 from lt_modprof.regression.busy import unplaced_wait_ms, was_busy

@@ -6,7 +6,8 @@ from statistics import fmean, median
 
 from msgspec.structs import replace
 
-from lt_modprof.profiles.schema import ProfileData, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.regression.alerts import AlertEvent, event
 from lt_modprof.regression.changes import Change
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from lt_modprof.profiles.schema import Times, label, typed_label
+from lt_modprof.profiles.labels import label, typed_label
+from lt_modprof.profiles.schema import Times
 from lt_modprof.regression.changes import FACTOR_FROM_PCT, Change
 from lt_modprof.regression.diff import DiffData, ModuleDiff
 from lt_modprof.reporters.memory_text import change_table

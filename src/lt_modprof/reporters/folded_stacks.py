@@ -6,7 +6,8 @@ from functools import cache
 
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.folding import fold
-from lt_modprof.profiles.schema import Device, ProfileData, RangeKey, label
+from lt_modprof.profiles.labels import label
+from lt_modprof.profiles.schema import Device, ProfileData, RangeKey
 from lt_modprof.reporters.terminal import printable
 
 

@@ -7,7 +7,8 @@ from lt_modprof.analysis.findings import straggler
 from lt_modprof.analysis.step.account import account_parts, step_account, step_name
 from lt_modprof.analysis.step.bound import find_bound, lost_ms
 from lt_modprof.analysis.step.stages import stage_imbalance
-from lt_modprof.profiles.schema import Bound, Finding, IdleCause, KernelKind, ProfileData, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Bound, Finding, IdleCause, KernelKind, ProfileData
 from lt_modprof.reporters.terminal import clipped, count, ms, share, table
 
 CAUSES: dict[IdleCause, str] = {

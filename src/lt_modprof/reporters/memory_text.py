@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from lt_modprof.profiles.folding import MEMORY_FIELDS, fold, own_memory
-from lt_modprof.profiles.schema import CheckpointOption, MemoryKind, ProfileData, label
+from lt_modprof.profiles.labels import label
+from lt_modprof.profiles.schema import CheckpointOption, MemoryKind, ProfileData
 from lt_modprof.regression.memory_diff import MemoryChange
 from lt_modprof.reporters.terminal import clipped, paragraph, sections, size, table
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from lt_modprof.analysis.step.account import data_wait_ms
 from lt_modprof.analysis.step.profiler_slowdown import slowdown_by_profiler
 from lt_modprof.profiles.folding import fold
-from lt_modprof.profiles.schema import MAX_DOUBT, OpaqueReason, ProfileData, StepSource, figure, label
+from lt_modprof.profiles.labels import figure, label
+from lt_modprof.profiles.schema import MAX_DOUBT, OpaqueReason, ProfileData, StepSource
 from lt_modprof.reporters.efficiency_text import step_rate
 from lt_modprof.reporters.stage_text import stage_notes
 from lt_modprof.reporters.unowned import unowned_notes

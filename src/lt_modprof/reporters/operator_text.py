@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.folding import select
-from lt_modprof.profiles.schema import OperatorRow, Part, ProfileData, label, typed_label
+from lt_modprof.profiles.labels import label, typed_label
+from lt_modprof.profiles.schema import OperatorRow, Part, ProfileData
 from lt_modprof.reporters.glossary import explain
 from lt_modprof.reporters.notes import NO_MODULES, fused_modules, heading, notes
 from lt_modprof.reporters.range_text import range_table

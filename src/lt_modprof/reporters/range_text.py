@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from lt_modprof.profiles.folding import fold_ranges
-from lt_modprof.profiles.schema import CallbackRow, ProfileData, RangeRow, label
+from lt_modprof.profiles.labels import label
+from lt_modprof.profiles.schema import CallbackRow, ProfileData, RangeRow
 from lt_modprof.reporters.terminal import clipped, count, ms, paragraph, printable, share, table
 
 _NAME_LENGTH = 24

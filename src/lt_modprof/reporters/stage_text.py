@@ -1,7 +1,8 @@
 """What a report says of ranks that hold different parts of the model."""
 
 from lt_modprof.analysis.step.stages import stage_imbalance
-from lt_modprof.profiles.schema import ProfileData, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import ProfileData
 
 
 def stage_notes(profile: ProfileData) -> list[str]:

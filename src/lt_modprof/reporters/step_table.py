@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from lt_modprof.profiles.folding import fold, sum_rows, top
-from lt_modprof.profiles.schema import CallbackRow, ModuleRow, ProfileData, is_numbered, label
+from lt_modprof.profiles.labels import is_numbered, label
+from lt_modprof.profiles.schema import CallbackRow, ModuleRow, ProfileData
 from lt_modprof.reporters.terminal import RULE, clipped, count, ms, printable, share, table
 
 PREFIX_MARK = "*"  # so that a shortened name is still a glob for `--module`

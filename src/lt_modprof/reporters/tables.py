@@ -9,7 +9,8 @@ from msgspec.structs import asdict
 
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.folding import MEMORY_FIELDS
-from lt_modprof.profiles.schema import ProfileData, Times, label
+from lt_modprof.profiles.labels import label
+from lt_modprof.profiles.schema import ProfileData, Times
 from lt_modprof.reporters.terminal import printable
 
 Table = Literal["modules", "operators", "steps"]

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from lt_modprof.profiles.schema import ROOT, OperatorRow, ProfileData, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import ROOT, OperatorRow, ProfileData
 
 MIN_SHARE = 0.25
 _OPERATORS_NAMED = 3

@@ -8,7 +8,8 @@ from lt_modprof.analysis.gpu.allocation_calls import only_fill_the_cache, repeat
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.gpu.syncs import vendor_library
-from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf
 from lt_modprof.trace.reader import Span
 
 CODE = "allocator"

@@ -7,7 +7,8 @@ from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.kernel_kinds import least_share_in_half
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 

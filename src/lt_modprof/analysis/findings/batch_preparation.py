@@ -7,7 +7,8 @@ from lt_modprof.analysis.findings.gain import MIN_INPUT_SHARE, Cause, gains, hos
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.step.account import profiled_account, step_account, step_name
-from lt_modprof.profiles.schema import Account, Finding, ProfileData, WhatIf, figure, label
+from lt_modprof.profiles.labels import figure, label
+from lt_modprof.profiles.schema import Account, Finding, ProfileData, WhatIf
 
 CODE = "batch-preparation"
 _MODULES_NAMED = 2

@@ -6,7 +6,8 @@ from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.intervals import intersect, union
-from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf
 
 CODE = "buffer-broadcast"
 MIN_SHARE = 0.03

@@ -8,7 +8,8 @@ from lt_modprof.analysis.flops.gpu_peaks import peaks_of
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.kernel_kinds import PRODUCTS, precision_of
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf
 
 CODE = "double-precision"
 MIN_SHARE = 0.03

@@ -8,7 +8,8 @@ from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.step.account import step_account
 from lt_modprof.analysis.step.stages import stage_imbalance
-from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf
 
 CODE = "exposed-communication"
 MIN_SHARE = 0.1

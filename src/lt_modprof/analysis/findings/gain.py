@@ -6,7 +6,8 @@ from itertools import pairwise
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.step.account import data_wait_ms, step_account
 from lt_modprof.analysis.step.coverage import untypical_size
-from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf
 
 Cause = tuple[WhatIf, Fix]
 

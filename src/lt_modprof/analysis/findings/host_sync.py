@@ -13,7 +13,8 @@ from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.gpu.syncs import NAN_FILTER, Wait
 from lt_modprof.analysis.step.account import step_account
-from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf
 
 CODE = "host-sync"
 # Every loop moves a batch and logs a loss, so a wait outside the model must be long to be named.

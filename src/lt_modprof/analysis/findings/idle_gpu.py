@@ -13,7 +13,8 @@ from lt_modprof.analysis.findings import (
 from lt_modprof.analysis.findings.gain import place
 from lt_modprof.analysis.step.account import step_account, step_name
 from lt_modprof.analysis.step.bound import MIN_LOSS
-from lt_modprof.profiles.schema import Finding, IdleCause, Phase, ProfileData, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, IdleCause, Phase, ProfileData
 
 CODE = "idle-gpu"
 MIN_SHARE = MIN_LOSS  # so a step that is bound by the host always has a finding

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from lt_modprof.profiles.folding import fold
-from lt_modprof.profiles.schema import MAX_DOUBT, Finding, ProfileData, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import MAX_DOUBT, Finding, ProfileData
 
 MIN_SHARE = 0.05
 MIN_MODULE_SHARE = 0.01

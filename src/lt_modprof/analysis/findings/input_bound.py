@@ -6,7 +6,8 @@ from lt_modprof.analysis.findings.gain import MIN_INPUT_SHARE, Cause, host_time,
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.step.account import data_wait_ms, step_name
-from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf
 from lt_modprof.trace.names import WORKER_BATCH, WORKER_ITEMS
 
 CODE = "input-bound"

@@ -7,7 +7,8 @@ from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.findings.same_code import SameCode, places
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, called_operator
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf
 from lt_modprof.trace.reader import Span
 
 CODE = "needless-copy"

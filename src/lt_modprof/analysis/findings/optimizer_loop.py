@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf
 from lt_modprof.trace.reader import Span
 
 CODE = "optimizer-loop"

@@ -9,7 +9,8 @@ from lt_modprof.analysis.findings.gain import Cause, gains
 from lt_modprof.analysis.findings.larger_inputs import LargerInputs
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.profiles.schema import Finding, ModuleRow, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ModuleRow, ProfileData, WhatIf
 
 CODE = "outlier-instance"
 MAX_REPLAYED = 4

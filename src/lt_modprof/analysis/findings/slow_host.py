@@ -13,7 +13,8 @@ from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.idle import IdlePiece
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.intervals import innermost, start_of
-from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf
 from lt_modprof.trace.names import DDP_RANGE, OUR_PREFIX, Kind
 
 CODE = "slow-host"

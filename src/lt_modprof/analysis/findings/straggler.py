@@ -6,7 +6,8 @@ from statistics import median
 from lt_modprof.analysis.findings import uneven_stages
 from lt_modprof.analysis.step.account import profiled_account
 from lt_modprof.analysis.step.stages import stage_imbalance
-from lt_modprof.profiles.schema import Finding, ProfileData, RankRow, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData, RankRow
 
 CODE = "straggler"
 MIN_SHARE = 0.15

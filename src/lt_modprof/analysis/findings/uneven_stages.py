@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from lt_modprof.analysis.step.stages import Imbalance
-from lt_modprof.profiles.schema import Finding, ProfileData, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import Finding, ProfileData
 
 MIN_SHARE = 0.1
 

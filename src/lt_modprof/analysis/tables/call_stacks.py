@@ -9,7 +9,8 @@ from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.attribution.autograd import node_name
 from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.intervals import enclosing, innermost, nest, split, subtract, union
-from lt_modprof.profiles.schema import StackFrame, label
+from lt_modprof.profiles.labels import label
+from lt_modprof.profiles.schema import StackFrame
 from lt_modprof.trace.names import Kind, callback_of
 from lt_modprof.trace.reader import Span
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from lt_modprof.profiles.schema import ModuleRow, Times, is_numbered, typed_label
+from lt_modprof.profiles.labels import is_numbered, typed_label
+from lt_modprof.profiles.schema import ModuleRow, Times
 from lt_modprof.reporters.html.view import Node, NodeTimes, Split
 from lt_modprof.reporters.terminal import printable
 
