@@ -13,6 +13,7 @@ from lt_modprof.profiles.labels import is_numbered, label, typed_label
 SCHEMA_VERSION = 1
 ROOT = ""  # the model itself, as in `named_modules()`
 MAX_DOUBT = 0.02  # a time that lost GPU records could put further off than this share is not logged
+MAX_CORE_WAIT = 0.1  # of a step on a CPU. With more, the window counts as disturbed
 
 Device = Literal["cpu", "cuda"]
 Phase = Literal[
@@ -376,6 +377,16 @@ class StepRow(Struct, frozen=True, kw_only=True):
     host: HostLoad | None = None
     queued: Breakdown | None = None  # the part of `host.queued_ms` that could be placed in the step
 
+    @property
+    def core_wait_ms(self) -> float:
+        """Summed over the process's threads, so it can exceed the step. 0 if it was not measured."""
+        if self.host is None:
+            return 0.0
+        if self.host.queued_ms is None:  # not Linux: waiting cannot be told from sleeping
+            asleep_ms = self.phases.data_ms + self.phases.communication_ms
+            return max(self.wall_ms - self.host.cpu_ms - asleep_ms, 0.0)
+        return self.host.queued_ms + (self.host.others_queued_ms or 0.0)
+
 
 class Repeat(Struct, frozen=True, kw_only=True):
     """Extra work that comes at regular intervals, such as a generator's update in every fifth batch."""
@@ -673,6 +684,15 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     def has_host_times_only(self) -> bool:
         """The work ran on a GPU that left no records, so a module's time is that of launches and waits."""
         return self.device == "cpu" and bool(self.run.gpu_in_use or self.run.untraced_device)
+
+    @property
+    def core_wait_ms(self) -> float:
+        return sum(row.weight * row.core_wait_ms for row in self.step_rows)
+
+    @property
+    def was_disturbed(self) -> bool:
+        """Other work took the CPU's cores away for so long that the times say little about the code."""
+        return self.device == "cpu" and self.core_wait_ms > MAX_CORE_WAIT * self.totals.wall_ms
 
     @property
     def lacks_kernels(self) -> bool:
