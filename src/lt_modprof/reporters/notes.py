@@ -39,7 +39,6 @@ _STEPS_FROM: dict[StepSource, str] = {
 }
 _REGIONS_NAMED = 3
 _MIN_OTHER_THREADS_SHARE = 0.01
-_MIN_QUEUED_SHARE = 0.1
 
 
 def notes(profile: ProfileData) -> list[str]:
@@ -95,11 +94,8 @@ def notes(profile: ProfileData) -> list[str]:
         found.append(f"Times are means over {len(profile.ranks)} ranks; operators are {whose}.")
     if profile.missing_ranks:
         found.append(f"Missing ranks: {_runs(profile.missing_ranks)}.")
-    queued_ms = sum(row.weight * (row.host.queued_ms or 0) for row in profile.step_rows if row.host)
-    if queued_ms > _MIN_QUEUED_SHARE * totals.wall_ms > 0:
-        found.append(
-            f"The machine was busy: {queued_ms / totals.wall_ms:.0%} of these times is waiting for a core."
-        )
+    if profile.was_disturbed:
+        found.append("The machine was busy, so these times are too long and the window is not judged.")
     return found
 
 
