@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from statistics import median
 
-from lt_modprof.analysis.findings.odd_step import odd_step
 from lt_modprof.analysis.step import coverage
+from lt_modprof.analysis.step.odd_step import odd_step
 from lt_modprof.profiles.schema import Finding, ProfileData
 
 
