@@ -62,9 +62,7 @@ def targets(pool):
     """The folded modules that hold 5% of the step or more, each with its share, the smallest first."""
     times, step_ms = Counter(), 0.0
     for profile in pool:
-        step_ms += sum(
-            row.phases.total_ms - (row.queued.total_ms if row.queued else 0) for row in profile.step_rows
-        )
+        step_ms += sum(row.phases.total_ms for row in profile.step_rows)
         for row in fold(profile.modules):
             times[row.name] += sum(row.forward_by_step_ms) + sum(row.backward_by_step_ms)
     if "target" in times:  # the model was built for this

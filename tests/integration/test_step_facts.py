@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import threading
 import time
 from collections import UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
@@ -14,11 +13,9 @@ import pytest
 import torch
 from msgspec.structs import astuple
 from torch import nn
-from training import WIDTH, Planted, blocks, loader, profile_steps, rows
+from training import WIDTH, Planted, blocks, loader, profile_steps
 
 from lt_modprof import profile
-from lt_modprof.analysis.tables.measured_rows import _place
-from lt_modprof.capture import host_load
 from lt_modprof.capture.batch_size import BatchMeter, measure_batch
 
 TOKENS, LABELS = torch.empty(4, 10, device="meta"), torch.empty(4, device="meta")  # which have no values
@@ -108,7 +105,7 @@ class Spin(nn.Module):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts run-queue waits")
-def test_no_module_is_charged_for_waiting_for_a_core(tmp_path):
+def test_a_window_that_shares_its_core_is_disturbed(tmp_path):
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Spin(), Planted(forward=0.03))
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
@@ -119,33 +116,7 @@ def test_no_module_is_charged_for_waiting_for_a_core(tmp_path):
         busy.kill()
         busy.wait()
         os.sched_setaffinity(0, cores)
-    spin, sleep = (sorted(rows(result)[name].forward_by_step_ms)[2] for name in "12")
-    assert rows(result)["1"].cpu.self_ms > 45
-    assert spin == pytest.approx(30, rel=0.3)
-    assert sleep >= 27  # sleeping is the module's own doing
-    assert all(row.host.queued_ms > 10 and row.host.cpu_ms > 30 for row in result.step_rows)
-    assert "modprof-waits" not in {thread.name for thread in threading.enumerate()}
-
-
-def test_a_wait_goes_to_the_longest_silence_also_if_that_began_before_its_stretch():
-    # The step begins at 100, and its first operator is longer than the stretch's share of the gap before it.
-    assert list(_place([0, 100, 112, 120], 90, 120, 10)) == [(95, 10)]
-    assert list(_place([0, 100, 112, 120], 100, 120, 10)) == [(106, 10)]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts run-queue waits")
-def test_the_sampler_runs_only_while_others_make_the_thread_wait(monkeypatch):
-    now = host_load._Reading(0, 0, 0, {}, 0.1)
-    monkeypatch.setattr(host_load.HostWatch, "_read", lambda _: now)
-    monkeypatch.setattr(host_load._WaitSampler, "run", lambda _: None)
-    watch, running = host_load.HostWatch(), []
-    for others_ms in (1, 20, 20, 0, 0, 0):  # in steps of 40 ms, of which the sampler takes 4
-        own = 4_000_000 if watch._sampler else 0
-        if watch._sampler:
-            watch._sampler.cpu_ns += own
-        now = now._replace(
-            wall_ns=now.wall_ns + 40_000_000, queued_ns=now.queued_ns + own + others_ms * 1_000_000
-        )
-        watch.begin_step()
-        running.append(watch._sampler is not None)
-    assert running == [0, 1, 1, 1, 0, 0]
+    assert result.was_disturbed and "The machine was busy" in str(result)
+    for row in result.step_rows:
+        assert row.host.queued_ms > 10 and row.host.cpu_ms > 30
+        assert row.core_wait_ms < row.wall_ms - 50  # computing and sleeping are the model's own doing

@@ -46,8 +46,8 @@ def jittered(times, generator, deviation, pace=1.0):
     }
 
 
-def load_of(probe=1.0, queued_ms=0.0, **more):
-    return HostLoad(**{"cpu_ms": 1e9, "queued_ms": queued_ms, "probe_ms": 0.07 * probe, **more})
+def load_of(queued_ms=0.0, **more):
+    return HostLoad(**{"cpu_ms": 1e9, "queued_ms": queued_ms, **more})
 
 
 def made(steps, device="cuda", lengths=None, loads=None, weights=None, compiled=(), clock=None, **run):

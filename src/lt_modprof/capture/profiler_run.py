@@ -108,7 +108,6 @@ class Window:
             _open_windows.add(self)
             cleanup.callback(_open_windows.discard, self)
             self.facts = StepFactsLog(on_cpu=not gpus)
-            cleanup.callback(self.facts.close)
             torch_internals.before_another_profiler(patches, lambda: give_up(ProfilerBusy()))
             cleanup.callback(self.end_step)
             cleanup.callback(self.ranges.remove)

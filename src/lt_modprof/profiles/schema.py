@@ -93,8 +93,7 @@ class ModuleRow(Struct, frozen=True, kw_only=True):
     # Self time with that of the modules compiled into it, on the profile's device. None if there are none.
     region_forward_ms: float | None = None
     region_backward_ms: float | None = None
-    # Self time in each step, on the profile's device. Recompute counts as backward, and time that was
-    # spent queueing for a core (`StepRow.queued`) is left out.
+    # Self time in each step, on the profile's device. Recompute counts as backward.
     forward_by_step_ms: tuple[float, ...] = ()
     backward_by_step_ms: tuple[float, ...] = ()
     kernels: float | None = None
@@ -360,8 +359,9 @@ class HostLoad(Struct, frozen=True, kw_only=True):
     cpu_ms: float  # the training thread's CPU time
     queued_ms: float | None = None  # it was ready to run, and waited for a core
     others_queued_ms: float | None = None  # likewise the process's other threads, if torch uses several
-    probe_ms: float  # the time of a fixed computation, before and after the step
-    memory_probe_ms: float | None = None  # reading 1 MiB that lay unused through the step
+    # No longer measured or read. They are here so that a stored file opens whole.
+    probe_ms: float | None = None
+    memory_probe_ms: float | None = None
 
 
 class StepRow(Struct, frozen=True, kw_only=True):
@@ -375,7 +375,7 @@ class StepRow(Struct, frozen=True, kw_only=True):
     number: int | None = None  # counted over the run
     batch: BatchSize | None = None
     host: HostLoad | None = None
-    queued: Breakdown | None = None  # the part of `host.queued_ms` that could be placed in the step
+    queued: Breakdown | None = None  # like `HostLoad.probe_ms`, only in stored files
 
     @property
     def core_wait_ms(self) -> float:

@@ -17,7 +17,7 @@ from lt_modprof.regression.baseline import Baseline
 from lt_modprof.regression.changes import Key
 from lt_modprof.regression.diff import caveats
 from lt_modprof.regression.evidence import Evidence
-from lt_modprof.regression.judge import Judge, Judgement, why_no_baseline
+from lt_modprof.regression.judge import Judge, Judgement, why_not_judged
 from lt_modprof.reporters.metrics import REGRESSION_KEY, key_in, metrics, modules_to_log
 from lt_modprof.trace.document import decode_profile
 from lt_modprof.trace.metadata import check_version
@@ -153,14 +153,14 @@ class Monitor:
 
     def _warning_of_blindness(self, profile: ProfileData, judgement: Judgement | None) -> str | None:
         """Whoever relies on alerts must hear when they cannot come."""
-        reasons = judgement.comparison.conditions.doubts if judgement else why_no_baseline(profile)
-        self._unjudged = self._unjudged + 1 if reasons else 0
+        reason = why_not_judged(profile)
+        if judgement and judgement.comparison.conditions.doubts:
+            reason = judgement.comparison.conditions.doubts[0]
+        self._unjudged = self._unjudged + 1 if reason else 0
         has_blind_rule = self.can_confirm or (bool(self.rules) and profile.has_host_times_only)
         if self._unjudged != _UNJUDGED_BEFORE_WARNING or not has_blind_rule:
             return None
-        return (
-            f"alerts may miss a slowdown: {self._unjudged} windows in a row could not be judged. {reasons[0]}"
-        )
+        return f"alerts may miss a slowdown: {self._unjudged} windows in a row could not be judged. {reason}"
 
     def _may_join(self, profile: ProfileData) -> bool:
         return all(each.device == profile.device for each in self._judge.baseline.windows)
@@ -172,6 +172,8 @@ class Monitor:
                 "baseline lost some of the GPU's records, so its times may be wrong. "
                 "The run's own first windows are used instead."
             )
+        elif given is not None and given.was_disturbed:
+            warn("baseline was recorded on a busy machine. The run's own first windows are used instead.")
         elif given is not None and given.device == profile.device:
             return [given]
         elif given is not None:

@@ -140,7 +140,7 @@ class Comparison:
             np.array(medians[-1:]),
             Design(windows, np.ones(len(windows)), noise),
             np.zeros(len(windows), bool),
-            max(self.conditions.excused_factor, growth**2) * max(self.conditions.machine_factor, 1),
+            max(self.conditions.excused_factor, growth**2) * max(self.conditions.pace_factor, 1),
         )
 
     def _judge(self, table: _Series, threshold: float) -> None:
@@ -184,7 +184,7 @@ class Comparison:
         self.evidence[change.key] = pooled
         if pooled.windows >= PERSISTENT_WINDOWS:
             is_real = p <= max(threshold, PERSISTENT_IS_REAL)
-        else:  # a spell of other work can slow all modules alike, unseen by the probes
+        else:  # a spell of other work can slow all modules alike
             is_real = p <= threshold and pooled.windows > 1 and not self.conditions.all_have_changed
         # Windows in a row can share a small drift, so a small change must hold in this one alone.
         if is_real and (change.significant or (is_clear and pooled.increase_pct >= 100 * MIN_UNCLEAR)):

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lt_modprof.analysis.step.odd_step import holds_start_up
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.regression.baseline import Baseline
-from lt_modprof.regression.busy import was_busy
 from lt_modprof.regression.changes import CLOCKED, FACTOR_FROM_PCT, MIN_CHANGE, Change, Key
 from lt_modprof.regression.evidence import AGREES, MOST_LOOKS, Evidence
 
@@ -69,7 +69,7 @@ class Judge:
         """Remembers nothing. None if the window cannot be judged."""
         from lt_modprof.regression.comparison import Comparison  # reports do without numpy
 
-        if not baseline or not _is_steady(profile):
+        if not baseline or why_not_judged(profile):
             return None
         comparison = Comparison(
             baseline, profile, self.suspects, with_clock, baseline is self.baseline.windows
@@ -79,7 +79,7 @@ class Judge:
         return Judgement(comparison, confirmed, unconfirmed, with_clock)
 
     def remember(self, profile: ProfileData, judgement: Judgement | None, may_join: bool) -> None:
-        may_join = may_join and not why_no_baseline(profile)
+        may_join = may_join and not why_not_judged(profile)
         if judgement is None:
             if may_join:
                 self._admit(profile)
@@ -131,15 +131,14 @@ def _worst_pct(changes: Iterable[Change]) -> float:
     return max((each.increase_pct if each.before_ms else FACTOR_FROM_PCT for each in changes), default=0.0)
 
 
-def _is_steady(profile: ProfileData) -> bool:
-    is_cold = profile.run.cold or any(finding.code == "cold-step" for finding in profile.findings)
-    return not (is_cold or profile.lacks_kernels or profile.has_host_times_only)
-
-
-def why_no_baseline(profile: ProfileData) -> list[str]:
-    """Why other windows cannot be compared with this one, if that is so."""
+def why_not_judged(profile: ProfileData) -> str | None:
+    """Such a window is neither compared with others, nor are they with it."""
     if profile.has_host_times_only:
-        return ["They hold no GPU records."]
-    if not _is_steady(profile):
-        return ["They lost GPU records." if profile.lacks_kernels else "They hold start-up work: raise wait."]
-    return ["The machine is too busy."] if was_busy(profile) else []
+        return "They hold no GPU records."
+    if profile.lacks_kernels:
+        return "They lost GPU records."
+    if profile.run.cold or holds_start_up(profile):
+        return "They hold start-up work: raise wait."
+    if profile.was_disturbed:
+        return "The machine is too busy."
+    return None

@@ -6,7 +6,7 @@ import numpy as np
 
 from lt_modprof.analysis.step.coverage import extra_work, misses_repeat
 from lt_modprof.analysis.step.step_quantities import phase_quantities
-from lt_modprof.profiles.schema import Breakdown, ProfileData, StepRow
+from lt_modprof.profiles.schema import ProfileData, StepRow
 from lt_modprof.regression.ancova import Array
 from lt_modprof.regression.changes import StepQuantity
 
@@ -71,15 +71,11 @@ class Samples:
         return None if None in values else np.maximum(np.array(values), 0)
 
     def _step_time(self, row: StepRow, quantity: StepQuantity) -> float | None:
-        def phase_ms(phases: Breakdown | None, name: str) -> float:
-            return float(getattr(phases, f"{name}_ms")) if phases else 0.0
-
         if quantity == "wall":
-            return row.wall_ms - phase_ms(row.queued, "total")
+            return row.wall_ms
         if quantity == "data_wait":
-            return None if row.data_wait_ms is None else row.data_wait_ms - phase_ms(row.queued, "data")
+            return row.data_wait_ms
         if quantity == "preparation":  # on a GPU most of it is waiting, which only the clock times
             is_known = self.device == "cpu" and any(each.preparation_hook for each in self.profiles)
             return row.preparation.total_ms if is_known and row.preparation else None
-        ms = phase_quantities(row.phases, row.preparation, self.device == "cuda").get(quantity)  # as logged
-        return None if ms is None else ms - (0.0 if quantity == "cuda" else phase_ms(row.queued, quantity))
+        return phase_quantities(row.phases, row.preparation, self.device == "cuda").get(quantity)  # as logged

@@ -33,9 +33,6 @@ class StepFacts(Struct, frozen=True, omit_defaults=True):
 
     batch: BatchSize | None = None
     host: HostLoad | None = None
-    # Stretches in which the training thread queued for a core: start and end in ns since the Unix epoch,
-    # and for how many of these ns.
-    queued: tuple[tuple[int, int, int], ...] = ()
 
 
 class WorkerLane(Struct, frozen=True):
