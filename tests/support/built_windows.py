@@ -7,6 +7,7 @@ from builder import module_tree, training_trace
 from lt_modprof.api import Profile
 from lt_modprof.profiles.folding import group_names
 from lt_modprof.profiles.schema import BatchSize, Breakdown, HostLoad, ModuleRow, Run, StepRow, Times, Totals
+from lt_modprof.profiles.upgrade import upgrade
 
 BASE = {f"layers.{i}.{part}": times for i in range(4) for part, times in (("attn", (2, 3)), ("mlp", (3, 6)))}
 BASE |= {"head": (4, 8), "embed": (1, 1), "tiny": (0.05, 0.05)}
@@ -105,7 +106,7 @@ def made(steps, device="cuda", lengths=None, loads=None, weights=None, compiled=
         )
     total = phases(*whole[""])
     on_gpu = {"cuda": total, "cuda_ms": total.total_ms} if device == "cuda" else {}
-    return Profile(
+    profile = Profile(
         device=device,
         steps=count,
         totals=Totals(wall_ms=total.total_ms, cpu=total, **on_gpu),
@@ -114,6 +115,7 @@ def made(steps, device="cuda", lengths=None, loads=None, weights=None, compiled=
         run=Run(**run),
         clock=clock,
     )
+    return upgrade(profile)  # which works out the accounts
 
 
 def with_lengths(*lengths, **factors):

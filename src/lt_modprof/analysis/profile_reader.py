@@ -41,7 +41,7 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
         progress(f"reading {name}")
         found = TraceFile(Source(path, max_bytes)).read(_trace_or_profile)
         if not isinstance(found, Trace):
-            return _with_old_costs_as_bounds(found)
+            return found
         progress(f"analysing {found.event_count:,} events of {name}")
         return with_findings(summarise(attribute(found)))
 
@@ -51,13 +51,6 @@ def _trace_or_profile(pieces: Iterator[document.Piece]) -> Trace | ProfileData:
     if first.events is None:
         return document.decode_profile(first.text, first.document.schema_version or 0)
     return read_trace(chain([first], pieces))
-
-
-def _with_old_costs_as_bounds(profile: ProfileData) -> ProfileData:
-    """On a GPU, release 0.1.0 gave the time that a cause took. A fix may save less."""
-    if profile.device == "cpu" or profile.what_ifs is not None:
-        return profile
-    return replace(profile, findings=tuple(replace(each, up_to=True) for each in profile.findings))
 
 
 def newest_window(folder: str, stage: Stage | None = None) -> layout.Window:

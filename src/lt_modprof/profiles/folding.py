@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Literal, TypeVar, get_args
+from typing import Literal, Protocol, TypeVar, get_args
 
 from msgspec.structs import asdict, astuple, replace
 
 from lt_modprof.profiles.labels import label
 from lt_modprof.profiles.schema import CallbackRow, ModuleRow, RangeRow, Times
-from lt_modprof.trace.metadata import ModuleInfo
 
 _Named = TypeVar("_Named", RangeRow, CallbackRow)
 MemoryField = Literal["saved_bytes", "parameter_bytes", "gradient_bytes", "optimizer_bytes"]
@@ -34,10 +33,22 @@ _SUMMED = (
 )
 
 
-def group_names(modules: Iterable[ModuleInfo]) -> dict[str, str]:
+class FoldableModule(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def type(self) -> str: ...
+    @property
+    def parent(self) -> str | None: ...
+    @property
+    def signature(self) -> str:
+        """Equal for modules with equal classes and parameter shapes throughout. Empty if unknown."""
+
+
+def group_names(modules: Iterable[FoldableModule]) -> dict[str, str]:
     """Each module's folded name. Parents must come before their children."""
     modules = list(modules)
-    equals: dict[str | None, dict[str, list[ModuleInfo]]] = defaultdict(lambda: defaultdict(list))
+    equals: dict[str | None, dict[str, list[FoldableModule]]] = defaultdict(lambda: defaultdict(list))
     for module in modules:
         if module.signature and _last_segment(module).isdecimal():
             equals[module.parent][module.signature].append(module)
@@ -61,7 +72,7 @@ def group_names(modules: Iterable[ModuleInfo]) -> dict[str, str]:
     return groups
 
 
-def _last_segment(module: ModuleInfo) -> str:
+def _last_segment(module: FoldableModule) -> str:
     return module.name.removeprefix(f"{module.parent}.") if module.parent else module.name
 
 

@@ -308,6 +308,20 @@ class Account(Struct, frozen=True, kw_only=True):
         }
 
 
+# The part of an `Account` that holds each cause of a GPU's idle time.
+PART_OF_CAUSE: dict[IdleCause, str] = {
+    "data": "data_wait_ms",
+    "preparation": "preparation_wait_ms",
+    "communication": "communication_wait_ms",
+    "sync": "host_wait_ms",
+    "host": "host_wait_ms",
+    "launches": "host_wait_ms",
+    "allocator": "host_wait_ms",
+    "start_up": "start_up_ms",
+    "unrecorded": "unrecorded_ms",
+}
+
+
 class Totals(Struct, frozen=True, kw_only=True):
     wall_ms: float
     cuda_ms: float | None = None
@@ -637,7 +651,7 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     preparation_hook: str | None = None  # the user's method in which batches were prepared the longest
     idle: tuple[IdleRow, ...] = ()  # adds up to `totals.gpu_idle`
     kernel_kinds: tuple[KindRow, ...] = ()  # adds up to `totals.cuda_ms`
-    what_ifs: tuple[WhatIf, ...] | None = None  # None on a CPU, and in release 0.1.0
+    what_ifs: tuple[WhatIf, ...] | None = None  # None if the step was not replayed, as on a CPU
     batches_from_workers: bool = False
     syncs: tuple[Sync, ...] = ()
     start_ups: tuple[StartUp, ...] = ()

@@ -138,8 +138,10 @@ class Monitor:
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         check_version("callback state", stored["version"], STATE_VERSION)
         state, judge = msgspec.convert(stored, _State), Judge()
-        judge.baseline = Baseline([decode_profile(text.encode()) for text in state.baseline])
-        judge.last_good = judge.baseline.windows[-1] if state.baseline else None
+        windows = [decode_profile(text.encode()) for text in state.baseline]
+        # A stored baseline may have been chosen by other rules than today's.
+        judge.baseline = Baseline([each for each in windows if not why_not_judged(each)])
+        judge.last_good = judge.baseline.windows[-1] if judge.baseline.windows else None
         judge.suspects = {key: evidence for key, evidence, _ in state.suspects}
         judge.confirmed = {key for key, _, is_confirmed in state.suspects if is_confirmed}
         self._judge, self._logged, self._episodes = judge, state.logged, set(state.episodes)

@@ -35,5 +35,5 @@ def _covers_repeat(profile: ProfileData) -> bool:
 
 
 def _has_facts(profile: ProfileData) -> bool:
-    """Those of release 0.1.0, from a checkpoint, have none."""
+    """Without them, no comparison can allow for the batches' sizes."""
     return any(row.batch or row.host for row in profile.step_rows)

@@ -124,10 +124,7 @@ class Comparison:
     def _of_clocks(self, clocks: list[Clock], quantity: str) -> _Series:
         """The figures are the logged ones, unscaled. The samples are the means of blocks of steps."""
         medians = [getattr(clock, f"{quantity}_ms") for clock in clocks]
-        # Release 0.1.0 kept only the median and the spread.
-        blocks = [
-            getattr(c, f"{quantity}_by_block_ms") or [ms] for c, ms in zip(clocks, medians, strict=True)
-        ]
+        blocks = [getattr(clock, f"{quantity}_by_block_ms") for clock in clocks]
         spread = max(getattr(clock, f"{quantity}_spread_ms") for clock in clocks) / (max(medians) or 1)
         windows = np.repeat(np.arange(len(clocks)), [len(each) for each in blocks])
         noise = replace(NOISE["cpu"], if_unmeasured=spread)  # the host has a part in it on any device

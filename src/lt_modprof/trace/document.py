@@ -12,6 +12,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.profiles.schema import SCHEMA_VERSION, ProfileData
+from lt_modprof.profiles.upgrade import upgrade
 from lt_modprof.storage import filesystem
 from lt_modprof.trace.content import Content, repair
 from lt_modprof.trace.metadata import check_version
@@ -147,7 +148,7 @@ def decode_profile(content: Content, version: int = SCHEMA_VERSION) -> ProfileDa
     damage = _inconsistency(profile)
     if damage:
         raise InputError(f"it is a damaged profile ({damage})")
-    return profile
+    return upgrade(profile)
 
 
 def _inconsistency(profile: ProfileData) -> str | None:

@@ -3,13 +3,10 @@
 A trace gives that of the profiled step. Recording slows the host, so here it is fitted to the step clock.
 """
 
-from collections import defaultdict
-
 from msgspec.structs import asdict
 
 from lt_modprof.analysis.step.coverage import untypical_size
-from lt_modprof.analysis.step.step_split import PART_OF_CAUSE
-from lt_modprof.profiles.schema import Account, Breakdown, Clock, Device, IdleRow, ProfileData, Totals
+from lt_modprof.profiles.schema import Account, Clock, Device, ProfileData, Totals
 
 _GPU_WORK = ("forward_ms", "backward_ms", "optimizer_ms", "preparation_ms", "other_ms", "unrecorded_ms")
 
@@ -46,13 +43,14 @@ def data_wait_ms(profile: ProfileData) -> float | None:
     return None if profile.data_wait_ms is None else _as_far_as_known(profile).data_wait_ms
 
 
-def profiled_account(totals: Totals, device: Device, idle: tuple[IdleRow, ...] = ()) -> Account:
-    saved = totals.cuda_account if device == "cuda" else totals.cpu_account
-    return saved or _from_sums(totals, device, idle)
+def profiled_account(totals: Totals, device: Device) -> Account:
+    account = totals.cuda_account if device == "cuda" else totals.cpu_account
+    assert account is not None, "the analysis and `upgrade` give one to each device that was recorded"
+    return account
 
 
 def _as_far_as_known(profile: ProfileData) -> Account:
-    profiled = profiled_account(profile.totals, profile.device, profile.idle)
+    profiled = profiled_account(profile.totals, profile.device)
     if profile.clock is None:
         return profiled
     return _fit_to_clock(profiled, profile.clock, profile.device, untypical_size(profile) or 1.0)
@@ -91,43 +89,3 @@ def _fit_to_clock(profiled: Account, clock: Clock, device: Device, batch_size: f
         left_ms -= moving_ms
     parts["unexplained_ms"] = left_ms
     return Account(**parts)
-
-
-def _from_sums(totals: Totals, device: Device, idle: tuple[IdleRow, ...]) -> Account:
-    """For a profile that release 0.1.0 or 0.2.0 saved. Overlap is shared among the phases by their sums."""
-    if device == "cuda" and totals.cuda:
-        phases, wall_ms, waits = totals.cuda, totals.wall_ms, _gpu_waits(totals, totals.cuda, idle)
-    else:
-        phases, wall_ms = totals.cpu, totals.cpu.total_ms if totals.cuda else totals.wall_ms
-        fetching_ms = min(totals.data_wait_ms or 0.0, phases.data_ms)
-        waits = {
-            "data_wait_ms": fetching_ms,
-            "preparation_wait_ms": phases.data_ms - fetching_ms,
-            "communication_ms": phases.communication_ms,
-        }
-    waits = _at_most(waits, wall_ms)
-    work = {name: getattr(phases, name) for name in ("forward_ms", "backward_ms", "optimizer_ms", "other_ms")}
-    work = _at_most(work, wall_ms - sum(waits.values()))
-    work["other_ms"] += max(wall_ms - sum(waits.values()) - sum(work.values()), 0.0)
-    return Account(**waits, **work)
-
-
-def _gpu_waits(totals: Totals, kernels: Breakdown, idle: tuple[IdleRow, ...]) -> dict[str, float]:
-    waits: dict[str, float] = defaultdict(float, copy_ms=kernels.data_ms)
-    for row in idle:
-        waits[PART_OF_CAUSE[row.cause]] += row.ms
-    if not idle and (by_phase := totals.gpu_idle):
-        waits["data_wait_ms"] = by_phase.data_ms
-        waits["communication_wait_ms"] = by_phase.communication_ms
-        waits["host_wait_ms"] = max(by_phase.total_ms - by_phase.data_ms - by_phase.communication_ms, 0.0)
-    if totals.communication_ms == kernels.communication_ms:
-        waits["communication_ms"] = totals.exposed_communication_ms
-    else:  # gloo
-        waits["communication_ms"] = kernels.communication_ms + waits.pop("communication_wait_ms", 0.0)
-    return waits
-
-
-def _at_most(parts: dict[str, float], limit_ms: float) -> dict[str, float]:
-    total_ms, limit_ms = sum(parts.values()), max(limit_ms, 0.0)
-    scale = limit_ms / total_ms if total_ms > limit_ms else 1.0
-    return {name: ms * scale for name, ms in parts.items()}

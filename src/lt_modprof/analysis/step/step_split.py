@@ -7,7 +7,7 @@ from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.gpu.timeline import GpuTimeline
 from lt_modprof.analysis.intervals import Interval, intersect, length, subtract, union
 from lt_modprof.analysis.step.batch_stretches import BatchStretches
-from lt_modprof.profiles.schema import Account, IdleCause, IdleRow, Phase
+from lt_modprof.profiles.schema import PART_OF_CAUSE, Account, IdleRow, Phase
 from lt_modprof.trace.names import Kind
 
 _PART_OF_PHASE: dict[Phase, str] = {
@@ -30,17 +30,6 @@ _PRECEDENCE = (
     "communication_ms",
     "copy_ms",
 )
-PART_OF_CAUSE: dict[IdleCause, str] = {
-    "data": "data_wait_ms",
-    "preparation": "preparation_wait_ms",
-    "communication": "communication_wait_ms",
-    "sync": "host_wait_ms",
-    "host": "host_wait_ms",
-    "launches": "host_wait_ms",
-    "allocator": "host_wait_ms",
-    "start_up": "start_up_ms",
-    "unrecorded": "unrecorded_ms",
-}
 
 
 def host_account(attribution: Attribution, batch: BatchStretches) -> Account:
