@@ -9,7 +9,8 @@ from chromium import MODEL, save_window
 from msgspec.structs import replace
 
 from lt_modprof import load
-from lt_modprof.profiles.schema import Breakdown, Totals
+from lt_modprof.profiles.schema import Breakdown, ProfileData, Totals
+from lt_modprof.profiles.upgrade import upgrade
 from lt_modprof.reporters.html import report_html
 from lt_modprof.reporters.html.diff_view import diff_view
 from lt_modprof.reporters.html.report import report_view
@@ -24,8 +25,13 @@ def breakdown(**times):
     return Breakdown(total_ms=sum(times.values()), **{f"{name}_ms": times.get(name, 0) for name in PHASES})
 
 
+def bar_of(totals, device):
+    """Of a stored profile that has only sums."""
+    return step_bar(upgrade(ProfileData(device="cuda", steps=1, totals=totals)).totals, device)
+
+
 def parts(totals, device):
-    return {segment.key: segment.ms for segment in step_bar(totals, device).segments}
+    return {segment.key: segment.ms for segment in bar_of(totals, device).segments}
 
 
 def by_name(nodes):
@@ -67,7 +73,7 @@ def test_communication_on_the_host_is_not_counted_again_as_idle():
     )
     bar = parts(totals, "cuda")
     assert (bar["communication"], bar["idle"], bar["data"]) == (7, 3, None)
-    assert step_bar(totals, "cuda").total_ms == 20
+    assert bar_of(totals, "cuda").total_ms == 20
 
 
 def test_the_icicle_nests_although_a_shared_module_is_called_from_elsewhere(tmp_path):

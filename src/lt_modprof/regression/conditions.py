@@ -167,7 +167,10 @@ class Conditions:
         if self._samples.device == "cpu":
             unsettled += "which on a CPU the machine can cause as well as the code."
         else:
-            unsettled += "but the steps were too few or too unsteady to tell whether the code or the machine is the cause."
+            unsettled += (
+                "but the steps were too few or too unsteady to tell whether the code or the machine is "
+                "the cause."
+            )
         if shift >= _LEAST_UNSETTLED:
             self.unsettled.append(unsettled)
         elif shift <= -_LEAST_UNSETTLED:  # a speed-up hides no slowdown

@@ -7,8 +7,6 @@ from lt_modprof.reporters.terminal import ms, paragraph, size, table
 
 def counted_modules(profile: ProfileData) -> list[ModuleRow]:
     """Folded, and costliest first."""
-    if profile.has_host_times_only:  # release 0.2.0 saved the host's times for them
-        return []
     rows = [row for row in fold(profile.modules) if row.flops_ms and (row.flops or row.moved_bytes)]
     return sorted(rows, key=lambda row: (-(row.flops_ms or 0), row.name))
 

@@ -74,7 +74,7 @@ def preparing_modules(profile: ProfileData) -> str:
     for row in profile.modules:
         if row.preparation_ms:
             by_group[row.group] += row.preparation_ms
-    whole_ms = profiled_account(profile.totals, profile.device, profile.idle).main_parts["preparation"]
+    whole_ms = profiled_account(profile.totals, profile.device).main_parts["preparation"]
     if sum(by_group.values()) <= _MIN_MODULES_SHARE * whole_ms:
         return ""
     named = ", ".join(map(label, sorted(by_group, key=lambda name: -by_group[name])[:_MODULES_NAMED]))

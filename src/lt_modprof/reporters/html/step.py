@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.findings.batch_preparation import preparing_modules
 from lt_modprof.analysis.step.account import profiled_account
-from lt_modprof.profiles.schema import Account, Device, IdleRow, ProfileData, Totals
+from lt_modprof.profiles.schema import Account, Device, ProfileData, Totals
 from lt_modprof.reporters.html.view import Bar, Measure, Segment, short
 from lt_modprof.reporters.lost_time import account_sentence
 from lt_modprof.reporters.notes import clock_summary
@@ -41,7 +41,7 @@ _RARE_PARTS = {"preparation": "other", "copy": "other", "unrecorded": "idle"}
 
 def measure(profile: ProfileData, device: Device, key: str, label: str) -> Measure:
     totals = profile.totals
-    bar = step_bar(totals, device, profile.idle)
+    bar = step_bar(totals, device)
     segments = []
     for part in bar.segments:
         if part.key == "backward" and has_recompute(profile):
@@ -76,8 +76,8 @@ def has_recompute(profile: ProfileData) -> bool:
     return any(row.times.self_recompute_ms for row in profile.modules)
 
 
-def step_bar(totals: Totals, device: Device, idle: tuple[IdleRow, ...] = ()) -> Bar:
-    account = profiled_account(totals, device, idle)
+def step_bar(totals: Totals, device: Device) -> Bar:
+    account = profiled_account(totals, device)
     parts, whole = _parts(account), account.wall_ms
     for rare, holder in _RARE_PARTS.items():
         if parts[rare] <= _MIN_SHARE_OF_RARE_PART * whole:
