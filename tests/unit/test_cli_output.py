@@ -102,7 +102,7 @@ def test_no_failure_passes_for_a_regression(trace, monkeypatch, capsys, error, m
     def failing(*_):
         raise error
 
-    monkeypatch.setattr(cli, "load_path", failing)
+    monkeypatch.setattr(cli.diff_command, "load_path", failing)
     assert main(["diff", "one", "one"]) == 2
     assert message in capsys.readouterr().err
 

@@ -1,27 +1,31 @@
 """Where the command line's result goes. It never replaces what was read."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
 
 from lt_modprof.errors import InputError
 from lt_modprof.storage import filesystem, layout
 
+FINE, REGRESSION, FAILURE = 0, 1, 2  # the exit status
 STANDARD_OUTPUT = "-"
+JsonResult = Literal["profile", "modules", "diff"]
 
 
-def check_target(target: str | None, sources: Iterable[str], is_folder: bool, result: str | None) -> None:
-    """`result` is what it is if written as JSON: `profile`, `diff` or `modules`."""
-    if target is None or (target == STANDARD_OUTPUT and not is_folder):
+def check_file(target: str | None, sources: Iterable[str], result: JsonResult | None) -> None:
+    """Before the work is done. `result` is what will be written, if that is JSON."""
+    if target is None or target == STANDARD_OUTPUT:
         return
-    if target == STANDARD_OUTPUT:
-        raise InputError("this format is written to a folder, not to standard output")
-    if not is_folder and (target.endswith(("/", os.sep)) or filesystem.is_folder(target)):
+    if target.endswith(("/", os.sep)) or filesystem.is_folder(target):
         raise InputError(f"cannot write {target}: it is a folder; name a file in it")
     refuse_to_replace(target, sources, result)
 
 
-def refuse_to_replace(target: str, sources: Iterable[str], result: str | None = None) -> None:
+def refuse_to_replace(target: str, sources: Iterable[str], result: JsonResult | None = None) -> None:
     if not filesystem.is_file(target):  # there is nothing to lose, and listing a remote folder is slow
         return
     place = filesystem.canonical(target)
@@ -30,6 +34,12 @@ def refuse_to_replace(target: str, sources: Iterable[str], result: str | None = 
         is_read = place in map(filesystem.canonical, files) and not filesystem.is_stream(place)
         if is_read and (len(files) == 1 or not result or _earlier_result(target) != result):
             raise InputError(f"{target}: it is read, and the result would replace it; choose another with -o")
+
+
+def as_json(data: object) -> str:
+    text = msgspec.json.format(msgspec.json.encode(data)).decode()
+    # A terminal would obey these control characters.
+    return re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def write(output: str, target: str | None) -> None:
@@ -54,7 +64,7 @@ def _recorded_files(folder: str) -> list[str]:
     return [path for each in recordings for path in (each.trace, each.profile) if path]
 
 
-def _earlier_result(path: str) -> str | None:
+def _earlier_result(path: str) -> JsonResult | None:
     """In a folder of another tool's traces, any JSON file counts as a recording, our own output too."""
     if not path.endswith(".json") or path.endswith(".modprof.json"):
         return None

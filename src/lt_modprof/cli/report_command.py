@@ -1,0 +1,123 @@
+"""`lt-modprof report`."""
+
+import argparse
+import re
+import shlex
+import sys
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from lt_modprof.analysis.profile_reader import Progress, load_path, newest_window
+from lt_modprof.cli import arguments, output
+from lt_modprof.errors import InputError
+from lt_modprof.export.open_trace import OpenTrace
+from lt_modprof.profiles.schema import ProfileData
+from lt_modprof.redaction import without_secrets
+from lt_modprof.reporters import operator_text, text
+from lt_modprof.reporters.folded_stacks import folded_stacks
+from lt_modprof.reporters.status_line import status_line
+from lt_modprof.reporters.tables import to_csv
+from lt_modprof.storage import filesystem, layout
+
+NAME = "report"
+HELP = "where the time of a step goes"
+_TRACE_FORMATS = ("tensorboard", "trace")
+_FORMATS_OF_FLAG = {"module": ("text", "json", "csv", "html"), "operator": ("text",), "weight": ("stacks",)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=arguments.path, metavar="PATH", help=arguments.PATH_HELP)
+    formats = ["text", "json", "csv", "html", "stacks", *_TRACE_FORMATS]
+    parser.add_argument("--format", choices=formats, default="text")
+    focus = parser.add_mutually_exclusive_group()
+    focus.add_argument("--module", metavar="GLOB", help="show these modules' operators and kernels")
+    focus.add_argument("--operator", metavar="GLOB", help="show the modules that run these operators")
+    parser.add_argument("--weight", choices=["cpu", "cuda"], help="for stacks (default: cuda if measured)")
+    arguments.add_shared(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    for flag, formats in _FORMATS_OF_FLAG.items():
+        if getattr(options, flag) is not None and options.format not in formats:
+            raise InputError(f"--{flag} goes only with --format {' or '.join(formats)}")
+    if options.format in _TRACE_FORMATS:
+        with status_line(sys.stderr) as progress:
+            next_step = _convert_traces(options, progress)
+        output.write(next_step, None)
+        return output.FINE
+    output.check_file(options.output, [options.path], _json_result(options))
+    with status_line(sys.stderr) as progress:
+        profile = load_path(options.path, options.max_size, progress, options.stage)
+        progress("writing the report")
+        content = _report(profile, options)
+    output.write(content, options.output)
+    return output.FINE
+
+
+def _json_result(options: argparse.Namespace) -> output.JsonResult | None:
+    if options.format != "json":
+        return None
+    return "profile" if options.module is None else "modules"
+
+
+def _report(profile: ProfileData, options: argparse.Namespace) -> str:
+    if options.format == "text":
+        if options.module is not None:
+            return operator_text.module_report(profile, options.module, options.top)
+        if options.operator is not None:
+            return operator_text.operator_report(profile, options.operator, options.top)
+        return text.report(profile, options.top)
+    if options.format == "stacks":
+        return folded_stacks(profile, options.weight)
+    if options.format == "html":
+        from lt_modprof.reporters import html  # Jinja2 is slow to import
+
+        chosen = None if options.module is None else operator_text.costliest_match(profile, options.module)
+        return html.report_html(profile, options.path, chosen)
+    if options.module is not None:
+        names = operator_text.selected_modules(profile, options.module)
+        modules = tuple(row for row in profile.modules if row.name in names)
+        operators = tuple(row for row in profile.operators if row.module in names)
+        if options.format == "json":  # not as a profile, whose parts would no longer add up
+            return output.as_json({"device": profile.device, "modules": modules, "operators": operators})
+        profile = replace(profile, modules=modules)
+    return to_csv(profile) if options.format == "csv" else output.as_json(profile)
+
+
+def _convert_traces(options: argparse.Namespace, progress: Progress) -> str:
+    """Returns the folder, or the command that opens it."""
+    if not options.output:
+        raise InputError(f"--format {options.format} needs -o FOLDER")
+    if options.output == output.STANDARD_OUTPUT:
+        raise InputError("this format is written to a folder, not to standard output")
+    output.refuse_to_replace(options.output, [options.path])
+    paths = [options.path]
+    if filesystem.is_folder(options.path):
+        window = newest_window(options.path, options.stage)
+        paths = [each.trace for each in window.latest if each.trace]
+        if not paths:
+            raise InputError(f"{options.path}: its newest window has a saved profile but no trace")
+    for path, stem in zip(paths, _stems(paths), strict=True):
+        progress(f"converting {filesystem.shown_name(path)}")
+        trace = OpenTrace.read(path, options.max_size)
+        target = filesystem.join(options.output, stem + layout.TRACE_SUFFIX)
+        output.refuse_to_replace(target, paths)
+        with filesystem.write_whole(target) as file:
+            if options.format == "trace":
+                trace.write_plain(file)
+            else:
+                trace.write_for_tensorboard(file)
+    folder = without_secrets(options.output)
+    return folder if options.format == "trace" else f"tensorboard --logdir {shlex.quote(folder)}"
+
+
+def _stems(paths: list[str]) -> list[str]:
+    """A name for each converted trace, without the suffix."""
+    shown = [PurePath(without_secrets(path)) for path in paths]
+    stems = [re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?(\?.*\*)?$", "", path.name) for path in shown]
+    workers = {stem.partition(".")[0] for stem in stems}
+    if len(workers) == len(stems):
+        return stems
+    # Only their folders tell these ranks apart.
+    return [f"{path.parent.name}-{stem}" for path, stem in zip(shown, stems, strict=True)]
