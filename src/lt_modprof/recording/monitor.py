@@ -138,10 +138,8 @@ class Monitor:
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         check_version("callback state", stored["version"], STATE_VERSION)
         state, judge = msgspec.convert(stored, _State), Judge()
-        windows = [decode_profile(text.encode()) for text in state.baseline]
-        # A stored baseline may have been chosen by other rules than today's.
-        judge.baseline = Baseline([each for each in windows if not why_not_judged(each)])
-        judge.last_good = judge.baseline.windows[-1] if judge.baseline.windows else None
+        judge.baseline = Baseline([decode_profile(text.encode()) for text in state.baseline])
+        judge.last_good = judge.baseline.windows[-1] if state.baseline else None
         judge.suspects = {key: evidence for key, evidence, _ in state.suspects}
         judge.confirmed = {key for key, _, is_confirmed in state.suspects if is_confirmed}
         self._judge, self._logged, self._episodes = judge, state.logged, set(state.episodes)
@@ -168,6 +166,7 @@ class Monitor:
         return all(each.device == profile.device for each in self._judge.baseline.windows)
 
     def _baseline_for(self, profile: ProfileData) -> Sequence[ProfileData]:
+        self._judge.drop_disturbed_windows()
         given, own = self._given_baseline, self._judge.baseline.windows
         if given is not None and given.lacks_kernels:
             warn(
@@ -222,6 +221,8 @@ class Monitor:
                 told |= {row.name for row in profile.modules if row.group in told}
             new = [event for event in events if event.module not in told]
             # A rule that stops the run always says why, also after a resume.
-            for event in (new or events * (rule.action == "stop"))[:_EVENTS_PER_RULE]:
+            if not new and rule.action == "stop":
+                new = events
+            for event in new[:_EVENTS_PER_RULE]:
                 review.events.append((rule, alerts.with_notes(event, notes)))
         self._episodes = episodes

@@ -92,9 +92,9 @@ class Fit:
         has_both = (count > 0) & self._used[:, ~after].any(axis=1)
         return later + between, np.where(has_both, earlier + noise.lasting**2, np.inf)
 
-    def p_values(self) -> Array:
-        """For the shift's size."""
-        return p_value(abs(self.shift), np.add(*self.variances()), self.freedom)
+    def p_values(self, explained: float = 0.0) -> Array:
+        """For the shift's size, less a part that is `explained` otherwise."""
+        return p_value(abs(self.shift) - explained, np.add(*self.variances()), self.freedom)
 
     def predicted_ms(self) -> Array:
         """What the earlier windows' means would be under the later window's covariates."""

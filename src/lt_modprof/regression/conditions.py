@@ -13,9 +13,12 @@ from lt_modprof.regression.samples import Samples
 
 NOISE: dict[Device, Noise] = {"cuda": Noise(0.01, 0.01, 0.02), "cpu": Noise(0.03, 0.02, 0.1)}
 SIZE_MARGIN = 1.25  # how far a prediction may reach beyond the sizes that were seen
-# A change that all modules share is the code's if a drift in pace is this unlikely, and may be from here on.
+# A change that all modules share is the code's if the machine is this unlikely a cause, and may be
+# from here on.
 SHARED_IS_REAL, SHARED_MAY_BE_REAL = 0.005, 0.02
-PACE_DRIFT = 0.2  # of a CPU between windows: clock rates, and neighbours in the same core or cache
+PACE_DRIFT = 0.07  # of a CPU, between any two windows
+# In a spell, neighbours in the same core or cache slow all code by up to this, with no wait to show for it.
+SLOW_SPELL = log(1.6)
 # Modules differ in what a slower core costs them, even beyond their fitted slopes.
 # One may lose far more on a slower core than the median module, but on a quicker core all of them gain.
 UNEVEN_LOSS, UNEVEN_GAIN = 0.25, 0.1
@@ -46,7 +49,7 @@ class Conditions:
         self.pace_factor = 1.0  # how much longer the later steps are in all modules alike, put down to pace
         self.unsettled: list[str] = []  # all modules are slower for an unknown reason, put down to pace
         self.may_all_be_slower = False
-        self.all_have_changed = False  # on a CPU, alike and beyond any drift in its pace
+        self.all_have_changed = False  # on a CPU, alike and beyond what a slow spell explains
         self.has_new_sizes = False
         self._allow_for_sizes()
         self._allow_for_disturbance()
@@ -133,15 +136,15 @@ class Conditions:
     def _allow_for_pace(self, times: Array) -> None:
         """A core's speed changes from step to step, and the median module shows it."""
         samples = self._samples
-        drift = PACE_DRIFT if samples.device == "cpu" else 0.0
         steady = times[(times > 0).all(axis=1)]
         if len(steady) < _PACE_SERIES:
-            self.design = _noisier(self.design, drift)
+            if samples.device == "cpu":
+                self.design = _noisier(self.design, PACE_DRIFT, self._doubt_of_spell(steady))
             return
         # The larger half: tiny modules are mostly the profiler's own cost.
         largest = np.argsort(-samples.means(steady)[0])[: max(len(steady) // 2, _PACE_SERIES)]
         pace = _median_module(Fit(steady[largest], self.design).unexplained(), samples.is_after)
-        pace -= self._change_in_all_modules(pace, drift) * samples.is_after
+        pace -= self._change_in_all_modules(pace) * samples.is_after
         self._add(Covariate(pace, 1, PACE_LEEWAY))
         before, after = map(float, samples.means(pace))
         uneven = UNEVEN_LOSS if after > before else UNEVEN_GAIN
@@ -152,19 +155,25 @@ class Conditions:
                 f"Earlier times are scaled by {self.pace_factor:.2f} for the pace of the median module."
             )
 
-    def _change_in_all_modules(self, pace: Array, drift: float) -> float:
+    def _doubt_of_spell(self, steady: Array) -> float:
+        """A deviation, for too few series to give the pace. A spell would have moved even the steadiest."""
+        shifts = abs(Fit(steady, self.design).shift) if len(steady) else []
+        return min([SLOW_SPELL / 2, *shifts])
+
+    def _change_in_all_modules(self, pace: Array) -> float:
         """The part of the later window's log pace that is not the machine's doing."""
+        on_cpu = self._samples.device == "cpu"
         sizes = [replace(each, slope=0) for each in self.design.covariates]
-        fit = Fit(np.exp(pace)[None], _noisier(replace(self.design, covariates=sizes), drift))
+        design = _noisier(replace(self.design, covariates=sizes), PACE_DRIFT if on_cpu else 0.0)
+        fit = Fit(np.exp(pace)[None], design)
         shift = float(fit.shift[0])
         if abs(shift) < _LEAST_SHARED:
             return 0.0
-        p = fit.p_values()[0]
-        if p <= SHARED_IS_REAL:
-            self.all_have_changed = self._samples.device == "cpu"
+        if fit.p_values(explained=SLOW_SPELL if on_cpu else 0.0)[0] <= SHARED_IS_REAL:
+            self.all_have_changed = on_cpu
             return shift
         unsettled = f"All modules are {abs(exp(shift) - 1):.0%} {'slower' if shift > 0 else 'faster'} alike, "
-        if self._samples.device == "cpu":
+        if on_cpu:
             unsettled += "which on a CPU the machine can cause as well as the code."
         else:
             unsettled += (
@@ -175,7 +184,7 @@ class Conditions:
             self.unsettled.append(unsettled)
         elif shift <= -_LEAST_UNSETTLED:  # a speed-up hides no slowdown
             self.notes.append(unsettled)
-        self.may_all_be_slower = bool(shift > 0 and p <= SHARED_MAY_BE_REAL)
+        self.may_all_be_slower = bool(shift > 0 and fit.p_values()[0] <= SHARED_MAY_BE_REAL)
         return 0.0
 
 
@@ -189,8 +198,8 @@ def _median_module(logs: Array, is_after: Array) -> Array:
     return np.asarray(pace)
 
 
-def _noisier(design: Design, deviation: float) -> Design:
-    return replace(design, noise=replace(design.noise, lasting=hypot(design.noise.lasting, deviation)))
+def _noisier(design: Design, *deviations: float) -> Design:
+    return replace(design, noise=replace(design.noise, lasting=hypot(design.noise.lasting, *deviations)))
 
 
 def _is_outside(logs: Array, is_after: Array) -> Array:

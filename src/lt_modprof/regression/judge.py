@@ -63,6 +63,10 @@ class Judge:
         self._of_new_sizes = 0  # windows in a row
         self._held_back: ProfileData | None = None  # joins the baseline if the next window clears it
 
+    def drop_disturbed_windows(self) -> None:
+        """A baseline from a checkpoint may have been chosen by other rules than today's."""
+        self.baseline = Baseline([each for each in self.baseline.windows if not each.was_disturbed])
+
     def look_at(
         self, profile: ProfileData, baseline: Sequence[ProfileData], with_clock: bool
     ) -> Judgement | None:
