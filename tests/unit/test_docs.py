@@ -10,6 +10,7 @@ import pytest
 
 import lt_modprof
 from lt_modprof import cli
+from lt_modprof.analysis.findings import RULES
 from lt_modprof.profiles import schema
 
 PROJECT = Path(__file__).parents[2]
@@ -98,7 +99,7 @@ def test_metric_keys():
 
 
 def test_findings():
-    codes = in_source(r'(?:CODE = |code=)"([a-z-]+)"', "analysis/findings/*.py")
+    codes = {rule.code for rule in RULES}
     page = prose(PROJECT / "docs/findings.md").partition("## When each finding appears")[2]
     assert codes and codes == set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE))
 

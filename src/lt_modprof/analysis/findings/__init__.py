@@ -1,9 +1,4 @@
-"""Advice, one rule to a file.
-
-A rule's `causes` picks events out of a GPU trace, and says what a fix would change. The step is replayed
-without each cause. Its `find` reads only the finished profile, so it can run again once ranks or the clock
-are added.
-"""
+"""Advice. Each finding has one file, which ends in its `Rule`."""
 
 from collections.abc import Hashable
 
@@ -34,6 +29,7 @@ from lt_modprof.analysis.findings import (
     unbucketed_all_reduce,
     untypical_window,
 )
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.dependencies import find_dependencies
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import StepReplay
@@ -43,88 +39,125 @@ from lt_modprof.profiles.schema import BudgetRow, Finding, ProfileData, WhatIf
 from lt_modprof.trace.names import Kind
 
 _NOTABLE_DIFFERENCE = 0.05
-_REPLAYED_RULES = (
-    allocator,
-    attention_fallback,
-    batch_preparation,
-    buffer_broadcast,
-    channels_last,
-    double_precision,
-    exposed_communication,
-    host_sync,
-    input_bound,
-    launch_bound,
-    mixed_precision,
-    needless_copy,
-    optimizer_loop,
-    outlier_instance,
-    slow_host,
-    unbucketed_all_reduce,
+# Findings with equal gains come in this order.
+RULES = (
+    allocator.RULE,
+    attention_fallback.RULE,
+    batch_preparation.RULE,
+    buffer_broadcast.RULE,
+    channels_last.RULE,
+    double_precision.RULE,
+    exposed_communication.RULE,
+    host_sync.RULE,
+    input_bound.RULE,
+    launch_bound.RULE,
+    mixed_precision.RULE,
+    needless_copy.RULE,
+    optimizer_loop.RULE,
+    outlier_instance.RULE,
+    slow_host.RULE,
+    unbucketed_all_reduce.RULE,
+    cold_step.RULE,
+    incomplete_trace.RULE,
+    outside_model.RULE,
+    recompiles.RULE,
+    straggler.RULE,
+    untypical_window.RULE,
+    idle_gpu.RULE,
 )
-_RULES = (
-    *_REPLAYED_RULES,
-    cold_step,
-    incomplete_trace,
-    outside_model,
-    recompiles,
-    straggler,
-    untypical_window,
-)
+_BY_CODE = {rule.code: rule for rule in RULES}
+
+
+def is_caveat(finding: Finding) -> bool:
+    rule = _BY_CODE.get(finding.code)  # a later release may have saved it
+    return rule is not None and rule.is_caveat
 
 
 def cause_key(what_if: WhatIf) -> Hashable:
-    """Equal for one cause on several ranks. Most rules name only where it costs the most, and that varies."""
-    if what_if.code in (host_sync.CODE, needless_copy.CODE):
-        return what_if.code, what_if.module, what_if.phase, what_if.op, what_if.source, what_if.callback
-    if what_if.code in (outlier_instance.CODE, slow_host.CODE):
-        return what_if.code, what_if.module, what_if.phase
-    return what_if.code
+    """Equal for one cause on several ranks."""
+    rule = _BY_CODE.get(what_if.code)
+    fields = rule.cause_fields if rule else ()
+    return what_if.code, *(getattr(what_if, field) for field in fields)
+
+
+def finding_key(finding: Finding) -> Hashable:
+    """Equal for one finding on several ranks."""
+    rule = _BY_CODE.get(finding.code)
+    if rule and rule.cause_fields:
+        return finding.code, finding.module, finding.op
+    return finding.code
 
 
 def with_what_ifs(profile: ProfileData, evidence: GpuEvidence) -> ProfileData:
     """Each rule yields a few causes at most, so the time this takes grows only with the trace's length."""
-    attribution, what_ifs = evidence.attribution, []
-    rules = () if profile.idle_is_in_doubt else _REPLAYED_RULES
-    if causes := [cause for rule in rules for cause in rule.causes(profile, evidence)]:
+    attribution = evidence.attribution
+    causes = []
+    for rule in _rules_for(profile):
+        if rule.causes:
+            causes += list(rule.causes(profile, evidence))
+    what_ifs = []
+    if causes:
         replay = StepReplay(attribution, find_dependencies(attribution, evidence.waits), evidence.one_offs)
-        what_ifs = [
-            replace(
-                each,
+        for what_if, fix in causes:
+            replayed = replace(
+                what_if,
                 kernel_ms=fix.kernel_ms(attribution.steps.weights),
                 rank=profile.run.rank if profile.run.world_size > 1 else None,
                 before_ms=replay.before_ms,
                 after_ms=replay.step_ms(fix),
             )
-            for each, fix in causes
-        ]
+            what_ifs.append(replayed)
     from_workers = any("MultiProcessing" in span.name for span in attribution.trace.by_kind[Kind.FETCH])
     return replace(profile, what_ifs=tuple(what_ifs), batches_from_workers=from_workers)
 
 
-def with_findings(profile: ProfileData) -> ProfileData:
-    """One list, the largest gain first. Gains do not add up: two fixes may save the same time."""
-    rules = (incomplete_trace, outside_model) if profile.idle_is_in_doubt else _RULES
-    findings = [_saying_whose_times(profile, finding) for rule in rules for finding in rule.find(profile)]
-    if profile.what_ifs is None and not profile.idle_is_in_doubt:  # release 0.1.0's cannot be found again
-        findings += [each for each in profile.findings if each.code in (host_sync.CODE, launch_bound.CODE)]
-    if not profile.idle_is_in_doubt:
-        findings += idle_gpu.find(profile, tuple(findings))
-    findings.sort(key=lambda finding: -finding.cost_ms)
-    return replace(with_account(profile), findings=tuple(findings))
-
-
 def with_account(profile: ProfileData) -> ProfileData:
     """All that metrics and alerts need, for a look at a window before it is published."""
-    return replace(profile, account=step_account(profile), bound=find_bound(profile))
+    profile = replace(profile, account=step_account(profile))
+    return replace(profile, bound=find_bound(profile))
+
+
+def with_findings(profile: ProfileData) -> ProfileData:
+    """One list, the largest gain first. Gains do not add up: two fixes may save the same time."""
+    # The budget is of the whole run, so it must not count as explaining the idle time of these steps.
+    window = with_account(replace(profile, budget=(), budget_steps=0))
+    rules = _rules_for(window)
+    findings: list[Finding] = []
+    for rule in rules:
+        if not rule.is_last_resort:
+            findings += _find(rule, window)
+    of_idle_time = tuple(each for each in findings if not _BY_CODE[each.code].shortens_kernels)
+    for rule in rules:
+        if rule.is_last_resort:
+            findings += _find(rule, replace(window, findings=of_idle_time))
+    return with_budget(replace(window, findings=tuple(findings)), profile.budget, profile.budget_steps)
 
 
 def with_budget(profile: ProfileData, budget: tuple[BudgetRow, ...], steps: int) -> ProfileData:
-    """For a profile that has its findings. Only the rule that reads the budget runs again."""
+    """For a profile that has its findings. Only the rules that read the budget run again."""
     profile = replace(profile, budget=budget, budget_steps=steps)
-    findings = [each for each in profile.findings if each.code != outside_model.CODE]
-    findings += outside_model.find(profile)
+    findings: list[Finding] = []
+    for rule in _rules_for(profile):
+        if rule.reads_budget:
+            findings += _find(rule, profile)
+        else:
+            findings += _found_earlier(rule, profile)
     findings.sort(key=lambda finding: -finding.cost_ms)
     return replace(profile, findings=tuple(findings))
+
+
+def _rules_for(profile: ProfileData) -> list[Rule]:
+    return [rule for rule in RULES if rule.survives_lost_records or not profile.idle_is_in_doubt]
+
+
+def _find(rule: Rule, profile: ProfileData) -> list[Finding]:
+    if rule.keeps_saved_findings and profile.what_ifs is None:
+        return _found_earlier(rule, profile)
+    return [_saying_whose_times(profile, finding) for finding in rule.find(profile)]
+
+
+def _found_earlier(rule: Rule, profile: ProfileData) -> list[Finding]:
+    return [finding for finding in profile.findings if finding.code == rule.code]
 
 
 def _saying_whose_times(profile: ProfileData, finding: Finding) -> Finding:
@@ -138,5 +171,10 @@ def _saying_whose_times(profile: ProfileData, finding: Finding) -> Finding:
         words.append("in a profiled step")
     if profile.ranks:
         ranks = {each.rank for each in causes}
-        words.append("on one rank" if len(ranks) > 1 or None in ranks else f"on rank {causes[0].rank}")
-    return replace(finding, message=f"{finding.message} (Measured {' '.join(words)}.)") if words else finding
+        if len(ranks) > 1 or None in ranks:
+            words.append("on one rank")
+        else:
+            words.append(f"on rank {causes[0].rank}")
+    if not words:
+        return finding
+    return replace(finding, message=f"{finding.message} (Measured {' '.join(words)}.)")

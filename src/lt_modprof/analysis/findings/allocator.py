@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.allocation_calls import only_fill_the_cache, repeated_frees
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
 from lt_modprof.analysis.gpu.replay import Fix
@@ -26,7 +27,8 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
     for call in calls:
         places[evidence.groups.get(call.owner.module), call.owner.phase] += call.end - call.start
         names[call.name] += call.end - call.start
-    (((module, phase), _),), ((name, _),) = places.most_common(1), names.most_common(1)
+    module, phase = max(places, key=places.__getitem__)
+    name = max(names, key=names.__getitem__)
     what_if = WhatIf(
         code=CODE,
         module=module,
@@ -78,3 +80,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             f"{what_if.detail}",
             up_to=False,
         )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes)

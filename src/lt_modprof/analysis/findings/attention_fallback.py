@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.kernel_kinds import least_share_in_half
 from lt_modprof.analysis.gpu.replay import Fix
@@ -19,15 +20,19 @@ _MATH = "aten::_scaled_dot_product_attention_math"
 def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
     operators = evidence.attribution.trace.by_kind[Kind.OPERATOR]
     calls = [span for span in operators if span.name == _MATH and span.owner is not None]
+    if not calls:
+        return
     # A fused kernel keeps only the products, and does not upcast them as the fallback does.
     shares = {
         event: least_share_in_half(event.name, kind) if kind == "matmul" else 0.0
-        for kind, events in (evidence.by_kind.items() if calls else ())
+        for kind, events in evidence.by_kind.items()
         for event in events
         if kind != "communication" and _is_in_fallback(event)
     }
-    if shares and (ms := evidence.ms(shares)) >= MIN_SHARE * profile.totals.wall_ms:
-        ((module, _),) = Counter(evidence.groups.get(call.owner.module) for call in calls).most_common(1)
+    ms = evidence.ms(shares)
+    if shares and ms >= MIN_SHARE * profile.totals.wall_ms:
+        modules = Counter(evidence.groups.get(call.owner.module) for call in calls)
+        module = max(modules, key=modules.__getitem__)
         what_if = WhatIf(code=CODE, module=module, op=_MATH, count=evidence.count(calls), spent_ms=ms)
         yield what_if, Fix(events=shares)
 
@@ -52,3 +57,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             "kernels need 4-D inputs and a head size that is a multiple of 8. To see why they refuse, call "
             "it under torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION).",
         )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes, shortens_kernels=True)

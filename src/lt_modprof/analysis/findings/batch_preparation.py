@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import MIN_INPUT_SHARE, Cause, gains, host_time
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.analysis.step.account import profiled_account, step_account, step_name
+from lt_modprof.analysis.step.account import profiled_account, step_name
 from lt_modprof.profiles.schema import Account, Finding, ProfileData, WhatIf, figure, label
 
 CODE = "batch-preparation"
@@ -26,7 +27,7 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
-    account = step_account(profile)
+    account = profile.account
     if account is None:
         return
     gain = max([account.preparation_wait_ms + account.copy_ms, *(ms for _, ms in gains(profile, CODE))])
@@ -81,3 +82,6 @@ def preparing_modules(profile: ProfileData) -> str:
     return (
         f"{what} take {figure(sum(by_group.values()))} ms of a profiled step's preparation, most in {named}."
     )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes)

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from lt_modprof.analysis.findings.odd_step import is_far_above, odd_step
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.profiles.schema import Finding, ProfileData
 
+CODE = "cold-step"
 MIN_SHARE = 0.1
 _COMES_BACK_RATIO = 1.5
 _ADVICE = "Raise wait, so that it is over before the window begins."
@@ -21,7 +23,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         place = "" if worst.module is None else f" in {profile.label(worst.module)}"
         kernel = f" for a kernel of {worst.kernel_ms * 1e3:,.0f} us" if worst.kernel_ms else ""
         yield Finding(
-            code="cold-step",
+            code=CODE,
             module=worst.module,
             op=worst.op,
             count=len(profile.start_ups) / profile.steps,
@@ -31,7 +33,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         )
     elif odd_step(profile) == 0 and not _is_periodic_work(profile):
         yield Finding(
-            code="cold-step",
+            code=CODE,
             cost_ms=0.0,
             message=f"The window's first step took {first:,.1f} ms, and the others {median(later):,.1f} ms. "
             f"That may be start-up. {advice}",
@@ -49,3 +51,6 @@ def _is_periodic_work(profile: ProfileData) -> bool:
     # Recording makes no step quicker, so a longer mean on the clock shows that such steps come back.
     comes_back = profile.clock is not None and profile.clock.wall_ms > _COMES_BACK_RATIO * max(later)
     return comes_back or not is_far_above(first - only_first, max(later))
+
+
+RULE = Rule(code=CODE, find=find, is_caveat=True)

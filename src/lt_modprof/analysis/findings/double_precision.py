@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.flops.gpu_peaks import peaks_of
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.kernel_kinds import PRODUCTS, precision_of
@@ -17,15 +18,18 @@ MIN_SHARE = 0.03
 def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
     names = {part.name for row in profile.operators for part in row.kernels}
     in_double = {name for name in names if precision_of(name) == "fp64"}
+    if not in_double:
+        return
     in_products = _least_share_in_products(profile.run.gpu)
     # Other kernels move twice the bytes.
     shares = {
         event: in_products if kind in PRODUCTS else 1 / 2
-        for kind, events in (evidence.by_kind.items() if in_double else ())
+        for kind, events in evidence.by_kind.items()
         for event in events
         if event.name in in_double and kind != "communication"
     }
-    if shares and (ms := evidence.ms(shares)) >= MIN_SHARE * profile.totals.wall_ms:
+    ms = evidence.ms(shares)
+    if shares and ms >= MIN_SHARE * profile.totals.wall_ms:
         modules = Counter[str | None]()
         for event in shares:
             modules[evidence.groups.get(event.owner.module)] += event.end - event.start
@@ -48,3 +52,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             f"Kernels in float64 take {figure(what_if.spent_ms)} ms a step{where}. One float64 tensor, such "
             "as one from numpy, upcasts all that it meets. Unless you need that, cast it with .float().",
         )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes, shortens_kernels=True)

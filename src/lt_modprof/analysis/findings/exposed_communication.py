@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from lt_modprof.analysis.findings import unbucketed_all_reduce
 from lt_modprof.analysis.findings.gain import Cause, gains
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.analysis.step.account import step_account
 from lt_modprof.analysis.step.stages import stage_imbalance
 from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
 
@@ -26,7 +26,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     if profile.run.pipeline_length > 1 or stage_imbalance(profile):
         return  # a stage waits for the others' compute, which no quicker exchange shortens
     totals = profile.totals
-    account = step_account(profile)
+    account = profile.account
     gain = account.communication_ms if account else totals.exposed_communication_ms  # on a CPU, all of it
     if profile.what_ifs is not None:
         gain = max((gain for _, gain in gains(profile, CODE)), default=0.0)
@@ -46,3 +46,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             "of communication a profiled step is not hidden behind compute; waiting for a slower rank counts "
             f"too. Try more work between exchanges: {ways}.",
         )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes)

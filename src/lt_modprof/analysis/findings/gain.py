@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.analysis.step.account import data_wait_ms, step_account
+from lt_modprof.analysis.step.account import data_wait_ms
 from lt_modprof.analysis.step.coverage import untypical_size
 from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf, figure
 
@@ -27,7 +27,7 @@ def gains(
 
 def saved_ms(profile: ProfileData, what_if: WhatIf, up_to: bool = False) -> float:
     """The replay's gain, and at most what the account leaves room for: its waits, and the fix's kernels."""
-    account = step_account(profile)
+    account = profile.account
     if account is None:
         return 0.0
     kernel_ms = what_if.spent_ms if what_if.kernel_ms is None else what_if.kernel_ms

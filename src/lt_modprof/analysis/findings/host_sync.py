@@ -7,12 +7,12 @@ from math import fsum
 from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
 from lt_modprof.analysis.findings.incomplete_trace import has_unrecorded_work
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.findings.same_code import SameCode, places
 from lt_modprof.analysis.gpu.allocation_calls import only_fill_the_cache
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.gpu.syncs import NAN_FILTER, Wait
-from lt_modprof.analysis.step.account import step_account
 from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
 
 CODE = "host-sync"
@@ -40,19 +40,22 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
         yield what_if, _without(evidence, waits)
     if len(ranked) > 1:  # with one of them gone, the host may only wait the longer at the next
         waits = [wait for some in ranked for wait in some]
-        named = [
-            NAN_FILTER
-            if each.source == NAN_FILTER
-            else f"{each.op} in {each.callback or place(profile, each.module, each.phase)}"
-            for each in what_ifs[:3]
-        ]
+        named = [_short_name(profile, each) for each in what_ifs[:3]]
+        if len(ranked) > 3:
+            named.append("...")
         what_if = WhatIf(
             code=CODE,
             count=evidence.count(wait.span for wait in waits),
             spent_ms=_blocked_ms(evidence, waits),
-            detail=f"{len(ranked)} places ({', '.join(named)}{', ...' if len(ranked) > 3 else ''})",
+            detail=f"{len(ranked)} places ({', '.join(named)})",
         )
         yield what_if, _without(evidence, waits)
+
+
+def _short_name(profile: ProfileData, what_if: WhatIf) -> str:
+    if what_if.source == NAN_FILTER:
+        return NAN_FILTER
+    return f"{what_if.op} in {what_if.callback or place(profile, what_if.module, what_if.phase)}"
 
 
 def _line(code: SameCode, wait: Wait) -> Hashable:
@@ -122,8 +125,8 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         ):
             # The replay takes unrecorded stretches for work. Should they be idle, more could be saved.
             up_to = has_unrecorded_work(profile)
-            if up_to and (account := step_account(profile)):
-                gain = max(gain, min(_idle_after_ms(profile, what_if), account.spare_ms))
+            if up_to and profile.account:
+                gain = max(gain, min(_idle_after_ms(profile, what_if), profile.account.spare_ms))
             if gain < HARMLESS_SHARE * profile.wall_ms:
                 effect = "Removing only this would save next to nothing."
             else:
@@ -173,3 +176,12 @@ def _advice(what_if: WhatIf) -> str:
     if op.endswith("Synchronize"):
         return "Remove the explicit wait, or let a stream wait for an event instead."
     return "Keep the value in a tensor, and read it only when you log."
+
+
+RULE = Rule(
+    code=CODE,
+    find=find,
+    causes=causes,
+    cause_fields=("module", "phase", "op", "source", "callback"),
+    keeps_saved_findings=True,
+)

@@ -1,17 +1,11 @@
 """The GPU idles for much of the step, and no other rule explains it. This one says where."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from lt_modprof.analysis.findings import (
-    attention_fallback,
-    channels_last,
-    double_precision,
-    mixed_precision,
-    needless_copy,
-)
 from lt_modprof.analysis.findings.gain import place
-from lt_modprof.analysis.step.account import step_account, step_name
+from lt_modprof.analysis.findings.rule import Rule
+from lt_modprof.analysis.step.account import step_name
 from lt_modprof.analysis.step.bound import MIN_LOSS
 from lt_modprof.profiles.schema import Finding, IdleCause, Phase, ProfileData, figure
 
@@ -19,17 +13,15 @@ CODE = "idle-gpu"
 MIN_SHARE = MIN_LOSS  # so a step that is bound by the host always has a finding
 EXPLAINED_SHARE = 0.5  # of that idle time, by the other findings' gains together
 _NOT_THE_HOSTS: tuple[IdleCause, ...] = ("data", "preparation", "start_up", "unrecorded")
-# These shorten kernels, and so explain no idle time.
-_KERNEL_RULES = (attention_fallback, channels_last, double_precision, mixed_precision, needless_copy)
 
 
-def find(profile: ProfileData, others: Sequence[Finding]) -> Iterator[Finding]:
+def find(profile: ProfileData) -> Iterator[Finding]:
     """There is no cause to take out of a replay, so all of the idle time is the bound."""
-    account = step_account(profile)
+    account = profile.account
     if account is None or not profile.idle:
         return
     idle_ms = account.host_wait_ms + account.communication_wait_ms
-    explained = sum(each.cost_ms for each in others if all(each.code != rule.CODE for rule in _KERNEL_RULES))
+    explained = sum(each.cost_ms for each in profile.findings)
     if idle_ms < MIN_SHARE * profile.wall_ms or explained >= EXPLAINED_SHARE * idle_ms:
         return
     groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
@@ -37,7 +29,8 @@ def find(profile: ProfileData, others: Sequence[Finding]) -> Iterator[Finding]:
     for row in profile.idle:
         if row.cause not in _NOT_THE_HOSTS:
             places[groups.get(row.module), row.phase] += row.ms
-    worst, whole = sorted(places, key=lambda key: -places[key])[:3], sum(places.values())
+    worst = sorted(places, key=lambda key: -places[key])[:3]
+    whole = sum(places.values())
     parts = ", ".join(f"{places[key] / whole:.0%} in {place(profile, *key)}" for key in worst)
     yield Finding(
         code=CODE,
@@ -47,3 +40,6 @@ def find(profile: ProfileData, others: Sequence[Finding]) -> Iterator[Finding]:
         message=f"The GPU waits for the host for {figure(idle_ms)} ms of {step_name(profile)}, with no "
         f"single known cause. Of that time the host spends {parts}. Look there with with_stack=True.",
     )
+
+
+RULE = Rule(code=CODE, find=find, is_last_resort=True)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.profiles.folding import fold
 from lt_modprof.profiles.schema import MAX_DOUBT, Finding, ProfileData, figure
 
+CODE = "incomplete-trace"
 MIN_SHARE = 0.05
 MIN_MODULE_SHARE = 0.01
 MIN_STALLED_SHARE = 0.1
@@ -89,4 +91,7 @@ def _has_modules_in_doubt(profile: ProfileData) -> bool:
 
 
 def _finding(message: str, count: float | None = None) -> Finding:
-    return Finding(code="incomplete-trace", count=count, cost_ms=0.0, message=message)
+    return Finding(code=CODE, count=count, cost_ms=0.0, message=message)
+
+
+RULE = Rule(code=CODE, find=find, is_caveat=True, survives_lost_records=True)

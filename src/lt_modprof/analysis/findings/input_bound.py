@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import MIN_INPUT_SHARE, Cause, host_time, saved_ms
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.step.account import data_wait_ms, step_name
@@ -49,3 +50,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         cost_ms=cost,
         message=f"{loss} {advice}",
     )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.intervals import subtract, union
@@ -39,13 +40,13 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
     module = max(by_module, key=by_module.__getitem__, default=None)
     in_optimizer = places[None, "optimizer"]
     if in_optimizer > max(idle_ms / 2, by_module[module]):
-        module, detail = (
-            None,
-            f"{in_optimizer / idle_ms:.0%} of that is in the optimizer. Try its fused=True.",
-        )
+        module = None
+        detail = f"{in_optimizer / idle_ms:.0%} of that is in the optimizer. Try its fused=True."
+    elif module is None:
+        detail = _advice(profile, evidence)
     else:
         where = f"The largest part ({by_module[module] / idle_ms:.0%}) is in {profile.label(module)}. "
-        detail = ("" if module is None else where) + _advice(profile, evidence)
+        detail = where + _advice(profile, evidence)
     other_causes = [
         *((piece.start, piece.end) for piece in evidence.slow_code),
         *times_of(evidence.allocations),
@@ -82,3 +83,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             f"The GPU idles while the host makes {what_if.count:.0f} launches a step, of {kernel_us:.0f} us "
             f"on average. {what_if.detail}",
         )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes, keeps_saved_findings=True)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.kernel_kinds import PRODUCTS, Precision, least_share_in_half, precision_of
 from lt_modprof.analysis.gpu.replay import Fix
@@ -24,9 +25,8 @@ _WITHOUT_TENSOR_CORES = re.compile(r"GTX|Tesla [KMP]\d|Quadro [KMP]\d|TITAN X")
 
 
 def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
-    if profile.totals.wall_ms * MIN_SPENT_SHARE >= sum(
-        row.ms for row in profile.kernel_kinds if row.kind in PRODUCTS
-    ):
+    products_ms = sum(row.ms for row in profile.kernel_kinds if row.kind in PRODUCTS)
+    if products_ms <= MIN_SPENT_SHARE * profile.totals.wall_ms:
         return
     products: dict[Precision | None, list[Span]] = defaultdict(list)
     for kind in PRODUCTS:
@@ -64,3 +64,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             f"matrix products and convolutions in {what_if.detail}. Try mixed precision: "
             f"{_SETTINGS[profile.run.framework]}, or float16 on GPUs before the A100.",
         )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes, shortens_kernels=True)

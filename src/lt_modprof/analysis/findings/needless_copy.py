@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.findings.same_code import SameCode, places
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, called_operator
 from lt_modprof.analysis.gpu.replay import Fix
@@ -31,16 +32,19 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
     code = SameCode(profile)
     lines: dict[tuple[str | None, str], list[Span]] = defaultdict(list)
     copies = evidence.by_kind["copy"]
-    torchs = {
-        row.name for row in profile.modules if row.type == "MultiheadAttention"
-    }  # not the user's to drop
-    for event in copies if evidence.ms(copies) >= MIN_SHARE * profile.totals.wall_ms else ():
+    least_ms = MIN_SHARE * profile.totals.wall_ms
+    if evidence.ms(copies) < least_ms:
+        return
+    # The copies in torch's own module are not the user's to drop.
+    torchs = {row.name for row in profile.modules if row.type == "MultiheadAttention"}
+    for event in copies:
         operator, owner = called_operator(event), event.owner
         is_users = owner.phase in ("forward", "backward", "recompute") and owner.module not in torchs
         if operator and operator.name in _ADVICE and is_users and not _crosses_devices(event):
             lines[code.key(owner.module), operator.name].append(event)
     for (_, op), events in sorted(lines.items(), key=lambda item: -evidence.ms(item[1]))[:MAX_PLACES]:
-        if (ms := evidence.ms(events)) >= MIN_SHARE * profile.totals.wall_ms:
+        ms = evidence.ms(events)
+        if ms >= least_ms:
             what_if = WhatIf(code=CODE, op=op, count=evidence.count(events), spent_ms=ms)
             what_if = code.placed(what_if, (event.owner.module for event in events))
             yield what_if, Fix(events=dict.fromkeys(events, 0.0))
@@ -59,3 +63,12 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             f"{what_if.op} in {places(profile, what_if, 'forward')} only copies, for "
             f"{figure(what_if.spent_ms)} ms a step{backward}. {_ADVICE.get(what_if.op or '', '')}",
         )
+
+
+RULE = Rule(
+    code=CODE,
+    find=find,
+    causes=causes,
+    cause_fields=("module", "phase", "op", "source", "callback"),
+    shortens_kernels=True,
+)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
@@ -61,3 +62,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             f"The optimizer loops over {what_if.count:.0f} parameters with kernels for each, which takes the "
             f"host {figure(what_if.spent_ms)} ms a step. {what_if.detail}",
         )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes)

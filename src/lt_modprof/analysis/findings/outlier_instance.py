@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lt_modprof.analysis.findings.gain import Cause, gains
 from lt_modprof.analysis.findings.larger_inputs import LargerInputs
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.profiles.schema import Finding, ModuleRow, ProfileData, WhatIf, figure
@@ -109,3 +110,6 @@ def _subtree_times(profile: ProfileData) -> dict[str | None, list[float]]:
         times[row.name] = [sum(parts) for parts in own]
         times[row.parent] = [a + b for a, b in zip(times[row.parent], times[row.name], strict=True)]
     return times
+
+
+RULE = Rule(code=CODE, find=find, causes=causes, cause_fields=("module", "phase"))

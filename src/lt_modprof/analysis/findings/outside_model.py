@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings import input_bound
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.profiles.schema import BudgetRow, Finding, ProfileData
 
 CODE = "outside-model"
@@ -117,3 +118,6 @@ def _is_told_already(row: BudgetRow, profile: ProfileData) -> bool:
     if (row.kind, row.name) == ("start_up", "compilation") and profile.recompiles:
         return sum(cause.seconds for cause in profile.recompiles.causes) > row.seconds / 2
     return False
+
+
+RULE = Rule(code=CODE, find=find, reads_budget=True, survives_lost_records=True)

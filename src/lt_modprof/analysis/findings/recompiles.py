@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.profiles.schema import Finding, ProfileData
 
+CODE = "recompiles"
 _SIZE_GUARD = re.compile(r"(size|stride) mismatch|\.(size|stride)\(")  # of a tensor
 _SIZE_ADVICE = "Pad batches to a few sizes, or mark that dimension with torch._dynamo.mark_dynamic."
 _ADVICE = 'Keep that value constant, or pass it as a tensor. TORCH_LOGS="recompiles" shows every guard.'
@@ -20,7 +22,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     which = "The costliest cause" if len(causes) > 1 else "The cause"
     limit = " It reached the recompile limit, and now runs eagerly for new inputs." if worst.gave_up else ""
     yield Finding(
-        code="recompiles",
+        code=CODE,
         op=worst.function,
         count=count / steps,
         cost_ms=seconds * 1e3 / steps,
@@ -29,3 +31,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         f"{which} is this guard of {worst.function}: {worst.guard}.{limit} "
         + (_SIZE_ADVICE if _SIZE_GUARD.search(worst.guard) else _ADVICE),
     )
+
+
+RULE = Rule(code=CODE, find=find)

@@ -8,6 +8,7 @@ from lt_modprof.analysis.attribution.autograd import node_name
 from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.findings import outside_model
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.findings.same_code import SameCode, places
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.idle import IdlePiece
@@ -75,3 +76,6 @@ def find(profile: ProfileData) -> Iterator[Finding]:
             f"{places(profile, what_if, what_if.phase)}{longest}. If it computes there, move that to the "
             "GPU or do it less often. with_stack=True shows what runs.",
         )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes, cause_fields=("module", "phase"), reads_budget=True)

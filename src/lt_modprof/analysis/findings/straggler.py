@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from lt_modprof.analysis.findings import uneven_stages
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.step.account import profiled_account
 from lt_modprof.analysis.step.stages import stage_imbalance
 from lt_modprof.profiles.schema import Finding, ProfileData, RankRow, figure
@@ -12,7 +13,13 @@ CODE = "straggler"
 MIN_SHARE = 0.15
 
 
-def latest_rank(profile: ProfileData) -> RankRow:
+def slowest_rank(profile: ProfileData) -> int:
+    """Of merged ranks, the one that this rule's finding is about."""
+    stages = stage_imbalance(profile)
+    return stages.slowest.rank if stages else _latest_rank(profile).rank
+
+
+def _latest_rank(profile: ProfileData) -> RankRow:
     """The others wait for it, so it waits least."""
     return min(profile.ranks, key=lambda row: row.communication_wait_ms)
 
@@ -23,7 +30,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     if stages := stage_imbalance(profile):
         yield from uneven_stages.find_in(profile, stages, CODE)
         return
-    late = latest_rank(profile)
+    late = _latest_rank(profile)
     others = [row for row in profile.ranks if row is not late]
     usual_wait = median(row.communication_wait_ms for row in others)
     # Ranks that began earlier wait once, and their steps are longer by that. It is nobody's fault.
@@ -63,3 +70,6 @@ def _excess_ms(late: RankRow, others: list[RankRow], part: str) -> float:
     """On the host's clock: the GPU of a late rank may be busy with the last collective meanwhile."""
     times = [profiled_account(row.totals, "cpu").main_parts[part] for row in (late, *others)]
     return times[0] - median(times[1:])
+
+
+RULE = Rule(code=CODE, find=find)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf, figure
@@ -46,10 +47,14 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     totals = profile.totals
     for what_if, gain in gains(profile, CODE, MIN_SHARE):
         hidden = 1 - totals.exposed_communication_ms / (totals.communication_ms or 1)
+        overlap = f"{hidden:.0%}" if hidden >= 0.005 else "no"
         yield finding(
             what_if,
             gain,
             f"{what_if.count:.0f} unbucketed all-reduces take {figure(what_if.spent_ms)} ms a step, with "
-            f"{f'{hidden:.0%}' if hidden >= 0.005 else 'no'} overlap with compute. Let DDP bucket the "
+            f"{overlap} overlap with compute. Let DDP bucket the "
             "gradients and reduce them during backward, or flatten them into a few tensors.",
         )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes)

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from statistics import median
 
 from lt_modprof.analysis.findings.odd_step import odd_step
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.step import coverage
 from lt_modprof.profiles.schema import Finding, ProfileData
+
+CODE = "untypical-window"
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
@@ -33,4 +36,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     else:
         return
     message = f"{evidence}, so its times are not those of a mean step."
-    yield Finding(code="untypical-window", cost_ms=0.0, message=message)
+    yield Finding(code=CODE, cost_ms=0.0, message=message)
+
+
+RULE = Rule(code=CODE, find=find, is_caveat=True)

@@ -1,0 +1,32 @@
+"""All that is known of one kind of finding."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from lt_modprof.analysis.findings.gain import Cause
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
+from lt_modprof.profiles.schema import Finding, ProfileData
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    code: str
+    # Words the findings. It reads only the profile, so it can run again once ranks or the clock are added.
+    find: Callable[[ProfileData], Iterable[Finding]]
+    # Picks events out of a GPU trace, and says what a fix would change. The step is replayed without each.
+    causes: Callable[[ProfileData, GpuEvidence], Iterable[Cause]] | None = None
+    # The fields of `WhatIf` that tell its causes apart. Most rules have only one cause. They name where
+    # it costs the most, and that place may differ from rank to rank.
+    cause_fields: tuple[str, ...] = ()
+    # It is about the measurement, so mending it saves nothing.
+    is_caveat: bool = False
+    # Its fix shortens kernels, so its gain explains none of the GPU's idle time.
+    shortens_kernels: bool = False
+    # It runs again when the run's budget changes.
+    reads_budget: bool = False
+    # It does not go by the GPU's idle time, which lost records look like.
+    survives_lost_records: bool = False
+    # Release 0.1.0 saved its findings without their causes, so they cannot be found again.
+    keeps_saved_findings: bool = False
+    # It runs after the others. The profile that it gets holds their findings that explain idle time.
+    is_last_resort: bool = False
