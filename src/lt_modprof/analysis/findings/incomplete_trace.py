@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.profiles.folding import fold
-from lt_modprof.profiles.schema import MAX_DOUBT, Finding, ProfileData, figure
+from lt_modprof.profiles.labels import figure
+from lt_modprof.profiles.schema import MAX_DOUBT, Finding, ProfileData
 
 CODE = "incomplete-trace"
 MIN_SHARE = 0.05
