@@ -14,7 +14,7 @@ from training import fit, owners_of, rows, saved_profiles
 from lt_modprof import load
 from lt_modprof.recording.distributed import ranks
 from lt_modprof.recording.states import TRANSITIONS, State
-from lt_modprof.reporters.operator_text import module_report
+from lt_modprof.reporters.text import module_report
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 LINEARS = {"net.0.fc", "net.1.fc"}

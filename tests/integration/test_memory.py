@@ -14,7 +14,7 @@ from training import Model, fit, profile_steps, rows
 
 from lt_modprof import diff, load
 from lt_modprof.profiles.merging import merge
-from lt_modprof.reporters.tables import to_csv
+from lt_modprof.reporters.tidy_tables import to_csv
 
 WIDTH, WORDS = 32, 20_000
 TOKENS = torch.arange(16 * 64).view(16, 64)

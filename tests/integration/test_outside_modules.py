@@ -33,7 +33,7 @@ from training import (
 from lt_modprof import profile
 from lt_modprof.capture import module_names
 from lt_modprof.profiles.folding import fold
-from lt_modprof.reporters.notes import notes
+from lt_modprof.reporters.sections.notes import notes
 
 X = torch.ones(2, WIDTH)
 

@@ -17,8 +17,8 @@ from lt_modprof import diff, load
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.analysis.step.account import step_account
 from lt_modprof.profiles.schema import Clock
-from lt_modprof.reporters.html.report import report_view
-from lt_modprof.reporters.lost_time import bound_sentence
+from lt_modprof.reporters.html.profile_view import report_view
+from lt_modprof.reporters.sections.verdict import bound_sentence
 from lt_modprof.reporters.text import SCREEN_LINES, summary
 from lt_modprof.trace import names
 

@@ -9,7 +9,7 @@ from device_model import ADD, COMPUTE, HALF_GEMM, record
 from recorded import recorded_profile
 
 from lt_modprof.analysis.gpu.kernel_kinds import precision_of
-from lt_modprof.reporters.glossary import explain
+from lt_modprof.reporters.sections.glossary import explain
 from lt_modprof.reporters.text import summary
 from lt_modprof.trace import metadata, names
 

@@ -11,7 +11,7 @@ from lt_modprof.errors import InputError
 from lt_modprof.profiles.folding import fold
 from lt_modprof.profiles.merging import merge
 from lt_modprof.profiles.schema import Recompile, Recompiles
-from lt_modprof.reporters.operator_text import module_report, operator_report
+from lt_modprof.reporters.text import module_report, operator_report
 from lt_modprof.trace import names
 from lt_modprof.trace.graphs import CompiledCode, Graph, Member, Placement, Root, Share, Site
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.profiles.schema import BudgetRow, Clock, Recompile, Recompiles
-from lt_modprof.reporters.notes import clock_summary
+from lt_modprof.reporters.sections.step_remarks import clock_summary
 from lt_modprof.trace import metadata, names
 
 COPY = "void at::native::elementwise_kernel<128, 2, at::native::direct_copy_kernel_cuda>"

@@ -15,7 +15,7 @@ from lt_modprof import diff, load
 from lt_modprof.cli import main
 from lt_modprof.profiles.labels import figure
 from lt_modprof.reporters.html import report_html
-from lt_modprof.reporters.operator_text import operator_report
+from lt_modprof.reporters.text import operator_report
 from lt_modprof.trace.names import is_collective_kernel
 
 FETCH = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"

@@ -3,7 +3,7 @@
 import pytest
 from builder import module_tree, training_trace
 
-from lt_modprof.reporters.stage_text import stage_notes
+from lt_modprof.reporters.sections.stage_notes import stage_notes
 
 
 @pytest.mark.parametrize(("recorded", "remedy"), [((0,), 'ranks="all"'), (None, "load the folder")])

@@ -12,9 +12,9 @@ from lt_modprof import load
 from lt_modprof.profiles.schema import Breakdown, Totals
 from lt_modprof.reporters.html import report_html
 from lt_modprof.reporters.html.diff_view import diff_view
-from lt_modprof.reporters.html.report import report_view
-from lt_modprof.reporters.html.step import step_bar
-from lt_modprof.reporters.html.trend import MAX_WINDOWS, point_of, trend
+from lt_modprof.reporters.html.profile_view import report_view
+from lt_modprof.reporters.sections.step_bar import step_bar
+from lt_modprof.reporters.sections.trend import MAX_WINDOWS, point_of, trend
 from lt_modprof.storage import layout
 
 PHASES = ("forward", "backward", "optimizer", "communication", "data", "other")

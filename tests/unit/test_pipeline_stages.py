@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.profiles.folding import fold
 from lt_modprof.profiles.merging import RankSum, merge
-from lt_modprof.reporters.html.report import report_view
+from lt_modprof.reporters.html.profile_view import report_view
 from lt_modprof.reporters.text import report, summary
 
 

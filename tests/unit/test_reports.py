@@ -18,9 +18,9 @@ from training import WIDTH, Block, profile_steps
 
 from lt_modprof import load
 from lt_modprof.cli import main
-from lt_modprof.reporters import status_line
 from lt_modprof.reporters.folded_stacks import folded_stacks
 from lt_modprof.reporters.metrics import key_names
+from lt_modprof.reporters.text import status_line
 
 
 @pytest.fixture

@@ -5,9 +5,8 @@ from builder import TraceBuilder, module_tree, training_trace
 from msgspec.structs import replace
 
 from lt_modprof import diff
-from lt_modprof.reporters.html.report import report_view
-from lt_modprof.reporters.operator_text import module_report
-from lt_modprof.reporters.text import summary
+from lt_modprof.reporters.html.profile_view import report_view
+from lt_modprof.reporters.text import module_report, summary
 from lt_modprof.trace.metadata import ModuleInfo
 
 

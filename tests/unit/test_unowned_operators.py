@@ -2,7 +2,7 @@
 
 from device_model import record
 
-from lt_modprof.reporters.unowned import unowned_notes
+from lt_modprof.reporters.sections.unowned_notes import unowned_notes
 
 
 def test_the_note_names_no_operator_without_time(tmp_path):

@@ -122,8 +122,11 @@ def _additions(outline: Outline, attribution: Attribution) -> Iterator[_Json]:
         while parent is not None and (parent, box.phase) not in ids:
             parent = infos[parent].parent
         # One id for all calls of a module, so that the plugin lists it once.
-        own_id, parent_id = ids[box.module, box.phase], None if parent is None else ids[parent, box.phase]
-        title = (box.module or infos[box.module].type) + ("" if box.phase == "forward" else f" [{box.phase}]")
+        own_id = ids[box.module, box.phase]
+        parent_id = None if parent is None else ids[parent, box.phase]
+        title = box.module or infos[box.module].type
+        if box.phase != "forward":
+            title += f" [{box.phase}]"
         args = {"Python id": own_id, "Python parent id": parent_id, "Python module id": own_id}
         yield _event(box, "python_function", names.TORCH_MODULE_PREFIX + title, args)
 

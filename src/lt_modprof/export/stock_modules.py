@@ -79,11 +79,9 @@ def _boxes_of_thread(outline: Outline, spans: list[Span]) -> Iterator[Box]:
             steps[span.parent] = span.step
             current.clear()
         # Inside another node (reentrant checkpointing), that node's modules are open already.
-        around = (
-            set(_callers(span.parent.owner.call))
-            if span.parent and span.parent.owner.phase == "backward"
-            else ()
-        )
+        around: set[Call] = set()
+        if span.parent and span.parent.owner.phase == "backward":
+            around = set(_callers(span.parent.owner.call))
         calls = [call for call in _callers(span.owner.call) if call not in around]
         shared = 0
         while shared < min(len(calls), len(current)) and current[shared][0] is calls[shared]:
@@ -118,7 +116,8 @@ def _that_nest(wanted: list[Box], known: list[int], outline: Outline) -> Iterato
     others = zip(map(start_at, known), map(neg, map(end_at, known)), repeat(len(wanted)))
     open_ends: list[float] = []
     for start, minus_end, index in merge(ours, others):
-        end, box = -minus_end, wanted[index] if index < len(wanted) else None
+        end = -minus_end
+        box = wanted[index] if index < len(wanted) else None
         while open_ends and start >= open_ends[-1]:
             open_ends.pop()
         if open_ends and end > open_ends[-1]:

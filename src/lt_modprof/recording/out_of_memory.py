@@ -15,7 +15,8 @@ from lt_modprof.profiles.folding import group_names, own_memory
 from lt_modprof.profiles.labels import label
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.reporters.terminal import clipped, paragraph, sections, size, table
+from lt_modprof.reporters.sections.values import clipped, size
+from lt_modprof.reporters.text.terminal import paragraph, sections, table
 from lt_modprof.storage import filesystem
 from lt_modprof.trace.metadata import HOST
 

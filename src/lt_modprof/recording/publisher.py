@@ -22,8 +22,8 @@ from lt_modprof.recording.timing.overhead import Stopwatch
 from lt_modprof.recording.training_loop import Measurement, TrainingLoop
 from lt_modprof.regression import slowdown
 from lt_modprof.regression.alerts import Alert, AlertEvent
-from lt_modprof.reporters.notes import COLD
-from lt_modprof.reporters.terminal import printable
+from lt_modprof.reporters.sections.notes import COLD
+from lt_modprof.reporters.sections.values import printable
 
 _MAX_PENDING = 16  # on a rank whose epochs end far ahead of the recording ranks'
 _EARLY_LOG_AFTER_S = 1.0  # a window that is due sooner is logged only once

@@ -1,1 +1,1 @@
-"""One file for each way to show a profile."""
+"""The ways to show a profile. `sections/` decides what is said, and the renderers beside it draw that."""

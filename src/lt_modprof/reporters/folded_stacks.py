@@ -8,7 +8,7 @@ from lt_modprof.errors import InputError
 from lt_modprof.profiles.folding import fold
 from lt_modprof.profiles.labels import label
 from lt_modprof.profiles.schema import Device, ProfileData, RangeKey
-from lt_modprof.reporters.terminal import printable
+from lt_modprof.reporters.sections.values import printable
 
 
 def folded_stacks(profile: ProfileData, weight: Device | None = None) -> str:
@@ -16,7 +16,8 @@ def folded_stacks(profile: ProfileData, weight: Device | None = None) -> str:
     if weight == "cuda" and profile.device != "cuda":
         raise InputError("this profile has no GPU time to weight by; use --weight cpu")
     sums: dict[str, float] = defaultdict(float)
-    for stack, ms in _recorded(profile, weight) if profile.stacks else _from_module_tree(profile, weight):
+    stacks = _recorded(profile, weight) if profile.stacks else _from_module_tree(profile, weight)
+    for stack, ms in stacks:
         sums[stack] += ms
     # Of merged ranks, stacks are the lowest one's, and operators each module's slowest one's.
     ranks = {profile.run.rank} if profile.stacks else {row.rank for row in profile.operators}
@@ -35,8 +36,11 @@ def _frame(name: str) -> str:
 def _recorded(profile: ProfileData, weight: Device) -> Iterator[tuple[str, float]]:
     paths: list[str] = []
     for frame in profile.stacks:
-        paths.append((f"{paths[frame.parent]};" if frame.parent >= 0 else "") + _frame(frame.name))
-        yield paths[-1], frame.cuda_ms if weight == "cuda" else frame.cpu_ms
+        path = _frame(frame.name)
+        if frame.parent >= 0:
+            path = f"{paths[frame.parent]};{path}"
+        paths.append(path)
+        yield path, frame.cuda_ms if weight == "cuda" else frame.cpu_ms
 
 
 def _from_module_tree(profile: ProfileData, weight: Device) -> Iterator[tuple[str, float]]:
@@ -54,11 +58,15 @@ def _from_module_tree(profile: ProfileData, weight: Device) -> Iterator[tuple[st
     def place(module: str | None, phase: str, callback: str | None, ranges: tuple[RangeKey, ...] = ()) -> str:
         lineage = lineages[module]
         frames = list(map(label, lineage))
-        frames += [] if module is not None and phase == "forward" else [f"[{phase}]"]
-        frames += [callback] if callback else []
-        depth = len(frames) if callback else 0
+        if module is None or phase != "forward":
+            frames.append(f"[{phase}]")
+        depth = 0
+        if callback:
+            frames.append(callback)
+            depth = len(frames)
         for inserted, (opener, name) in enumerate(ranges):  # each goes below the module that opened it
-            if (group := groups.get(opener)) in lineage:
+            group = groups.get(opener)
+            if group in lineage:
                 depth = max(depth, lineage.index(group) + 1)
             frames.insert(depth + inserted, name)
         return ";".join(map(_frame, frames))

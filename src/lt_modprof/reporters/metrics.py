@@ -56,12 +56,12 @@ def _under_training_keys(
     if profile.clock:  # so that these curves are always of unprofiled steps
         values |= {f"modprof/account/{name}_ms": ms for name, ms in account_parts(profile).items()}
     values |= {f"modprof/step/{unit}_per_s": rate for unit, rate in profile.throughput.items()}
-    if rate := profile.flops_per_second:
-        values["modprof/step/tflops"] = rate / 1e12
+    if profile.flops_per_second:
+        values["modprof/step/tflops"] = profile.flops_per_second / 1e12
     if profile.mfu:
         values["modprof/step/mfu"] = profile.mfu
-    if peak := profile.gpu_peak_bytes:
-        values["modprof/step/peak_memory_mib"] = peak / 2**20
+    if profile.gpu_peak_bytes:
+        values["modprof/step/peak_memory_mib"] = profile.gpu_peak_bytes / 2**20
     if profile.overhead_ms is not None:
         values["modprof/overhead_ms"] = profile.overhead_ms
     if profile.is_cut_off:

@@ -56,9 +56,10 @@ def _message(profile: ProfileData, account: Account, gain_ms: float) -> str:
     if gain_ms > (account.preparation_wait_ms + account.copy_ms) * 1.01:
         behind = host_time(profile, CODE)
         loss = behind if account.preparation_wait_ms < gain_ms / 4 else f"{loss} It {behind}"
+    tensors = _tensors_moved(profile)
     if hook:
         advice = "Make that code quicker, or move what needs no model into the dataset or its collate_fn."
-    elif (tensors := _tensors_moved(profile)) >= _MANY_TENSORS:
+    elif tensors >= _MANY_TENSORS:
         advice = f"It has {figure(tensors)} tensors: collate it into fewer, larger ones."
     else:
         advice = ""

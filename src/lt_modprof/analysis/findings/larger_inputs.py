@@ -44,9 +44,10 @@ class LargerInputs:
         """`usual_ms` is what the block would take if it were like its equals."""
         with_shapes = without_shapes = 0.0
         for name, rows in self._operators[self._block.name].items():
-            theirs = [
-                (each, found) for each in self._equals if (found := self._operators[each.name].get(name))
-            ]
+            theirs = []
+            for equal in self._equals:
+                if name in self._operators[equal.name]:
+                    theirs.append((equal, self._operators[equal.name][name]))
             if not theirs:
                 continue
             per_call = median(sum(row.ms for row in found) / (each.calls or 1.0) for each, found in theirs)
@@ -58,12 +59,12 @@ class LargerInputs:
                 with_shapes += added_ms
         if not self._operators_are_known:
             without_shapes = inf
-        if not (growths := self._growths()):
+        growths = self._growths()
+        if not growths:
             return with_shapes + without_shapes
         # Nothing grows faster than attention does. The block's own input may excuse its Python code too.
-        inner_ms, own_ms = (
-            usual_ms * (max(each, 1.0) ** 2 - 1) for each in (max(growths.values()), growths.get("", 1.0))
-        )
+        inner_ms = usual_ms * (max(*growths.values(), 1.0) ** 2 - 1)
+        own_ms = usual_ms * (max(growths.get("", 1.0), 1.0) ** 2 - 1)
         return max(with_shapes + min(without_shapes, inner_ms), own_ms)
 
     def _growths(self) -> dict[str, float]:
@@ -74,6 +75,8 @@ class LargerInputs:
             return {}
         growths = {}
         for name, elements in self._elements[self._block.name].items():
-            if theirs := [found for each in self._equals if (found := self._elements[each.name].get(name))]:
+            of_equals = (self._elements[each.name] for each in self._equals)
+            theirs = [sizes[name] for sizes in of_equals if name in sizes]
+            if theirs:
                 growths[name] = elements / median(theirs)
         return growths

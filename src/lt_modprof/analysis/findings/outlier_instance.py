@@ -52,14 +52,16 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     replayed = most | exact
     for module, blocks, ms, usual_ms, _, needless_ms in _outliers(profile):
         if needless_ms:
+            gain = replayed.get(module, needless_ms)
             advice = _ADVICE
         else:
+            gain = 0.0
             advice = "It may just get larger inputs, which record_shapes=True would show."
         yield Finding(
             code=CODE,
             module=module,
             count=blocks,
-            cost_ms=replayed.get(module, needless_ms) if needless_ms else 0.0,
+            cost_ms=gain,
             up_to=bool(needless_ms) and profile.device == "cuda" and module not in exact,
             message=f"{module} takes {figure(ms)} ms a step, and the {blocks - 1} blocks equal to it take "
             f"{figure(usual_ms)} ms. {advice}",

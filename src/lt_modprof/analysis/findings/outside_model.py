@@ -99,7 +99,9 @@ def _advice(row: BudgetRow, profile: ProfileData) -> tuple[str, str] | None:
     subject, advice = _ADVICE[topic]
     if profile.run.framework == "huggingface":
         advice = _HUGGING_FACE_ADVICE.get(topic, advice)
-    return subject, advice if profile.run.stage == "train" else _ONE_PASS_ADVICE.get(topic, advice)
+    if profile.run.stage != "train":
+        advice = _ONE_PASS_ADVICE.get(topic, advice)
+    return subject, advice
 
 
 def _topic(row: BudgetRow, profile: ProfileData) -> str:

@@ -10,7 +10,7 @@ from lt_modprof.recording.distributed.ranks import Rank
 from lt_modprof.recording.schedule import UpcomingBatches
 from lt_modprof.recording.training_loop import FrameworkLoop
 from lt_modprof.regression.alerts import AlertEvent
-from lt_modprof.reporters.terminal import printable
+from lt_modprof.reporters.sections.values import printable
 from lt_modprof.storage import filesystem
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lt_modprof.integrations import alert_channels
 from lt_modprof.integrations.class_names import class_names
 from lt_modprof.regression.alerts import AlertEvent
-from lt_modprof.reporters.terminal import printable
+from lt_modprof.reporters.sections.values import printable
 from lt_modprof.storage import filesystem
 
 if TYPE_CHECKING:

@@ -14,10 +14,11 @@ from lt_modprof.redaction import for_sharing
 from lt_modprof.reporters import text
 from lt_modprof.reporters.html import assets
 from lt_modprof.reporters.html.diff_view import diff_view
-from lt_modprof.reporters.html.report import report_view
+from lt_modprof.reporters.html.profile_view import report_view
 from lt_modprof.reporters.html.sharing import shareable_json
 from lt_modprof.reporters.html.view import View
-from lt_modprof.reporters.html.window_view import source_of, window_view
+from lt_modprof.reporters.html.window_view import window_view
+from lt_modprof.reporters.sections.sources import run_title, source_of
 from lt_modprof.storage import filesystem, layout
 
 __all__ = ["diff_html", "notebook_html", "report_html"]
@@ -29,21 +30,23 @@ def report_html(profile: ProfileData, path: str, module: str | None = None) -> s
     """One self-contained file, which opens on `module`. Of a folder, it has the ranks and the trend."""
     window, others = _window_of(profile, path)
     if window:
-        view = window_view(profile, _run_name(window, path), window, others)
+        view = window_view(profile, run_title(window.run_folder or path, window.fit), window, others)
     else:
         view = replace(report_view(profile), sources=[source_of(profile, path, None)])
     if module is not None:
         view = replace(view, first_choice=module)
-    return _document(view, text.report(profile))
+    return _document(view, for_sharing(text.report(profile)))
 
 
 def diff_html(before: ProfileData, after: ProfileData, paths: Sequence[str] = ()) -> str:
     sources = []
     for side, profile, path in zip(("Before", "After"), (before, after), paths, strict=False):
         window, _ = _window_of(profile, path)
-        sources.append(source_of(profile, _run_name(window, path) if window else path, window, side))
+        run_name = run_title(window.run_folder or path, window.fit) if window else path
+        sources.append(source_of(profile, run_name, window, side))
     view = diff_view(before, after, sources)
-    return _document(view, "\n".join(each.message for each in view.advice) or "No significant slowdown.")
+    sentences = [view.verdict, *(each.message for each in view.advice)]
+    return _document(view, for_sharing("\n".join(filter(None, sentences))))
 
 
 def notebook_html(profile: ProfileData) -> str:
@@ -61,10 +64,6 @@ def _window_of(profile: ProfileData, path: str) -> tuple[layout.Window | None, l
     return next(reversed(matching or windows), None), windows
 
 
-def _run_name(window: layout.Window, path: str) -> str:
-    return (window.run_folder or path) + (f" (fit {window.fit + 1})" if window.fit else "")
-
-
 @cache
 def _templates() -> Environment:
     return Environment(
@@ -72,14 +71,14 @@ def _templates() -> Environment:
     )
 
 
-def _document(view: View, summary: str) -> str:
+def _document(view: View, shareable_text: str) -> str:
     script = f'"use strict";\n{assets.script()}\n{_START}'
     # Without "<", no name can end the element that holds the data.
     data = shareable_json(view).replace("<", "\\u003c")
     template = _templates().get_template("page.html")
     return template.render(
         title=for_sharing(view.title),
-        summary=for_sharing(summary),
+        summary=shareable_text,
         data=Markup(data),
         style=Markup(assets.style()),
         script=Markup(script),

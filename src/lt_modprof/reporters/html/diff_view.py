@@ -8,26 +8,34 @@ from msgspec.structs import astuple, replace
 from lt_modprof.profiles.folding import fold
 from lt_modprof.profiles.schema import ModuleRow, ProfileData
 from lt_modprof.regression.changes import Change
-from lt_modprof.regression.diff import DiffData, ModuleDiff, compare_and_adjust
-from lt_modprof.reporters.diff_text import remarks, with_cause, without_regressions
-from lt_modprof.reporters.html import memory_card, tree
-from lt_modprof.reporters.html.report import model_name, subtitle
-from lt_modprof.reporters.html.step import has_recompute, measure
+from lt_modprof.regression.diff import ModuleDiff, compare_and_adjust
+from lt_modprof.reporters.html.profile_view import MEMORY_ROWS_SHOWN
+from lt_modprof.reporters.html.tree_nodes import tree_nodes
 from lt_modprof.reporters.html.view import (
-    Advice,
     Delta,
     Node,
     NodeChange,
     NodeTimes,
     OperatorChange,
-    Source,
     Split,
     StepChange,
     Tone,
     View,
-    short,
 )
-from lt_modprof.reporters.notes import NO_MODULES
+from lt_modprof.reporters.sections.diff_report import (
+    diff_notes,
+    diff_verdict,
+    labels_beside_bars,
+    module_outcome,
+    significant_changes,
+    step_lines,
+)
+from lt_modprof.reporters.sections.headline import model_name, subtitle
+from lt_modprof.reporters.sections.memory_use import memory_change_card
+from lt_modprof.reporters.sections.notes import NO_MODULES
+from lt_modprof.reporters.sections.sources import SourceFiles
+from lt_modprof.reporters.sections.step_bar import measure
+from lt_modprof.reporters.sections.values import short
 
 _NOTHING = NodeTimes(*[Split.of(0, 0, 0)] * 3)
 # A phase takes the colour of its module's change only if it holds this much of that change.
@@ -35,47 +43,38 @@ _PHASE_SHARE = 0.2
 _OPERATORS_SHOWN = 30
 
 
-def diff_view(before: ProfileData, after: ProfileData, sources: Sequence[Source] = ()) -> View:
+def diff_view(before: ProfileData, after: ProfileData, sources: Sequence[SourceFiles] = ()) -> View:
     diff, before, after = compare_and_adjust(before, after)
     named = (*diff.regressions, *diff.improvements)
     instances = []
     if any(row.name != row.group for row in (*before.modules, *after.modules)):
         instances = _tree(before.modules, after.modules, diff.instances, named)
     culprits = [change.module for change in diff.regressions if change.module is not None]
-    labels = {"cuda": "GPU kernels", "data_wait": "data wait"}
-    if has_recompute(before) or has_recompute(after):
-        labels["backward"] = "backward + recompute"
+    labels = labels_beside_bars(before, after)
+    has_modules = bool(before.modules or after.modules)
+    notes = diff_notes(diff)
+    if not has_modules:
+        notes.append(NO_MODULES)
     return View(
         kind="diff",
         title=f"{model_name(after)}: what changed",
         subtitles=[f"Before: {subtitle(before)}", f"After: {subtitle(after)}"],
-        notes=[*remarks(diff), *([] if before.modules or after.modules else [NO_MODULES])],
+        notes=notes,
         measures=[
             measure(after, diff.device, "after", "After"),
             measure(before, diff.device, "before", "Before"),
         ],
-        advice=[_advice(change, diff) for change in named],
-        verdict=None if diff.regressions else without_regressions(diff),
+        advice=significant_changes(diff),
+        verdict=diff_verdict(diff) or None,
         folded=_tree(fold(before.modules), fold(after.modules), diff.modules, named, instances),
         instances=instances or None,
         first_choice=next(iter([*culprits, *(row.name for row in diff.modules)]), None),
-        memory=memory_card.of_changes(diff.memory),
+        memory=memory_change_card(diff.memory, MEMORY_ROWS_SHOWN),
         sources=list(sources),
-        operator_changes=[] if before.modules or after.modules else _operator_changes(before, after),
+        operator_changes=[] if has_modules else _operator_changes(before, after),
         step_changes=[
-            StepChange(
-                labels.get(change.quantity, change.quantity),
-                change.before_ms,
-                change.after_ms,
-                _delta(change.before_ms, change.after_ms),
-                _direction(change.increase_ms)
-                if change.significant
-                else "unclear"
-                if change in diff.unclear
-                else "same",
-            )
-            for change in diff.step
-            if change.before_ms or change.after_ms
+            StepChange(labels.get(label, label), old, new, _delta(old, new), outcome)
+            for label, old, new, outcome in step_lines(diff)
         ],
     )
 
@@ -86,21 +85,15 @@ def _operator_changes(before: ProfileData, after: ProfileData) -> list[OperatorC
         for row in profile.operators:
             times[row.name, row.phase][side] += row.ms
     largest = sorted(times.items(), key=lambda item: (-abs(item[1][1] - item[1][0]), -item[1][1]))
-    return [
-        (*key, short(old), short(new), _delta(old, new)) for key, (old, new) in largest[:_OPERATORS_SHOWN]
-    ]
+    return [_operator_change(*key, old, new) for key, (old, new) in largest[:_OPERATORS_SHOWN]]
 
 
-def _advice(change: Change, diff: DiffData) -> Advice:
-    return Advice(cost_ms=change.increase_ms, message=f"{with_cause(change, diff)}.", module=change.module)
+def _operator_change(name: str, phase: str, before_ms: float, after_ms: float) -> OperatorChange:
+    return name, phase, short(before_ms), short(after_ms), _delta(before_ms, after_ms)
 
 
 def _delta(before: float, after: float) -> Delta:
     return Delta(short(after - before), short(100 * (after / before - 1)) if before else None)
-
-
-def _direction(change_ms: float) -> Tone:
-    return "slower" if change_ms > 0 else "faster"
 
 
 def _tree(
@@ -111,7 +104,7 @@ def _tree(
     instances: Sequence[Node] = (),
 ) -> list[Node]:
     old, new = ({row.name: row.times for row in rows} for rows in (before, after))
-    nodes = tree.nodes(
+    nodes = tree_nodes(
         [*after, *(row for row in before if row.name not in new)], {"after": new, "before": old}
     )
     by_name: dict[str | None, ModuleDiff] = {diff.name: diff for diff in diffs}
@@ -132,24 +125,19 @@ def _tree(
         if diff and not together and (diff.significant or _came_or_went(diff)):
             moved = _significant(was.own, now.own)
         areas = tuple(map(_delta, astuple(was.area), astuple(now.area)))
+        outcome = module_outcome(diff) if diff else "same"
+        operators = diff.operators if diff else ()
         change = NodeChange(
             own=_delta(was.own.all, now.own.all),
             total=_delta(was.total.all, now.total.all),
-            own_tone=_added_or_removed(node) or (diff.verdict if diff else "same"),
+            own_tone=outcome,
             areas=areas,
             tones=tuple(
-                _added_or_removed(node) or _tone(diff, area.ms, ms, below)
+                _tone(outcome, area.ms, ms, below)
                 for area, ms, below in zip(areas, moved, held[index], strict=True)
             ),
             operators=tuple(
-                (
-                    op.name,
-                    op.phase,
-                    short(op.before_ms),
-                    short(op.after_ms),
-                    _delta(op.before_ms, op.after_ms),
-                )
-                for op in (diff.operators if diff else ())
+                _operator_change(op.name, op.phase, op.before_ms, op.after_ms) for op in operators
             ),
         )
         nodes[index] = replace(node, change=change)
@@ -179,16 +167,14 @@ def _significant(before: Split, after: Split) -> list[float]:
     return [ms if whole and ms / whole >= _PHASE_SHARE else 0.0 for ms in changes]
 
 
-def _added_or_removed(node: Node) -> Tone | None:
-    return "added" if "before" not in node.times else "removed" if "after" not in node.times else None
-
-
-def _tone(diff: ModuleDiff | None, shown_ms: float, own_ms: float, below_ms: float) -> Tone:
+def _tone(outcome: Tone, shown_ms: float, own_ms: float, below_ms: float) -> Tone:
     """For the figure with children, whose direction it must never contradict."""
+    if outcome in ("added", "removed"):
+        return outcome
     if own_ms * shown_ms > 0:
-        return _direction(own_ms)
+        return "slower" if own_ms > 0 else "faster"
     if below_ms * shown_ms > 0:
         return "holds-slower" if below_ms > 0 else "holds-faster"
-    if diff and (diff.verdict == "moved" or (diff.verdict == "unclear" and shown_ms > 0)):
-        return diff.verdict
+    if outcome == "moved" or (outcome == "unclear" and shown_ms > 0):
+        return outcome
     return "mixed" if own_ms or below_ms else "same"

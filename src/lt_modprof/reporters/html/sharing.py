@@ -8,7 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from lt_modprof.redaction import for_sharing, hosts_in, without_hosts
-from lt_modprof.reporters.html.view import Source, View
+from lt_modprof.reporters.html.view import View
+from lt_modprof.reporters.sections.sources import SourceFiles
 
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _MAY_HOLD_A_PATH = re.compile(r"[/\\?@]|\.json")
@@ -27,7 +28,7 @@ def shareable_json(view: View) -> str:
     return _STRING.sub(lambda match: cleaned(match[0]), data)
 
 
-def _without_hosts(source: Source) -> Source:
+def _without_hosts(source: SourceFiles) -> SourceFiles:
     hosts = {socket.gethostname(), *hosts_in([source.run, *source.files])}
     run, *files = (without_hosts(for_sharing(path), hosts) for path in (source.run, *source.files))
-    return replace(source, run=run, files=files)
+    return replace(source, run=run, files=tuple(files))

@@ -1,30 +1,26 @@
 """What the page draws. Python fills these in; the scripts only lay them out, sort and filter.
 
-Times are in ms per step. A *measure* is one set of times for the same modules: "cuda" or "cpu" in a
-report, "after" or "before" in a comparison.
+Times are in ms per step. What is defined here belongs to the page's pictures, and the rest are sections.
 """
 
 from typing import Literal
 
 from msgspec import Struct
 
-Tone = Literal[
-    "same",
-    "slower",
-    "faster",
-    "holds-slower",
-    "holds-faster",
-    "added",
-    "removed",
-    "unclear",
-    "moved",
-    "mixed",
-]
+from lt_modprof.reporters.sections.advice import Advice
+from lt_modprof.reporters.sections.diff_report import Outcome
+from lt_modprof.reporters.sections.flop_rates import Roofline
+from lt_modprof.reporters.sections.lost_time import ShareLine
+from lt_modprof.reporters.sections.memory_use import MemoryCard
+from lt_modprof.reporters.sections.rank_times import RankLine
+from lt_modprof.reporters.sections.run_budget import RunBudget
+from lt_modprof.reporters.sections.sources import SourceFiles
+from lt_modprof.reporters.sections.step_bar import Measure
+from lt_modprof.reporters.sections.trend import Trend
+from lt_modprof.reporters.sections.user_ranges import CallbackLine, LoaderLine, RangeLine
+from lt_modprof.reporters.sections.values import short
 
-
-def short(ms: float) -> float:
-    """Five digits are more than the page shows, and keep a large model's file small."""
-    return float(f"{ms:.5g}")
+Tone = Outcome | Literal["holds-slower", "holds-faster", "mixed"]
 
 
 class Split(Struct, frozen=True, array_like=True):
@@ -104,7 +100,7 @@ class OperatorLine(Struct, frozen=True, array_like=True):
     cuda_ms: float | None
 
 
-class Work(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class OperatorList(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The costliest operators of a module or a phase, and what they ran."""
 
     operators: list[OperatorLine]  # enough for either device
@@ -114,134 +110,12 @@ class Work(Struct, frozen=True, kw_only=True, omit_defaults=True):
     inner: tuple[tuple[int, float, float, int], ...] = ()
 
 
-class Segment(Struct, frozen=True):
-    key: str
-    label: str
-    ms: float | None
-    share: float | None
-    hint: str
-
-
-class Bar(Struct, frozen=True):
-    total_ms: float
-    segments: list[Segment]
-
-
-class Measure(Struct, frozen=True, kw_only=True):
-    key: str
-    label: str
-    device: str  # "GPU" or "CPU"
-    wall_ms: float
-    busy_ms: float  # what a module's share is a share of
-    bar: Bar
-    remarks: list[str]
-
-
-class Advice(Struct, frozen=True, kw_only=True):
-    code: str | None = None
-    cost_ms: float | None  # None for a caveat about the measurement
-    up_to: bool = False
-    message: str
-    module: str | None = None
-
-
-class RankLine(Struct, frozen=True, kw_only=True):
-    rank: int
-    is_slow: bool
-    wall_ms: float
-    bars: dict[str, Bar]  # without communication
-    exposed_communication_ms: float
-    data_wait_ms: float | None
-    slow_module: str | None
-    slow_module_extra_ms: float
-
-
-class Trend(Struct, frozen=True, kw_only=True):
-    device: str
-    windows: list[str]
-    current: int | None
-    wall_ms: list[float | None]
-    unprofiled_ms: list[float | None]
-    # Name, self times, and times with children where those differ.
-    modules: list[tuple[str, list[float | None], list[float | None] | None]]
-    featured: list[str]
-
-
 class StepChange(Struct, frozen=True):
     label: str
     before_ms: float
     after_ms: float
     change: Delta
     tone: Tone
-
-
-class BudgetLine(Struct, frozen=True):
-    kind: str
-    label: str
-    duration: str
-    share: float
-
-
-class Budget(Struct, frozen=True):
-    duration: str
-    parts: list[BudgetLine]
-
-
-class RangeLine(Struct, frozen=True, kw_only=True):
-    name: str
-    module: str | None  # folded
-    calls: float
-    ms: dict[str, float]  # by measure
-    backward_ms: dict[str, float]
-
-
-class CallbackLine(Struct, frozen=True, kw_only=True):
-    name: str
-    kind: str
-    calls: float
-    ms: dict[str, float]  # by measure
-    gpu_idle_ms: float | None
-
-
-class ShareLine(Struct, frozen=True, kw_only=True):
-    name: str
-    module: str | None = None  # folded
-    detail: str
-    ms: float
-    share: float
-
-
-class RooflinePoint(Struct, frozen=True, kw_only=True):
-    name: str  # folded
-    dtype: str | None
-    ms: float
-    flops_per_byte: float | None
-    flops_per_second: float | None
-    moved_bytes: float
-    bound: str | None
-    share_of_peak: float | None
-
-
-class Roofline(Struct, frozen=True):
-    points: list[RooflinePoint]
-    roofs: dict[str, float]  # FLOP/s by dtype
-    bytes_per_second: float | None
-    remarks: list[str]
-
-
-class Memory(Struct, frozen=True, kw_only=True):
-    peak: str = ""
-    parts: list[tuple[str, str, float]] = []  # name, size and share of the peak
-    advice: list[str] = []
-    columns: list[str]
-    rows: list[tuple[str | None, list[str]]]  # a folded module or None for all, and its cells
-    remark: str
-
-
-class Source(Struct, frozen=True):
-    side: str  # "Before" or "After" in a comparison
-    run: str
-    files: list[str]
 
 
 class View(Struct, frozen=True, kw_only=True):
@@ -257,21 +131,21 @@ class View(Struct, frozen=True, kw_only=True):
     first_choice: str | None
     costliest: list[tuple[str, float]] = []  # folded modules by self time, on the first measure
     texts: list[str] = []
-    work: list[Work] = []
+    work: list[OperatorList] = []
     phase_work: dict[str, int] = {}
-    loaders: list[tuple[str, str, float, float]] = []  # where, name, calls, ms per batch
+    loaders: list[LoaderLine] = []
     bound: str = ""
     idle: list[ShareLine] = []  # shares of the step
     kernel_kinds: list[ShareLine] = []  # shares of all kernel time
-    budget: Budget | None = None
+    budget: RunBudget | None = None
     ranges: list[RangeLine] = []
     callbacks: list[CallbackLine] = []
     ranks: list[RankLine] = []
     memory_peak: str | None = None
     roofline: Roofline | None = None
-    memory: Memory | None = None
+    memory: MemoryCard | None = None
     trend: Trend | None = None
     step_changes: list[StepChange] = []
     operator_changes: list[OperatorChange] = []  # of a comparison without modules
-    sources: list[Source] = []
+    sources: list[SourceFiles] = []
     by_rank: "dict[str, View]" = {}

@@ -1,23 +1,20 @@
 """The view of a window in a folder: with its trend, its ranks and the files that it comes from."""
 
-import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.profile_reader import load_ranks
 from lt_modprof.profiles.schema import ProfileData
-from lt_modprof.redaction import without_secrets
-from lt_modprof.reporters.html.rank_lines import ranks_to_show
-from lt_modprof.reporters.html.report import report_view
-from lt_modprof.reporters.html.trend import Point, read_point, trend
-from lt_modprof.reporters.html.view import Source, View
-from lt_modprof.reporters.terminal import printable
-from lt_modprof.storage import filesystem
+from lt_modprof.reporters.html.profile_view import report_view
+from lt_modprof.reporters.html.view import View
+from lt_modprof.reporters.sections.sources import rank_profiles, source_of
+from lt_modprof.reporters.sections.trend import TrendPoint, read_point, trend
 from lt_modprof.storage.layout import Window
 
-_FILES_NAMED = 64
+# Each rank's own view makes the page as large again.
+_MIN_RANK_VIEWS = 2
+_MAX_RANK_VIEWS = 8
+_MAX_MODULES_IN_VIEWS = 20_000
 
 
 def window_view(
@@ -25,26 +22,13 @@ def window_view(
     run_name: str,
     window: Window,
     others: Sequence[Window],
-    read: Callable[[Window], Point] = read_point,
+    read: Callable[[Window], TrendPoint] = read_point,
 ) -> View:
     view = report_view(profile, *trend(profile, window, others, read))
     sources = [source_of(profile, run_name, window)]
+    room = _MAX_MODULES_IN_VIEWS // (len(profile.modules) or 1)
+    limit = min(max(room, _MIN_RANK_VIEWS), _MAX_RANK_VIEWS)
     by_rank = {}
-    with suppress(ValueError, OSError):  # a file may have gone since
-        for own in load_ranks(window, ranks_to_show(profile)):
-            by_rank[str(own.run.rank)] = replace(report_view(own), sources=sources, ranks=view.ranks)
+    for own in rank_profiles(profile, window, limit):
+        by_rank[str(own.run.rank)] = replace(report_view(own), sources=sources, ranks=view.ranks)
     return replace(view, sources=sources, by_rank=by_rank)
-
-
-def source_of(profile: ProfileData, run_name: str, window: Window | None, side: str = "") -> Source:
-    """Without a window, `run_name` is the file."""
-    files = []
-    for each in window.latest if window else ():
-        if window and window.file_name(each.path) in profile.run.unread_files:
-            continue
-        path = each.trace if profile.run.damaged_profile and each.trace else each.path
-        files.append(os.path.join(filesystem.shown_name(each.folder), filesystem.shown_name(path)))
-    more = [f"and {len(files) - _FILES_NAMED:,} more"] if len(files) > _FILES_NAMED else []
-    return Source(
-        side, printable(without_secrets(run_name)), [*map(printable, sorted(files)[:_FILES_NAMED]), *more]
-    )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lt_modprof.redaction import without_secrets
+from lt_modprof.reporters.sections.sources import run_title
 from lt_modprof.storage import filesystem, layout
 from lt_modprof.storage.layout import Recording, Window
 
@@ -17,7 +18,7 @@ _REST_PER_SECOND_OF_SCAN = 10
 
 
 @dataclass(frozen=True)
-class Root:
+class LogFolder:
     """A folder that TensorBoard was started on."""
 
     name: str
@@ -40,21 +41,21 @@ class Root:
 
 
 @dataclass(frozen=True)
-class Run:
+class ListedRun:
     name: str
-    root: Root
+    root: LogFolder
     windows: dict[str, Window]  # by id, oldest first
     revision: str  # changes when a window is added, pruned or rewritten
 
 
-def roots(logdir: str | None, logdir_spec: str | None) -> list[Root]:
+def roots(logdir: str | None, logdir_spec: str | None) -> list[LogFolder]:
     if logdir:
-        return [Root("", _normal(logdir))]
+        return [LogFolder("", _normal(logdir))]
     found = []
     for entry in filter(None, (logdir_spec or "").split(",")):
         name, colon, folder = entry.partition(":")
         is_named = colon and not folder.startswith("//") and not os.path.isabs(entry)
-        found.append(Root(name, _normal(folder)) if is_named else Root(entry, _normal(entry)))
+        found.append(LogFolder(name, _normal(folder)) if is_named else LogFolder(entry, _normal(entry)))
     return found
 
 
@@ -90,13 +91,13 @@ def _stat(recording: Recording) -> Any:
 
 
 class Catalog:
-    def __init__(self, folders: list[Root]) -> None:
+    def __init__(self, folders: list[LogFolder]) -> None:
         self._roots = folders
         self._lock = threading.Lock()
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, ListedRun] = {}
         self._fresh_until = float("-inf")
 
-    def runs(self) -> dict[str, Run]:
+    def runs(self) -> dict[str, ListedRun]:
         """By id. The training run with the newest window comes first."""
         with self._lock:
             start = time.monotonic()
@@ -109,7 +110,7 @@ class Catalog:
                 self._fresh_until = end + rest
             return self._runs
 
-    def find(self, window_id: str) -> tuple[Run, Window] | None:
+    def find(self, window_id: str) -> tuple[ListedRun, Window] | None:
         for run in self.runs().values():
             if window_id in run.windows:
                 # A file may have been replaced by a link since the scan.
@@ -118,23 +119,27 @@ class Catalog:
         return None
 
 
-def _place(run: Run) -> tuple[bool, int]:
+def _place(run: ListedRun) -> tuple[bool, int]:
     return min((each.stage != "train", -each.recordings[0].stamp) for each in run.windows.values())
 
 
 def _each_trace(window: Window) -> list[Window]:
     """Another tool's traces in one folder may be ranks of one window, or be unrelated."""
-    if window.name or len(window.recordings) < 2:
-        return [window] if window.recordings else []
+    if not window.recordings:
+        return []
+    if window.name or len(window.recordings) == 1:
+        return [window]
     singles = [replace(window, recordings=(each,)) for each in reversed(window.recordings)]
     numbers = {each: window.rank_of(each) for each in window.latest}
     has_ranks = 0 in numbers.values()
     latest = [each for each, rank in numbers.items() if each.is_stamped or (has_ranks and rank is not None)]
     ranks = tuple(sorted(latest, key=lambda each: -each.stamp))
-    return [*singles, *([replace(window, recordings=ranks)] if len(ranks) > 1 else [])]
+    if len(ranks) < 2:
+        return singles
+    return [*singles, replace(window, recordings=ranks)]
 
 
-def _scan(root: Root) -> list[Run]:
+def _scan(root: LogFolder) -> list[ListedRun]:
     by_run: dict[tuple[str, int], dict[str, Window]] = {}
     for found in map(root.confine, layout.find_windows(root.folder, by_any_name=True)):
         for window in _each_trace(found):
@@ -144,9 +149,8 @@ def _scan(root: Root) -> list[Run]:
     for (folder, fit), windows in by_run.items():
         below = folder.removeprefix(root.folder).strip("/" + os.sep)
         name = without_secrets("/".join(filter(None, (root.name, below))) or ".")
-        name += f" (fit {fit + 1})" if fit else ""
         ordered = list(windows.values())
         # Only recent windows are still being written to.
         revision = digest(ordered, *map(fingerprint, ordered[-2:]))
-        runs.append(Run(name, root, windows, revision))
+        runs.append(ListedRun(run_title(name, fit), root, windows, revision))
     return runs

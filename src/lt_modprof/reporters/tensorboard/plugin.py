@@ -20,10 +20,11 @@ from lt_modprof.errors import InputError, describe, traceback_of
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.reporters.html import assets
 from lt_modprof.reporters.html.diff_view import diff_view
-from lt_modprof.reporters.html.trend import MAX_WINDOWS, Point, read_point, window_label
-from lt_modprof.reporters.html.window_view import source_of, window_view
-from lt_modprof.reporters.tensorboard.catalog import Catalog, Run, digest, fingerprint, roots
-from lt_modprof.reporters.terminal import told_apart
+from lt_modprof.reporters.html.window_view import window_view
+from lt_modprof.reporters.sections.sources import source_of
+from lt_modprof.reporters.sections.trend import MAX_WINDOWS, TrendPoint, read_point, window_label
+from lt_modprof.reporters.sections.values import told_apart
+from lt_modprof.reporters.tensorboard.catalog import Catalog, ListedRun, digest, fingerprint, roots
 from lt_modprof.storage import filesystem
 from lt_modprof.storage.layout import Window
 
@@ -100,7 +101,7 @@ class ModulesTab(TBPlugin):  # type: ignore[misc]
     def _report(self, request: Request) -> Any:
         run, window = self._find(request, "window")
 
-        def point(other: Window) -> Point:
+        def point(other: Window) -> TrendPoint:
             other = run.root.confine(other)
             if not other.recordings:
                 raise InputError("it is gone")
@@ -143,7 +144,7 @@ class ModulesTab(TBPlugin):  # type: ignore[misc]
             direct_passthrough=True,
         )
 
-    def _find(self, request: Request, argument: str) -> tuple[Run, Window]:
+    def _find(self, request: Request, argument: str) -> tuple[ListedRun, Window]:
         found = self._catalog.find(request.args.get(argument, ""))
         if found is None:
             raise _NotFoundError

@@ -43,6 +43,10 @@ function flops(value) {
   return scaled(value, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
 }
 
+function capitalised(text) {
+  return text.replace(/^./, (first) => first.toUpperCase());
+}
+
 function sign(value) {
   return value > 0 ? "+" : value < 0 ? "−" : "";
 }

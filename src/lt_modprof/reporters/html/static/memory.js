@@ -9,7 +9,7 @@ function memoryCard(store) {
     h("span", { class: "meter" }, h("i", { class: "other", style: { width: percentOf(share, 1) } })),
   ]);
   const partColumns = [["At the peak"], ["Size", "number strong"], ["Share", "number"], ["", "wide"]];
-  const heads = columns.map((title) => [title.replace(/^./, (first) => first.toUpperCase()), "number"]);
+  const heads = columns.map((title) => [capitalised(title), "number"]);
   const moduleRows = rows.map(([name, cells]) => [name === null ? "(all)" : moduleLink(store, name), ...cells]);
   return card(
     "memory",

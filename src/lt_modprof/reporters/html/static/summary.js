@@ -120,9 +120,15 @@ function stepChangeCard({ view }) {
   return card("step", title, null, pair, scroller("Changes of the step", table(columns, rows)), h("p", { class: "remark" }, remark));
 }
 
-function adviceItem(store, { code, cost_ms, up_to, message, module }) {
-  const gain = cost_ms === null ? "Caution" : `Saves ${up_to ? "up to " : ""}${ms(cost_ms)}`;
-  const cost = store.view.kind === "diff" ? `${signedTime(cost_ms)} ms` : gain;
+function adviceTitle(kind, { is_caveat, verb, cost_ms }) {
+  if (kind === "diff") return `${signedTime(cost_ms)} ms`;
+  if (is_caveat) return "Caution";
+  if (cost_ms === null) return "Note";
+  return `${capitalised(verb)} ${ms(cost_ms)}`;
+}
+
+function adviceItem(store, advice) {
+  const { code, message, module } = advice;
   const link = store.knows(module) && moduleLink(store, module);
   return h(
     "li",
@@ -130,7 +136,7 @@ function adviceItem(store, { code, cost_ms, up_to, message, module }) {
     h(
       "div",
       { class: "advice-head" },
-      h("strong", {}, cost),
+      h("strong", {}, adviceTitle(store.view.kind, advice)),
       code && h("span", { class: "tag" }, code),
       link,
     ),

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from lt_modprof.profiles.labels import figure
 from lt_modprof.profiles.schema import ROOT, OperatorRow, ProfileData
+from lt_modprof.reporters.sections.values import cut_off
 
 MIN_SHARE = 0.25
 _OPERATORS_NAMED = 3
@@ -42,4 +43,4 @@ def _note(profile: ProfileData, rows: list[OperatorRow], where: str) -> list[str
 
 def _name(row: OperatorRow) -> str:
     name = f"backward of {row.forward_op}" if row.forward_op else row.name
-    return name if len(name) <= _NAME_LENGTH else f"{name[: _NAME_LENGTH - 3]}..."
+    return cut_off(name, _NAME_LENGTH)

@@ -1,15 +1,13 @@
 """The bar of a step: the account of the profiled step, on one device's clock."""
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from lt_modprof.analysis.findings.batch_preparation import preparing_modules
 from lt_modprof.analysis.step.account import profiled_account
 from lt_modprof.profiles.schema import Account, Device, IdleRow, ProfileData, Totals
-from lt_modprof.reporters.html.view import Bar, Measure, Segment, short
-from lt_modprof.reporters.lost_time import account_sentence
-from lt_modprof.reporters.notes import clock_summary
+from lt_modprof.reporters.sections.step_remarks import remarks_on_bar
+from lt_modprof.reporters.sections.values import DEVICE_NAMES, short
 
-DEVICE_NAMES = {"cuda": "GPU", "cpu": "CPU"}
 _TRAINING_ONLY = ("backward", "optimizer")
 _MIN_SHARE_OF_RARE_PART = 0.005
 _HINTS: dict[Device, dict[str, str]] = {
@@ -39,6 +37,31 @@ _HINTS: dict[Device, dict[str, str]] = {
 _RARE_PARTS = {"preparation": "other", "copy": "other", "unrecorded": "idle"}
 
 
+class BarSegment(Struct, frozen=True):
+    key: str
+    label: str
+    ms: float | None
+    share: float | None
+    hint: str
+
+
+class Bar(Struct, frozen=True):
+    total_ms: float
+    segments: tuple[BarSegment, ...]
+
+
+class Measure(Struct, frozen=True, kw_only=True):
+    """One set of times for the modules: "cuda" or "cpu" of a profile, "after" or "before" in a comparison."""
+
+    key: str
+    label: str
+    device: str  # "GPU" or "CPU"
+    wall_ms: float
+    busy_ms: float  # what a module's share is a share of
+    bar: Bar
+    remarks: tuple[str, ...]
+
+
 def measure(profile: ProfileData, device: Device, key: str, label: str) -> Measure:
     totals = profile.totals
     bar = step_bar(totals, device, profile.idle)
@@ -50,24 +73,15 @@ def measure(profile: ProfileData, device: Device, key: str, label: str) -> Measu
             part = replace(part, ms=None, share=None)
         if part.ms or part.key not in _TRAINING_ONLY or profile.run.stage == "train":
             segments.append(part)
-    remarks = [clock_summary(profile), account_sentence(profile)] if profile.clock else []
-    if device == profile.device:
-        remarks.append(preparing_modules(profile))
     busy = totals.cuda if device == "cuda" and totals.cuda else totals.cpu
-    if device == "cuda":
-        hidden = totals.communication_ms - totals.exposed_communication_ms
-        if hidden > 0.001 * totals.wall_ms:
-            remarks.append(f"Another {hidden:,.2f} ms of communication is hidden behind compute.")
-        if totals.no_launch_cuda_ms:
-            remarks.append(f"Not counted: {totals.no_launch_cuda_ms:,.2f} ms launched before the trace.")
     return Measure(
         key=key,
         label=label,
         device=DEVICE_NAMES[device],
         wall_ms=bar.total_ms,
         busy_ms=short(busy.total_ms),
-        bar=Bar(bar.total_ms, segments),
-        remarks=list(filter(None, remarks)),
+        bar=Bar(bar.total_ms, tuple(segments)),
+        remarks=tuple(filter(None, remarks_on_bar(profile, device))),
     )
 
 
@@ -85,11 +99,11 @@ def step_bar(totals: Totals, device: Device, idle: tuple[IdleRow, ...] = ()) -> 
     segments = []
     for key, hint in _HINTS[device].items():
         if key == "data" and totals.data_wait_ms is None and not parts[key]:
-            segments.append(Segment(key, key.capitalize(), None, None, hint))
+            segments.append(BarSegment(key, key.capitalize(), None, None, hint))
         elif key in parts:
             share = short(parts[key] / whole) if whole else None
-            segments.append(Segment(key, key.capitalize(), short(parts[key]), share, hint))
-    return Bar(short(whole), segments)
+            segments.append(BarSegment(key, key.capitalize(), short(parts[key]), share, hint))
+    return Bar(short(whole), tuple(segments))
 
 
 def _parts(account: Account) -> dict[str, float]:

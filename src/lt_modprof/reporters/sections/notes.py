@@ -1,15 +1,11 @@
 """The sentences that every report shows about how far its numbers can be trusted."""
 
-from collections.abc import Iterable, Mapping, Sequence
-
-from lt_modprof.analysis.step.account import data_wait_ms
-from lt_modprof.analysis.step.profiler_slowdown import slowdown_by_profiler
 from lt_modprof.profiles.folding import fold
 from lt_modprof.profiles.labels import figure, label
 from lt_modprof.profiles.schema import MAX_DOUBT, OpaqueReason, ProfileData, StepSource
-from lt_modprof.reporters.efficiency_text import step_rate
-from lt_modprof.reporters.stage_text import stage_notes
-from lt_modprof.reporters.unowned import unowned_notes
+from lt_modprof.reporters.sections.stage_notes import stage_notes
+from lt_modprof.reporters.sections.unowned_notes import unowned_notes
+from lt_modprof.reporters.sections.values import listed
 
 NO_MODULES = (
     "This trace has no module ranges. To get modules, record with ModuleProfiler, lt_modprof.profile(), "
@@ -37,7 +33,7 @@ _STEPS_FROM: dict[StepSource, str] = {
     "optimizer": "The trace marks no steps. They are inferred from the optimizer's.",
     "unknown": "The trace marks no steps and none can be inferred, so times are for all of it.",
 }
-_REGIONS_NAMED = 3
+_NAMED = 3
 _MIN_OTHER_THREADS_SHARE = 0.01
 _MIN_QUEUED_SHARE = 0.1
 
@@ -55,29 +51,19 @@ def notes(profile: ProfileData) -> list[str]:
     found += [*unowned_notes(profile), *stage_notes(profile)]
     if profile.run.steps_from:
         found.append(_STEPS_FROM[profile.run.steps_from])
-    if unread := profile.run.unread_categories:
-        found.append(f"Events of an unknown device or tool are left out: {_some(unread)}.")
-    if unread := profile.run.unread_files:
-        found.append(
-            f"Only the newest file was read. Nothing says that these are other ranks: {_some(unread)}."
-        )
+    if profile.run.unread_categories:
+        unread = listed(profile.run.unread_categories, _NAMED)
+        found.append(f"Events of an unknown device or tool are left out: {unread}.")
+    if profile.run.unread_files:
+        unread = listed(profile.run.unread_files, _NAMED)
+        found.append(f"Only the newest file was read. Nothing says that these are other ranks: {unread}.")
     if profile.run.damaged_profile:
         found.append("The saved profile is damaged, so this comes from its trace, without clock or budget.")
-    found += _other_threads(profile)
+    found += _operators_on_other_threads(profile)
     if profile.run.untraced_device:
         found.append(f"These are the host's times: work on {profile.run.untraced_device} is not recorded.")
     found += _lost_records(profile)
-    if elsewhere := profile.run.on_other_threads:
-        found.append(
-            f"{_some([label(name) for name in elsewhere])} ran on other threads, where torch.profiler "
-            "records no operators. "
-            + (
-                "Kernels there have their module's row, unless two different modules ran side by side: "
-                "then their backward is in the remainder."
-                if profile.device == "cuda"
-                else "So that time is the waiting caller's, and its backward is in the remainder."
-            )
-        )
+    found += _modules_on_other_threads(profile)
     if profile.run.cold:
         found.append(COLD)
     if profile.lacks_optimizer:
@@ -103,10 +89,6 @@ def notes(profile: ProfileData) -> list[str]:
     return found
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * bool(names[3:])
-
-
 def _lost_records(profile: ProfileData) -> list[str]:
     if profile.is_cut_off:
         return ["The profiler lost GPU records, so these times are too low."]
@@ -120,16 +102,34 @@ def _lost_records(profile: ProfileData) -> list[str]:
         names = ["the total"] if profile.lacks_kernels else []
         names += [label(row.name) for row in rows if row.is_in_doubt]
         if names:
-            sentences.append(f"Lost records could put these over {MAX_DOUBT:.0%} off: {_some(names)}.")
+            sentences.append(
+                f"Lost records could put these over {MAX_DOUBT:.0%} off: {listed(names, _NAMED)}."
+            )
     return [" ".join(sentences)] if sentences else []
 
 
-def _other_threads(profile: ProfileData) -> list[str]:
+def _modules_on_other_threads(profile: ProfileData) -> list[str]:
+    names = [label(name) for name in profile.run.on_other_threads]
+    if not names:
+        return []
+    if profile.device == "cuda":
+        effect = (
+            "Kernels there have their module's row, unless two different modules ran side by side: "
+            "then their backward is in the remainder."
+        )
+    else:
+        effect = "So that time is the waiting caller's, and its backward is in the remainder."
+    return [
+        f"{listed(names, _NAMED)} ran on other threads, where torch.profiler records no operators. {effect}"
+    ]
+
+
+def _operators_on_other_threads(profile: ProfileData) -> list[str]:
     rows = sorted((row for row in profile.operators if row.other_thread), key=lambda row: -row.cpu_ms)
     total_ms = sum(row.cpu_ms for row in rows)
     if not rows or total_ms < _MIN_OTHER_THREADS_SHARE * profile.totals.wall_ms:
         return []
-    names = _some([f"{row.name} ({figure(row.cpu_ms)} ms)" for row in rows])
+    names = listed([f"{row.name} ({figure(row.cpu_ms)} ms)" for row in rows], _NAMED)
     return [f"Other threads run operators for {figure(total_ms)} ms beside the step's CPU time: {names}."]
 
 
@@ -140,51 +140,12 @@ def _opaque_regions(profile: ProfileData) -> list[str]:
         regions = [region for region in profile.opaque_regions if region.reason == reason]
         if regions:
             names = list(dict.fromkeys(label(groups.get(region.module)) for region in regions))
-            named = ", ".join(names[:_REGIONS_NAMED]) + (", ..." if len(names) > _REGIONS_NAMED else "")
+            named = ", ".join(names[:_NAMED])
+            if len(names) > _NAMED:
+                named += ", ..."
             error = f" ({regions[0].error})" if regions[0].error else ""
             found.append(f"Compiled time in {named} is not split by module: {text.format(error=error)}")
     return found
-
-
-def fused_modules(modules: Iterable[str | None], groups: Mapping[str | None, str]) -> str:
-    """The modules that share a kernel, by their folded names."""
-    return ", ".join(dict.fromkeys(label(groups.get(module)) for module in modules))
-
-
-def heading(profile: ProfileData) -> str:
-    text = f"{profile.device.upper()} ms per step ({setting(profile)})"
-    return f"{text}, profiled" if profile.clock else text
-
-
-def setting(profile: ProfileData) -> str:
-    run = profile.run
-    facts = [
-        run.stage != "train" and f"{run.stage} loop",
-        f"mean of {profile.steps} steps" if profile.steps > 1 else "1 step",
-        run.epoch is not None and f"epoch {run.epoch}",
-        run.step is not None and f"from step {run.step}",
-        run.world_size > 1 and not profile.ranks and f"rank {run.rank}",
-        profile.device == "cuda" and run.gpu,
-        run.eager and "eager",
-    ]
-    return ", ".join(fact for fact in facts if fact)
-
-
-def clock_summary(profile: ProfileData) -> str:
-    def step(wall_ms: float, wait_ms: float | None) -> str:
-        return f"{wall_ms:,.2f} ms" + ("" if wait_ms is None else f" (data wait {wait_ms:,.2f})")
-
-    totals, clock = profile.totals, profile.clock
-    text = f"Profiled step: {step(totals.wall_ms, totals.lost_to_fetches_ms)}."
-    if clock and clock.wall_ms:
-        text += f" Median of {clock.steps} unprofiled: {step(clock.wall_ms, data_wait_ms(profile))}."
-        if ratio := slowdown_by_profiler(profile):
-            text += f" So a step took {ratio:.2f} times as long under the profiler."
-    if rates := [
-        f"{rate:,.{0 if rate >= 100 else 1}f} {unit}/s" for unit, rate in profile.throughput.items()
-    ]:
-        text += f" Throughput{' per rank' * (profile.run.world_size > 1)}: {', '.join(rates)}."
-    return f"{text} {step_rate(profile)}".rstrip()
 
 
 def _runs(numbers: tuple[int, ...]) -> str:

@@ -11,9 +11,9 @@ from lt_modprof.errors import InputError
 from lt_modprof.profiles.folding import MEMORY_FIELDS
 from lt_modprof.profiles.labels import label
 from lt_modprof.profiles.schema import ProfileData, Times
-from lt_modprof.reporters.terminal import printable
+from lt_modprof.reporters.sections.values import printable
 
-Table = Literal["modules", "operators", "steps"]
+TidyTable = Literal["modules", "operators", "steps"]
 Record = dict[str, object]
 
 _MODULE_FACTS = ("name", "type", "parent", "group", "calls", "parameters", "compiled")
@@ -52,7 +52,7 @@ _OPERATOR_FACTS = (
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def records(profile: ProfileData, table: Table) -> tuple[list[str], list[Record]]:
+def records(profile: ProfileData, table: TidyTable) -> tuple[list[str], list[Record]]:
     """The column names, and the rows."""
     if table == "modules":
         times = [f"{device}_{name}" for device, name in _TIME_COLUMNS]

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from lt_modprof.profiles.labels import is_numbered, typed_label
 from lt_modprof.profiles.schema import ModuleRow, Times
 from lt_modprof.reporters.html.view import Node, NodeTimes, Split
-from lt_modprof.reporters.terminal import printable
+from lt_modprof.reporters.sections.values import printable
 
 
-def nodes(rows: Sequence[ModuleRow], measures: Mapping[str, Mapping[str, Times]]) -> list[Node]:
+def tree_nodes(rows: Sequence[ModuleRow], measures: Mapping[str, Mapping[str, Times]]) -> list[Node]:
     """`measures` holds, for each measure, the times of the modules that it has."""
     found = []
     places: dict[str | None, int] = {None: -1}

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
+from msgspec import Struct
+
 from lt_modprof.analysis.profile_reader import load_window
 from lt_modprof.profiles.folding import fold, top
 from lt_modprof.profiles.schema import Device, ProfileData
-from lt_modprof.reporters.html.step import DEVICE_NAMES
-from lt_modprof.reporters.html.view import Trend, short
+from lt_modprof.reporters.sections.values import DEVICE_NAMES, short
 from lt_modprof.storage.layout import Window
 from lt_modprof.trace.document import logged_step
 
@@ -26,8 +27,19 @@ _READ_AGAIN_S = 60
 _logged_steps: dict[str, tuple[int | None, float]] = {}
 
 
+class Trend(Struct, frozen=True, kw_only=True):
+    device: str
+    windows: list[str]
+    current: int | None
+    wall_ms: list[float | None]
+    unprofiled_ms: list[float | None]
+    # Name, self times, and times with children where those differ.
+    modules: list[tuple[str, list[float | None], list[float | None] | None]]
+    featured: list[str]
+
+
 @dataclass(frozen=True)
-class Point:
+class TrendPoint:
     """The little that a trend keeps of one window."""
 
     device: Device
@@ -36,10 +48,10 @@ class Point:
     modules: dict[str, tuple[float, float]]  # self time and time with children, folded rows too
 
 
-def point_of(profile: ProfileData) -> Point:
+def point_of(profile: ProfileData) -> TrendPoint:
     rows = (*profile.modules, *fold(profile.modules))
     modules = {row.name: (short(row.times.self_ms), short(row.times.total_ms)) for row in rows}
-    return Point(
+    return TrendPoint(
         profile.device,
         short(profile.totals.wall_ms),
         short(profile.clock.wall_ms) if profile.clock else None,
@@ -47,7 +59,7 @@ def point_of(profile: ProfileData) -> Point:
     )
 
 
-def read_point(window: Window) -> Point:
+def read_point(window: Window) -> TrendPoint:
     return point_of(load_window(window))
 
 
@@ -75,7 +87,7 @@ def trend(
     profile: ProfileData,
     current: Window,
     windows: Sequence[Window],
-    read: Callable[[Window], Point] = read_point,
+    read: Callable[[Window], TrendPoint] = read_point,
 ) -> tuple[Trend | None, list[str]]:
     """The trend of the run that `current` is in, and notes on what it leaves out."""
     run = [
@@ -86,7 +98,7 @@ def trend(
     run = [window for window in run if window.recordings]
     limits = (MAX_WINDOWS, _MAX_FILES // len(current.recordings), _MAX_VALUES // (len(profile.modules) or 1))
     chosen = _spread(run, max(min(limits), _MIN_WINDOWS), current)
-    points: dict[str, Point] = {}
+    points: dict[str, TrendPoint] = {}
     damaged, other_device = [], []
     for window in chosen:
         try:
@@ -99,16 +111,20 @@ def trend(
         else:
             other_device.append(window_label(window))
 
-    notes = [
-        f"The trend leaves out {len(labels)} {'window' if len(labels) == 1 else 'windows'} {why}: "
-        + "; ".join(labels[:3])
-        + ("; ..." if labels[3:] else ".")
-        for labels, why in ((damaged, "that could not be read"), (other_device, "timed on another device"))
-        if labels
-    ]
+    notes = _left_out(damaged, "that could not be read") + _left_out(other_device, "timed on another device")
     if len(chosen) < len(run):
         notes.append(f"The trend shows {len(chosen)} of the run's {len(run):,} windows, evenly spread.")
-    return (_assemble(profile, points, window_label(current)) if len(points) > 1 else None), notes
+    if len(points) < 2:
+        return None, notes
+    return _assemble(profile, points, window_label(current)), notes
+
+
+def _left_out(labels: Sequence[str], why: str) -> list[str]:
+    if not labels:
+        return []
+    windows = "1 window" if len(labels) == 1 else f"{len(labels)} windows"
+    end = "; ..." if len(labels) > 3 else "."
+    return [f"The trend leaves out {windows} {why}: {'; '.join(labels[:3])}{end}"]
 
 
 def _saved_only(window: Window) -> Window:
@@ -125,11 +141,12 @@ def _spread(run: list[Window], limit: int, current: Window) -> list[Window]:
     return [window for index, window in enumerate(run) if index in kept or window.name == current.name]
 
 
-def _assemble(profile: ProfileData, points: dict[str, Point], current: str) -> Trend:
+def _assemble(profile: ProfileData, points: dict[str, TrendPoint], current: str) -> Trend:
     modules = []
     for name in dict.fromkeys(name for row in profile.modules for name in (row.name, row.group)):
         pairs = [point.modules.get(name) for point in points.values()]
-        own, total = ([pair[column] if pair else None for pair in pairs] for column in (0, 1))
+        own = [pair[0] if pair else None for pair in pairs]
+        total = [pair[1] if pair else None for pair in pairs]
         modules.append((name, own, None if total == own else total))
     labels = list(points)
     return Trend(

@@ -8,19 +8,17 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from lt_modprof.profiles.schema import OperatorRow, ProfileData
-from lt_modprof.reporters.glossary import explain
-from lt_modprof.reporters.html.view import Node, OperatorLine, Work, short
-from lt_modprof.reporters.notes import fused_modules
-from lt_modprof.reporters.terminal import told_apart
+from lt_modprof.reporters.html.view import Node, OperatorLine, OperatorList
+from lt_modprof.reporters.sections.glossary import explain
+from lt_modprof.reporters.sections.operator_tables import fused_modules, operator_title
+from lt_modprof.reporters.sections.values import short, told_apart
 
 _OPERATORS_SHOWN = 12
 _PARTS_SHOWN = 8
 _PART_NAME_LENGTH = 110
-WHOLE_STEP = "step"
+_WHOLE_STEP = "step"
 
-_OperatorKey = tuple[
-    str, str, str, str, str, str
-]  # name, forward operator, phase, shapes, source, fused modules
+_OperatorKey = tuple[str, str, str, str, str, str]  # name, title, phase, shapes, source, fused modules
 _Key = TypeVar("_Key")
 _Sums = dict[_Key, tuple[float, float, float]]  # calls, CPU ms, GPU ms
 
@@ -30,27 +28,21 @@ def _add(sums: _Sums[_Key], key: _Key, values: tuple[float, float, float]) -> No
     sums[key] = (old[0] + values[0], old[1] + values[1], old[2] + values[2]) if old else values
 
 
-class _Tally:
+class _OperatorSums:
     def __init__(self, rows: Iterable[OperatorRow], groups: Mapping[str | None, str]) -> None:
         self.operators: _Sums[_OperatorKey] = {}
         self.kernels: _Sums[str] = {}
         self.inner: _Sums[str] = {}
         for row in rows:
             fuses = fused_modules(row.fuses, groups) if row.fuses else ""
-            key = (
-                row.name + " (other thread)" * row.other_thread,
-                row.forward_op or "",
-                row.phase,
-                row.shapes or "",
-                row.source or "",
-                fuses,
-            )
+            title = operator_title(row, arrow="\N{LEFTWARDS ARROW}")
+            key = (row.name, title, row.phase, row.shapes or "", row.source or "", fuses)
             _add(self.operators, key, (row.calls, row.cpu_ms, row.cuda_ms or 0.0))
             for sums, parts in ((self.kernels, row.kernels), (self.inner, row.inner)):
                 for part in parts:
                     _add(sums, part.name, (part.calls, part.ms, 0.0))
 
-    def include(self, other: "_Tally") -> None:
+    def include(self, other: "_OperatorSums") -> None:
         pairs: list[tuple[_Sums[Any], _Sums[Any]]] = [
             (self.operators, other.operators),
             (self.kernels, other.kernels),
@@ -61,7 +53,7 @@ class _Tally:
                 _add(ours, key, values)
 
 
-class WorkIndex:
+class OperatorIndex:
     """Collects `View.work` and `View.texts`. Nodes refer to them by position."""
 
     def __init__(self, profile: ProfileData) -> None:
@@ -69,7 +61,7 @@ class WorkIndex:
         self._groups: dict[str | None, str] = {row.name: row.group for row in profile.modules}
         self._texts = {"": 0}
         self._places: dict[tuple[str | None, bool], int | None] = {}
-        self.work: list[Work] = []
+        self.work: list[OperatorList] = []
 
     @property
     def texts(self) -> list[str]:
@@ -79,11 +71,11 @@ class WorkIndex:
         rows: dict[str, list[OperatorRow]] = defaultdict(list)
         for row in self._profile.operators:
             rows["backward" if row.phase == "recompute" else row.phase].append(row)
-        tallies = {phase: _Tally(members, self._groups) for phase, members in rows.items()}
-        whole = _Tally((), self._groups)
+        tallies = {phase: _OperatorSums(members, self._groups) for phase, members in rows.items()}
+        whole = _OperatorSums((), self._groups)
         for tally in tallies.values():
             whole.include(tally)
-        places = {phase: self._store(tally) for phase, tally in (tallies | {WHOLE_STEP: whole}).items()}
+        places = {phase: self._store(tally) for phase, tally in (tallies | {_WHOLE_STEP: whole}).items()}
         return {phase: place for phase, place in places.items() if place is not None}
 
     def attach(self, tree: list[Node], node_of: Mapping[str, str]) -> list[Node]:
@@ -92,11 +84,11 @@ class WorkIndex:
         for row in self._profile.operators:
             if row.module is not None and row.module in node_of:
                 rows[node_of[row.module]].append(row)
-        below: dict[int, _Tally] = {}
+        below: dict[int, _OperatorSums] = {}
         attached = []
         for index in reversed(range(len(tree))):
             node = tree[index]
-            tally = _Tally(rows[node.name], self._groups)
+            tally = _OperatorSums(rows[node.name], self._groups)
             own = total = self._once(node.name, False, tally)
             if index in below:
                 below[index].include(tally)
@@ -109,13 +101,13 @@ class WorkIndex:
             attached.append(replace(node, own_work=own, total_work=total))
         return attached[::-1]
 
-    def _once(self, name: str | None, with_children: bool, tally: _Tally) -> int | None:
+    def _once(self, name: str | None, with_children: bool, tally: _OperatorSums) -> int | None:
         """A module that is not folded is in both trees."""
         if (name, with_children) not in self._places:
             self._places[name, with_children] = self._store(tally)
         return self._places[name, with_children]
 
-    def _store(self, tally: _Tally) -> int | None:
+    def _store(self, tally: _OperatorSums) -> int | None:
         if not tally.operators:
             return None
         on_gpu, sums = self._profile.device == "cuda", tally.operators
@@ -129,13 +121,12 @@ class WorkIndex:
                 cuts[device] = (_OPERATORS_SHOWN, len(rest), short(sum(times[column] for _, times in rest)))
         lines = []
         for key in shown:
-            name, forward_op, phase, shapes, source, fuses = key
-            title = f"{name} \N{LEFTWARDS ARROW} {forward_op}" if forward_op else name
+            name, title, phase, shapes, source, fuses = key
             calls, cpu_ms, cuda_ms = map(short, sums[key])
             texts = tuple(map(self._text, (title, phase, explain(name) or "", shapes, source, fuses)))
             lines.append(OperatorLine(texts, calls, cpu_ms, cuda_ms if on_gpu else None))
         kernels, inner = self._parts(tally.kernels), self._parts(tally.inner)
-        self.work.append(Work(operators=lines, cuts=cuts, kernels=kernels, inner=inner))
+        self.work.append(OperatorList(operators=lines, cuts=cuts, kernels=kernels, inner=inner))
         return len(self.work) - 1
 
     def _parts(self, sums: _Sums[str]) -> tuple[tuple[int, float, float, int], ...]:

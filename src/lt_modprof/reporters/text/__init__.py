@@ -1,0 +1,38 @@
+"""The reports as text for a terminal."""
+
+from lt_modprof.profiles.schema import ProfileData
+from lt_modprof.regression.diff import DiffData
+from lt_modprof.reporters.sections.diff_report import report_on_changes
+from lt_modprof.reporters.sections.operator_reports import report_on_modules, report_on_operators
+from lt_modprof.reporters.sections.profile_report import profile_report, summaries
+from lt_modprof.reporters.text.drawing import draw, draw_within_width
+
+SCREEN_LINES = 40
+_USUAL_TOP_K = 10
+
+
+def summary(profile: ProfileData, top_k: int) -> str:
+    """What is printed when training ends. It fits one screen, unless `top_k` asks for more rows."""
+    extra = max(top_k - _USUAL_TOP_K, 0)
+    text = ""
+    for sections in summaries(profile, top_k, extra):
+        text = draw_within_width(sections)
+        if text.count("\n") < SCREEN_LINES + extra:
+            break
+    return text
+
+
+def report(profile: ProfileData, top_k: int = _USUAL_TOP_K) -> str:
+    return draw(profile_report(profile, top_k))
+
+
+def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
+    return draw(report_on_modules(profile, pattern, top_k))
+
+
+def operator_report(profile: ProfileData, pattern: str, top_k: int) -> str:
+    return draw(report_on_operators(profile, pattern, top_k))
+
+
+def diff_report(diff: DiffData, top_k: int = _USUAL_TOP_K) -> str:
+    return draw(report_on_changes(diff, top_k))
