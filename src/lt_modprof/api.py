@@ -13,8 +13,7 @@ from lt_modprof.options import stage_name
 from lt_modprof.profiles import folding
 from lt_modprof.profiles.schema import ModuleRow, ProfileData
 from lt_modprof.regression.diff import DiffData, compare
-from lt_modprof.reporters import metrics, tables, text
-from lt_modprof.reporters.diff_text import diff_report
+from lt_modprof.reporters import metrics, text, tidy_tables
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES
 from lt_modprof.trace.document import save_profile
 
@@ -43,11 +42,11 @@ class Profile(ProfileData, frozen=True):
     def to_dict(self) -> dict[str, Any]:
         return _to_dict(self)
 
-    def to_dataframe(self, table: tables.Table = "modules") -> "pandas.DataFrame":
+    def to_dataframe(self, table: tidy_tables.TidyTable = "modules") -> "pandas.DataFrame":
         """A tidy table of "modules", "operators" or "steps"."""
         import pandas
 
-        columns, rows = tables.records(self, table)
+        columns, rows = tidy_tables.records(self, table)
         return pandas.DataFrame(rows, columns=columns)
 
     def save(self, path: PathLike) -> None:
@@ -74,7 +73,7 @@ class Diff(DiffData, frozen=True):
         return _to_dict(self)
 
     def __str__(self) -> str:
-        return diff_report(self)
+        return text.diff_report(self)
 
     def __repr__(self) -> str:
         doubt = ", inconclusive" if self.verdict == "inconclusive" else ""

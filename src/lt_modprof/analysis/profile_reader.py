@@ -7,7 +7,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution.attribute import attribute
-from lt_modprof.analysis.findings import with_findings
+from lt_modprof.analysis.findings import with_account, with_findings
 from lt_modprof.analysis.summary import summarise, without_gc
 from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.profiles.merging import merge
@@ -41,7 +41,7 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
         progress(f"reading {name}")
         found = TraceFile(Source(path, max_bytes)).read(_trace_or_profile)
         if not isinstance(found, Trace):
-            return _with_old_costs_as_bounds(found)
+            return with_account(_with_old_costs_as_bounds(found))  # releases up to 0.2.0 saved none
         progress(f"analysing {found.event_count:,} events of {name}")
         return with_findings(summarise(attribute(found)))
 

@@ -21,12 +21,12 @@ from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.profiles.schema import Stage
 from lt_modprof.redaction import remember_secrets, without_secrets
 from lt_modprof.regression.diff import compare
-from lt_modprof.reporters import operator_text, text
-from lt_modprof.reporters.diff_text import diff_report
+from lt_modprof.reporters import text
 from lt_modprof.reporters.folded_stacks import folded_stacks
-from lt_modprof.reporters.status_line import status_line
-from lt_modprof.reporters.tables import to_csv
-from lt_modprof.reporters.terminal import printable
+from lt_modprof.reporters.sections.module_choice import costliest_match, selected_modules
+from lt_modprof.reporters.sections.values import printable
+from lt_modprof.reporters.text.status_line import status_line
+from lt_modprof.reporters.tidy_tables import to_csv
 from lt_modprof.storage import filesystem, layout
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES
 
@@ -161,19 +161,19 @@ def _report(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
     progress("writing the report")
     if options.format == "text":
         if options.module is not None:
-            return operator_text.module_report(profile, options.module, options.top), FINE
+            return text.module_report(profile, options.module, options.top), FINE
         if options.operator is not None:
-            return operator_text.operator_report(profile, options.operator, options.top), FINE
+            return text.operator_report(profile, options.operator, options.top), FINE
         return text.report(profile, options.top), FINE
     if options.format == "stacks":
         return folded_stacks(profile, options.weight), FINE
     if options.format == "html":
         from lt_modprof.reporters import html  # Jinja2 is slow to import
 
-        chosen = None if options.module is None else operator_text.costliest_match(profile, options.module)
+        chosen = None if options.module is None else costliest_match(profile, options.module)
         return html.report_html(profile, options.path, chosen), FINE
     if options.module is not None:
-        names = operator_text.selected_modules(profile, options.module)
+        names = selected_modules(profile, options.module)
         modules = tuple(row for row in profile.modules if row.name in names)
         operators = tuple(row for row in profile.operators if row.module in names)
         if options.format == "json":  # not as a profile, whose parts would no longer add up
@@ -221,7 +221,7 @@ def _diff(options: argparse.Namespace, progress: Progress) -> tuple[str, int]:
         from lt_modprof.reporters import html
 
         return html.diff_html(before, after, (options.before, options.after)), status
-    return (_json(result) if options.format == "json" else diff_report(result, options.top)), status
+    return (_json(result) if options.format == "json" else text.diff_report(result, options.top)), status
 
 
 def _json(data: object) -> str:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lt_modprof.analysis.findings import cause_key
+from lt_modprof.analysis.findings import cause_key, finding_key
 from lt_modprof.profiles.folding import costliest_first, sum_rows
 from lt_modprof.profiles.rank_names import class_tags, renamed, renaming, stage_tags
 from lt_modprof.profiles.schema import Clock, ModuleRow, ProfileData, RankRow, Recompiles
@@ -209,7 +209,7 @@ def _add(parts: list[RankSum]) -> RankSum:
         ),
         findings=_largest(
             (row for each in profiles for row in each.findings),
-            key=lambda row: (row.code, row.module, row.op) if row.code == "host-sync" else row.code,
+            key=finding_key,
             size=lambda row: (row.cost_ms,),
         ),
         loader_ranges=_sum_by_key([each.loader_ranges for each in profiles], lambda r: (r.loader, r.name)),

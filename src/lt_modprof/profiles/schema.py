@@ -18,7 +18,7 @@ Device = Literal["cpu", "cuda"]
 Phase = Literal[
     "forward", "backward", "recompute", "optimizer", "communication", "data", "preparation", "other"
 ]
-# Why a compiled region's time is not split among its modules. reporters/notes.py explains each.
+# Why a compiled region's time is not split among its modules. reporters/sections/notes.py explains each.
 OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
 Stage = Literal["train", "validate", "test", "predict"]
 Framework = Literal["lightning", "huggingface"]
@@ -520,11 +520,6 @@ class Finding(Struct, frozen=True, kw_only=True):
     cost_ms: float  # the wall time per step that the fix would save
     up_to: bool = False  # at most that: it depends on kernels or code that have not run yet
     message: str
-
-    @property
-    def is_caveat(self) -> bool:
-        """It is about the measurement, so mending it saves nothing."""
-        return self.code in ("cold-step", "incomplete-trace", "untypical-window")
 
 
 class WhatIf(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -1,6 +1,5 @@
 """What holds the step back: the GPU's own work, or whatever keeps the GPU from it the longest."""
 
-from lt_modprof.analysis.step.account import step_account
 from lt_modprof.profiles.schema import Account, Bound, ProfileData
 
 MIN_LOSS = 0.2  # of the step
@@ -8,7 +7,7 @@ MAX_LOSSES = 0.5  # together
 
 
 def find_bound(profile: ProfileData) -> Bound | None:
-    account = step_account(profile)
+    account = profile.account
     if account is None or (profile.device == "cuda" and profile.what_ifs is None):
         return None
     losses = lost_ms(account)
