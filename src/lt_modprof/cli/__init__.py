@@ -11,7 +11,7 @@ from lt_modprof.cli import diff_command, report_command
 from lt_modprof.cli.output import FAILURE
 from lt_modprof.errors import InputError, describe, traceback_of
 from lt_modprof.redaction import remember_secrets, without_secrets
-from lt_modprof.reporters.terminal import printable
+from lt_modprof.reporters.sections.values import printable
 
 _COMMANDS = (report_command, diff_command)
 

@@ -7,8 +7,8 @@ import sys
 from lt_modprof.analysis.profile_reader import load_path
 from lt_modprof.cli import arguments, output
 from lt_modprof.regression.diff import compare
-from lt_modprof.reporters.diff_text import diff_report
-from lt_modprof.reporters.status_line import status_line
+from lt_modprof.reporters.text import diff_report
+from lt_modprof.reporters.text.status_line import status_line
 
 NAME = "diff"
 HELP = "what changed between two runs"

@@ -14,10 +14,11 @@ from lt_modprof.errors import InputError
 from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.redaction import without_secrets
-from lt_modprof.reporters import operator_text, text
+from lt_modprof.reporters import text
 from lt_modprof.reporters.folded_stacks import folded_stacks
-from lt_modprof.reporters.status_line import status_line
-from lt_modprof.reporters.tables import to_csv
+from lt_modprof.reporters.sections.module_choice import costliest_match, selected_modules
+from lt_modprof.reporters.text.status_line import status_line
+from lt_modprof.reporters.tidy_tables import to_csv
 from lt_modprof.storage import filesystem, layout
 
 NAME = "report"
@@ -64,19 +65,19 @@ def _json_result(options: argparse.Namespace) -> output.JsonResult | None:
 def _report(profile: ProfileData, options: argparse.Namespace) -> str:
     if options.format == "text":
         if options.module is not None:
-            return operator_text.module_report(profile, options.module, options.top)
+            return text.module_report(profile, options.module, options.top)
         if options.operator is not None:
-            return operator_text.operator_report(profile, options.operator, options.top)
+            return text.operator_report(profile, options.operator, options.top)
         return text.report(profile, options.top)
     if options.format == "stacks":
         return folded_stacks(profile, options.weight)
     if options.format == "html":
         from lt_modprof.reporters import html  # Jinja2 is slow to import
 
-        chosen = None if options.module is None else operator_text.costliest_match(profile, options.module)
+        chosen = None if options.module is None else costliest_match(profile, options.module)
         return html.report_html(profile, options.path, chosen)
     if options.module is not None:
-        names = operator_text.selected_modules(profile, options.module)
+        names = selected_modules(profile, options.module)
         modules = tuple(row for row in profile.modules if row.name in names)
         operators = tuple(row for row in profile.operators if row.module in names)
         if options.format == "json":  # not as a profile, whose parts would no longer add up

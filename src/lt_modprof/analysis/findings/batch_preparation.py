@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings.gain import MIN_INPUT_SHARE, Cause, gains, host_time
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.analysis.step.account import profiled_account, step_account, step_name
+from lt_modprof.analysis.step.account import profiled_account, step_name
 from lt_modprof.profiles.labels import figure, label
 from lt_modprof.profiles.schema import Account, Finding, ProfileData, WhatIf
 
@@ -27,7 +28,7 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
-    account = step_account(profile)
+    account = profile.account
     if account is None:
         return
     gain = max([account.preparation_wait_ms + account.copy_ms, *(ms for _, ms in gains(profile, CODE))])
@@ -55,9 +56,10 @@ def _message(profile: ProfileData, account: Account, gain_ms: float) -> str:
     if gain_ms > (account.preparation_wait_ms + account.copy_ms) * 1.01:
         behind = host_time(profile, CODE)
         loss = behind if account.preparation_wait_ms < gain_ms / 4 else f"{loss} It {behind}"
+    tensors = _tensors_moved(profile)
     if hook:
         advice = "Make that code quicker, or move what needs no model into the dataset or its collate_fn."
-    elif (tensors := _tensors_moved(profile)) >= _MANY_TENSORS:
+    elif tensors >= _MANY_TENSORS:
         advice = f"It has {figure(tensors)} tensors: collate it into fewer, larger ones."
     else:
         advice = ""
@@ -82,3 +84,6 @@ def preparing_modules(profile: ProfileData) -> str:
     return (
         f"{what} take {figure(sum(by_group.values()))} ms of a profiled step's preparation, most in {named}."
     )
+
+
+RULE = Rule(code=CODE, find=find, causes=causes)

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from statistics import median
 
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.step.odd_step import has_long_start_ups, has_slow_first_step
 from lt_modprof.profiles.schema import Finding, ProfileData
 
+CODE = "cold-step"
 _ADVICE = "Raise wait, so that it is over before the window begins."
 _ADVICE_WITHOUT_SCHEDULE = "Start the profiler after a few steps have run."
 
@@ -18,7 +20,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         place = "" if worst.module is None else f" in {profile.label(worst.module)}"
         kernel = f" for a kernel of {worst.kernel_ms * 1e3:,.0f} us" if worst.kernel_ms else ""
         yield Finding(
-            code="cold-step",
+            code=CODE,
             module=worst.module,
             op=worst.op,
             count=len(profile.start_ups) / profile.steps,
@@ -28,8 +30,11 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         )
     elif has_slow_first_step(profile):
         yield Finding(
-            code="cold-step",
+            code=CODE,
             cost_ms=0.0,
             message=f"The window's first step took {first:,.1f} ms, and the others {median(later):,.1f} ms. "
             f"That may be start-up. {advice}",
         )
+
+
+RULE = Rule(code=CODE, find=find, is_caveat=True)

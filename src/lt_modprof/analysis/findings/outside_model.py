@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lt_modprof.analysis.findings import input_bound
+from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.profiles.schema import BudgetRow, Finding, ProfileData
 
 CODE = "outside-model"
@@ -98,7 +99,9 @@ def _advice(row: BudgetRow, profile: ProfileData) -> tuple[str, str] | None:
     subject, advice = _ADVICE[topic]
     if profile.run.framework == "huggingface":
         advice = _HUGGING_FACE_ADVICE.get(topic, advice)
-    return subject, advice if profile.run.stage == "train" else _ONE_PASS_ADVICE.get(topic, advice)
+    if profile.run.stage != "train":
+        advice = _ONE_PASS_ADVICE.get(topic, advice)
+    return subject, advice
 
 
 def _topic(row: BudgetRow, profile: ProfileData) -> str:
@@ -117,3 +120,6 @@ def _is_told_already(row: BudgetRow, profile: ProfileData) -> bool:
     if (row.kind, row.name) == ("start_up", "compilation") and profile.recompiles:
         return sum(cause.seconds for cause in profile.recompiles.causes) > row.seconds / 2
     return False
+
+
+RULE = Rule(code=CODE, find=find, reads_budget=True, survives_lost_records=True)
