@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lt_modprof.analysis.findings import cause_key, finding_key
 from lt_modprof.profiles.folding import costliest_first, sum_rows
 from lt_modprof.profiles.rank_names import class_tags, renamed, renaming, stage_tags
-from lt_modprof.profiles.schema import Clock, ModuleRow, ProfileData, RankRow, Recompiles
+from lt_modprof.profiles.schema import Clock, ModuleRow, ProfileData, RankRow, Recompiles, WhatIf
 
 _Row = TypeVar("_Row", bound=Struct)
 _Timed = tuple[float, int]  # self time, and the rank that took it
@@ -199,17 +198,10 @@ def _add(parts: list[RankSum]) -> RankSum:
         ranges=_sum_by_key([each.ranges for each in profiles], lambda r: (r.module, r.name)),
         idle=_sum_by_key([each.idle for each in profiles], lambda row: (row.module, row.phase, row.cause)),
         kernel_kinds=_sum_by_key([each.kernel_kinds for each in profiles], lambda row: row.kind),
-        # All ranks wait for the one that loses the most to a cause.
-        what_ifs=None
-        if any(each.what_ifs is None for each in profiles)
-        else _largest(
-            (row for each in profiles for row in each.what_ifs or ()),
-            key=cause_key,
-            size=lambda row: (sum(row.before_ms[:1]) - sum(row.after_ms[:1]), row.spent_ms),
-        ),
+        what_ifs=_add_what_ifs(profiles),
         findings=_largest(
             (row for each in profiles for row in each.findings),
-            key=finding_key,
+            key=lambda row: (row.code, row.module, row.op),
             size=lambda row: (row.cost_ms,),
         ),
         loader_ranges=_sum_by_key([each.loader_ranges for each in profiles], lambda r: (r.loader, r.name)),
@@ -259,15 +251,29 @@ def _add_modules(profiles: list[ProfileData], steps: int) -> tuple[ModuleRow, ..
     for profile in profiles:
         for row in profile.modules:
             by_name[row.name].append(row)
-    return tuple(
-        replace(
-            total := sum_rows(rows),
-            parameters=rows[0].parameters,
-            rank_share=sum(row.rank_share for row in rows),
-            forward_by_step_ms=total.forward_by_step_ms[:steps],
-            backward_by_step_ms=total.backward_by_step_ms[:steps],
+    modules = []
+    for rows in by_name.values():
+        total = sum_rows(rows)
+        modules.append(
+            replace(
+                total,
+                parameters=rows[0].parameters,
+                rank_share=sum(row.rank_share for row in rows),
+                forward_by_step_ms=total.forward_by_step_ms[:steps],
+                backward_by_step_ms=total.backward_by_step_ms[:steps],
+            )
         )
-        for rows in by_name.values()
+    return tuple(modules)
+
+
+def _add_what_ifs(profiles: list[ProfileData]) -> tuple[WhatIf, ...] | None:
+    """All ranks wait for the one that loses the most in a place. A rule may join several places later."""
+    if any(each.what_ifs is None for each in profiles):
+        return None
+    return _largest(
+        (row for each in profiles for row in each.what_ifs or ()),
+        key=lambda row: (row.code, row.module, row.phase, row.op, row.source, row.callback),
+        size=lambda row: row.size,
     )
 
 

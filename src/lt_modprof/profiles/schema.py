@@ -566,6 +566,12 @@ class WhatIf(Struct, frozen=True, kw_only=True, omit_defaults=True):
     before_ms: tuple[float, ...] = ()
     after_ms: tuple[float, ...] = ()
 
+    @property
+    def size(self) -> tuple[float, float]:
+        """For ranking causes: the gain in the step as recorded, and then the time spent."""
+        gain_ms = self.before_ms[0] - self.after_ms[0] if self.before_ms and self.after_ms else 0.0
+        return gain_ms, self.spent_ms
+
 
 class IdleRow(Struct, frozen=True, kw_only=True):
     """Time in which the GPU ran nothing, by where the host was meanwhile."""
