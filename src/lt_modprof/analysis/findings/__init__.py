@@ -73,14 +73,26 @@ def is_caveat(finding: Finding) -> bool:
     return rule is not None and rule.is_caveat
 
 
-def cause_key(what_if: WhatIf) -> Hashable:
+def _with_one_row_per_cause(profile: ProfileData) -> ProfileData:
+    """Merging keeps a row for each place, and ranks may find one cause in different places."""
+    what_ifs: dict[Hashable, WhatIf] = {}
+    for what_if in profile.what_ifs or ():
+        key = _cause_key(what_if)
+        what_ifs[key] = max(what_if, what_ifs.get(key, what_if), key=lambda each: each.size)
+    by_cost = sorted(profile.findings, key=lambda finding: finding.cost_ms)
+    findings = {_finding_key(finding): finding for finding in by_cost}
+    profile = replace(profile, findings=tuple(findings.values()))
+    return replace(profile, what_ifs=tuple(what_ifs.values())) if what_ifs else profile
+
+
+def _cause_key(what_if: WhatIf) -> Hashable:
     """Equal for one cause on several ranks."""
     rule = _BY_CODE.get(what_if.code)
     fields = rule.cause_fields if rule else ()
     return what_if.code, *(getattr(what_if, field) for field in fields)
 
 
-def finding_key(finding: Finding) -> Hashable:
+def _finding_key(finding: Finding) -> Hashable:
     """Equal for one finding on several ranks."""
     rule = _BY_CODE.get(finding.code)
     if rule and rule.cause_fields:
@@ -119,6 +131,8 @@ def with_account(profile: ProfileData) -> ProfileData:
 
 def with_findings(profile: ProfileData) -> ProfileData:
     """One list, the largest gain first. Gains do not add up: two fixes may save the same time."""
+    if profile.ranks:
+        profile = _with_one_row_per_cause(profile)
     # The budget is of the whole run, so it must not count as explaining the idle time of these steps.
     window = with_account(replace(profile, budget=(), budget_steps=0))
     rules = _rules_for(window)
