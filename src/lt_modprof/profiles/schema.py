@@ -13,7 +13,9 @@ from lt_modprof.profiles.labels import is_numbered, label, typed_label
 SCHEMA_VERSION = 1
 ROOT = ""  # the model itself, as in `named_modules()`
 MAX_DOUBT = 0.02  # a time that lost GPU records could put further off than this share is not logged
-MAX_CORE_WAIT = 0.1  # of a step on a CPU. With more, the window counts as disturbed
+# Of a step on a CPU. Regular waits can keep falling in one module, so they must stay below what counts as a
+# change. A process at `nice 10`, as our worker is, takes twice this from a core that it shares.
+MAX_CORE_WAIT = 0.05
 
 Device = Literal["cpu", "cuda"]
 Phase = Literal[
