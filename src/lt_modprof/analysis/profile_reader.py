@@ -138,12 +138,14 @@ def _by_file_names(
     if numbers[path] is None or 0 not in ranks or len(ranks) < 2 or len(set(ranks)) < len(ranks):
         unread = sorted(window.file_name(each) for each in numbers if each != path)
         return replace(newest, run=replace(newest.run, unread_files=tuple(unread)))
-    ranked = (
-        replace(profile, run=replace(profile.run, rank=rank, world_size=max(ranks) + 1))
-        for each, profile in chain([(path, newest)], others)
-        if (rank := numbers.get(each)) is not None and not profile.ranks
-    )
-    return with_findings(merge(ranked))
+
+    def ranked() -> Iterator[ProfileData]:
+        for each, profile in chain([(path, newest)], others):
+            rank = numbers.get(each)
+            if rank is not None and not profile.ranks:
+                yield replace(profile, run=replace(profile.run, rank=rank, world_size=max(ranks) + 1))
+
+    return with_findings(merge(ranked()))
 
 
 def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iterator[tuple[str, ProfileData]]:

@@ -49,11 +49,11 @@ def renaming(tags: Mapping[str, str]) -> Rename:
 
 
 def renamed(profile: ProfileData, rename: Rename) -> ProfileData:
-    tables = {
-        table: tuple(replace(row, module=rename(row.module)) for row in rows)
-        for table in _TABLES
-        if (rows := getattr(profile, table))
-    }
+    tables = {}
+    for table in _TABLES:
+        rows = getattr(profile, table)
+        if rows:
+            tables[table] = tuple(replace(row, module=rename(row.module)) for row in rows)
     tables["operators"] = tuple(
         replace(
             row,

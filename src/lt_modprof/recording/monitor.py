@@ -116,7 +116,10 @@ class Monitor:
             notes = [*caveats(baseline[-1], profile), *conditions.doubts, *conditions.notes]
         self._check_rules(review, profile, judgement, notes)
 
-        self._credits = min(self._credits + (-CONFIRMING_PRICE if is_confirming else 1), MAX_CREDITS)
+        if is_confirming:
+            self._credits -= CONFIRMING_PRICE
+        else:
+            self._credits = min(self._credits + 1, MAX_CREDITS)
         self.wants_confirmation = (
             judgement is not None
             and self._credits >= CONFIRMING_PRICE

@@ -179,6 +179,7 @@ def _time(times: Times, phase: ModulePhase) -> float:
 
 def with_notes(found: AlertEvent, notes: Iterable[str]) -> AlertEvent:
     """Add what else differs from the baseline."""
-    return replace(
-        found, message=" ".join([f"{found.message}.", *(() if found.baseline_ms is None else notes)])
-    )
+    sentences = [f"{found.message}."]
+    if found.baseline_ms is not None:
+        sentences += notes
+    return replace(found, message=" ".join(sentences))

@@ -57,9 +57,7 @@ class Change(Struct, frozen=True, kw_only=True):
         return label(self.module) + ("" if self.quantity == "all" else f" {self.quantity}")
 
     def __str__(self) -> str:
-        before, after = (
-            f"{figure(ms)}" if ms < 999.5 else f"{ms:.0f}" for ms in (self.before_ms, self.after_ms)
-        )
+        before, after = (figure(ms) if ms < 999.5 else f"{ms:.0f}" for ms in (self.before_ms, self.after_ms))
         if not self.before_ms:
             change = "new"
         elif not self.after_ms:

@@ -20,6 +20,7 @@ COMPARISON_VERSION = 2
 _OPERATORS_SHOWN = 3
 _MODULE_PHASES: tuple[Phase, ...] = ("forward", "backward", "recompute")
 
+DiffVerdict = Literal["slower", "inconclusive", "not slower"]
 # "moved": time went between the module and its children, so only their sum can be compared.
 ModuleVerdict = Literal["slower", "faster", "unclear", "moved", "same"]
 
@@ -51,7 +52,7 @@ class ModuleDiff(Struct, frozen=True, kw_only=True):
 class DiffData(Struct, frozen=True, kw_only=True):
     schema_version: int = COMPARISON_VERSION
     device: Device
-    verdict: Literal["slower", "inconclusive", "not slower"]
+    verdict: DiffVerdict
     regressions: tuple[Change, ...]  # significant slowdowns: modules, then the step's quantities
     improvements: tuple[Change, ...]
     unclear: tuple[Change, ...]  # large increases that may be noise
@@ -93,7 +94,7 @@ def compare_and_adjust(before: ProfileData, after: ProfileData) -> tuple[DiffDat
     instances = _module_diffs(before, after, before.modules, after.modules, verdicts, by_group=False)
     diff = DiffData(
         device=after.device,
-        verdict="slower" if regressions else "inconclusive" if doubts else "not slower",
+        verdict=_verdict(regressions, doubts),
         regressions=tuple(regressions),
         improvements=tuple(comparison.named("faster")),
         unclear=tuple(unclear),
@@ -111,20 +112,34 @@ def compare_and_adjust(before: ProfileData, after: ProfileData) -> tuple[DiffDat
     return diff, before, after
 
 
+def _verdict(regressions: Sequence[Change], doubts: Sequence[str]) -> DiffVerdict:
+    if regressions:
+        return "slower"
+    return "inconclusive" if doubts else "not slower"
+
+
 def _adjusted(profile: ProfileData, comparison: "Comparison", side: int) -> ProfileData:
+    """With the comparison's self times. Operators, and times with children, are scaled to follow them."""
     factors: dict[tuple[str | None, Phase], float] = {}
-    below: dict[str | None, list[float]] = defaultdict(lambda: [0.0] * 6)  # old and new sums, by phase
+    # The sums of self time below each module, by phase.
+    old_below: dict[str | None, list[float]] = defaultdict(lambda: [0.0] * 3)
+    new_below: dict[str | None, list[float]] = defaultdict(lambda: [0.0] * 3)
     rows = []
     for row in reversed(profile.modules):
-        old = astuple(row.times)[3:]
-        forward, backward = comparison.self_ms[row.name][:, side].tolist()
-        scale = [_ratio(forward, old[0]), *[_ratio(backward, old[1] + old[2])] * 2]
-        factors |= zip(((row.name, phase) for phase in _MODULE_PHASES), scale, strict=True)
-        new = [ms * factor for ms, factor in zip(old, scale, strict=True)]
-        sums = [a + b for a, b in zip(below[row.name], (*old, *new), strict=True)]
-        below[row.parent] = [a + b for a, b in zip(below[row.parent], sums, strict=True)]
-        whole = [ms * _ratio(sums[3 + index], sums[index]) for index, ms in enumerate(astuple(row.times)[:3])]
-        times = Times(*(round(ms, 6) for ms in (*whole, *new)))
+        whole, old = astuple(row.times)[:3], astuple(row.times)[3:]
+        forward_ms, backward_ms = comparison.self_ms[row.name][:, side].tolist()
+        backward_factor = _ratio(backward_ms, row.times.self_backward_ms + row.times.self_recompute_ms)
+        factors[row.name, "forward"] = _ratio(forward_ms, row.times.self_forward_ms)
+        factors[row.name, "backward"] = factors[row.name, "recompute"] = backward_factor
+        new, new_whole = [], []
+        for index, phase in enumerate(_MODULE_PHASES):
+            new.append(old[index] * factors[row.name, phase])
+            old_sum = old_below[row.name][index] + old[index]
+            new_sum = new_below[row.name][index] + new[index]
+            old_below[row.parent][index] += old_sum
+            new_below[row.parent][index] += new_sum
+            new_whole.append(whole[index] * _ratio(new_sum, old_sum))
+        times = Times(*(round(ms, 6) for ms in (*new_whole, *new)))
         rows.append(replace(row, cpu=times) if row.cuda is None else replace(row, cuda=times))
     field = f"{profile.device}_ms"
     operators = [
@@ -185,12 +200,13 @@ def _module_diffs(
     by_group: bool,
 ) -> tuple[ModuleDiff, ...]:
     operators: dict[str | None, dict[tuple[str, Phase], list[float]]] = defaultdict(dict)
-    for side, profile in enumerate((before, after) if before.operators and after.operators else ()):
-        names: dict[str | None, str] = {
-            row.name: row.group if by_group else row.name for row in profile.modules
-        }
-        for op in profile.operators:
-            operators[names.get(op.module)].setdefault((op.name, op.phase), [0.0, 0.0])[side] += op.ms
+    if before.operators and after.operators:
+        for side, profile in enumerate((before, after)):
+            names: dict[str | None, str] = {
+                row.name: row.group if by_group else row.name for row in profile.modules
+            }
+            for op in profile.operators:
+                operators[names.get(op.module)].setdefault((op.name, op.phase), [0.0, 0.0])[side] += op.ms
     old, new = ({row.name: row for row in rows} for rows in (old_rows, new_rows))
     both = old.keys() & new.keys()
     diffs = []

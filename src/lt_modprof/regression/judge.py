@@ -106,8 +106,9 @@ class Judge:
             if key.quantity in CLOCKED and not judgement.with_clock
         }
         # A quantity of the step, such as the wait for data, can be slow while the modules are not.
-        is_repeated = any(key.module is not None for key in suspects.keys() & self.suspects.keys())
-        is_repeated |= bool(confirmed or unseen) or (conditions.may_all_be_slower and self._all_suspected)
+        module_again = any(key.module is not None for key in suspects.keys() & self.suspects.keys())
+        all_again = conditions.may_all_be_slower and self._all_suspected
+        is_repeated = module_again or all_again or bool(confirmed or unseen)
         if self._held_back is not None and not is_repeated:
             self._admit(self._held_back)
         self.suspects, self.confirmed = unseen | suspects, confirmed | (self.confirmed & unseen.keys())

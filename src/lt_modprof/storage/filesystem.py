@@ -124,7 +124,8 @@ def write_whole(path: str, partial: str | None = None) -> Iterator[IO[bytes]]:
     """A file that appears under its name complete, or not at all. Until then it may be called `partial`."""
     local = local_path(path)
     if local is None:
-        yield (content := io.BytesIO())
+        content = io.BytesIO()
+        yield content
         _upload(path, content.getvalue(), partial or _beside(path))
         return
     if is_stream(local):

@@ -65,7 +65,8 @@ class Window:
 
     @property
     def step(self) -> int | None:
-        return int(match[1]) if (match := re.search(r"step(\d+)", self.name)) else None
+        match = re.search(r"step(\d+)", self.name)
+        return int(match[1]) if match else None
 
     @property
     def latest(self) -> list[Recording]:
@@ -155,7 +156,8 @@ def _with_fits(windows: list[Window]) -> Iterator[Window]:
     for window in windows:
         if window.step is not None:
             if last := latest.get(window.run_folder):
-                window = replace(window, fit=last.fit + (window.step <= (last.step or 0)))
+                is_new_run = window.step <= (last.step or 0)
+                window = replace(window, fit=last.fit + 1 if is_new_run else last.fit)
             latest[window.run_folder] = window
         yield window
 
@@ -169,9 +171,10 @@ def _recordings(folder: str, by_any_name: bool) -> list[Recording]:
             found[os.path.dirname(path), match["worker"], match["stamp"]][match["kind"]] = path
     # Lightning's profiler also writes traces of validation, and writes them last.
     stages = {key: match[1] for key in found if (match := _LIGHTNING_STAGE.search(key[1]))}
-    for key, stage in stages.items() if "training" in stages.values() else ():
-        if stage != "training":
-            del found[key]
+    if "training" in stages.values():
+        for key, stage in stages.items():
+            if stage != "training":
+                del found[key]
     others = [
         path
         for path in paths

@@ -226,7 +226,9 @@ def library_of(name: str) -> str | None:
     """Whose code a range holds, if that is not the user's."""
     if name.startswith(LIBRARY_PREFIX):
         return name.removeprefix(LIBRARY_PREFIX)
-    return "FSDP" if name.startswith(_FSDP_HOOKS) else "DDP" if name.startswith(_DDP_HOOKS) else None
+    if name.startswith(_FSDP_HOOKS):
+        return "FSDP"
+    return "DDP" if name.startswith(_DDP_HOOKS) else None
 
 
 def is_graph_launch(runtime_call: str) -> bool:

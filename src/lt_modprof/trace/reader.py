@@ -260,7 +260,8 @@ class _Sorter:
 
 def _choose_module_ranges(trace: Trace) -> None:
     """Keep one family of module ranges, as `Kind.MODULE` under the modules' names."""
-    families = [family for kind in _MODULE_KINDS_BEST_FIRST if (family := trace.by_kind.pop(kind, None))]
+    popped = [trace.by_kind.pop(kind, []) for kind in _MODULE_KINDS_BEST_FIRST]
+    families = [family for family in popped if family]
     if not families:
         return
     if unwanted := {span for family in families[1:] for span in family}:
@@ -278,7 +279,9 @@ def _name_copies(trace: Trace) -> None:
     calls = (call for call in trace.by_kind[Kind.RUNTIME] if call.name.startswith("hipMemcpy"))
     true_names = {call.args.correlation: names.copy_made_by(call.name, call.args.copy_kind) for call in calls}
     true_names.pop(None, None)
-    for event in trace.by_kind[Kind.GPU] if true_names else ():
+    if not true_names:
+        return
+    for event in trace.by_kind[Kind.GPU]:
         name = true_names.get(event.args.correlation)
         if name and event.name.startswith("Memcpy DtoD"):
             event.name = name

@@ -156,7 +156,8 @@ class CompiledGraphs:
         for index, member in enumerate(graph.members):
             caller = region.call if member.caller is None else _item(calls, member.caller)
             known = paths.get(index) in self._owners.modules
-            calls.append(call := self._owners.enter(caller, paths[index]) if known else caller)
+            call = self._owners.enter(caller, paths[index]) if known else caller
+            calls.append(call)
             if call is not None and call is not caller:
                 self.regions.setdefault(call, region.module)
                 if not member.continued and region.phase == "forward":

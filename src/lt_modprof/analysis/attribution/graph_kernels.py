@@ -51,16 +51,9 @@ def _role(kernel: str) -> _Role:
 
 def _main_role(site: str) -> _Role | None:
     """A site that has one is sure to launch a main kernel. Others may launch anything, or nothing."""
-    return (
-        _Role.PRODUCT
-        if _PRODUCT_SITE.match(site)
-        else _Role.ATTENTION
-        if _ATTENTION_SITE.match(site)
-        else None
-    )
-
-
-_State = tuple[int, bool]  # a site, and whether it has had its main kernel (or needs none)
+    if _PRODUCT_SITE.match(site):
+        return _Role.PRODUCT
+    return _Role.ATTENTION if _ATTENTION_SITE.match(site) else None
 
 
 def _match_library_calls(sites: Sequence[str], kernels: Sequence[str], offset: int) -> list[range]:
@@ -85,9 +78,12 @@ def _match_library_calls(sites: Sequence[str], kernels: Sequence[str], offset: i
     current = {(0, mains[0] is None)} if sites else set()
     steps: list[set[tuple[_State, _State]]] = []
     for role in map(_role, kernels):
-        steps.append(
-            {(state, after) for state in current for each in moves_on(state) if (after := takes(each, role))}
-        )
+        moves = set()
+        for state in current:
+            for each in moves_on(state):
+                if after := takes(each, role):
+                    moves.add((state, after))
+        steps.append(moves)
         current = {after for _, after in steps[-1]}
     current = {state for state in current if moves_on(state)[-1] == (len(sites) - 1, True)}
     if not current:

@@ -71,7 +71,12 @@ def _outside(trace: Trace, thread: int, fetches: list[Interval]) -> list[int]:
     """When operators began that are no part of loading."""
     starts = sorted(span.start for span in trace.by_kind[Kind.OPERATOR] if span.thread == thread)
     begins = [start for start, _ in fetches]
-    return [time for time in starts if (at := bisect_left(begins, time + 1)) and time >= fetches[at - 1][1]]
+    outside = []
+    for time in starts:
+        begun = bisect_left(begins, time + 1)
+        if begun and time >= fetches[begun - 1][1]:
+            outside.append(time)
+    return outside
 
 
 def _cuts(candidates: Iterable[int], work: list[int]) -> list[int]:

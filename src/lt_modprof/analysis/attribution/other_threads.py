@@ -30,7 +30,8 @@ class OtherThreads:
                 span = Span(call.start_ns - zero, call.end_ns - zero, Kind.MODULE, call.module)
                 by_system_thread[call.system_thread][span] = call
         for calls in by_system_thread.values():
-            nest(spans := list(calls))
+            spans = list(calls)
+            nest(spans)
             for span in steps.counted(spans):
                 self._add(span, calls[span], steps)
                 self._by_thread[_trace_thread(trace, calls[span])].append(span)

@@ -51,10 +51,12 @@ class Owners:
     @classmethod
     def for_trace(cls, trace: Trace, step_count: int) -> "Owners":
         modules: dict[str, ModuleInfo] = {}
-        for info in trace.metadata.modules if trace.metadata else ():
+        described = trace.metadata.modules if trace.metadata else ()
+        for info in described:
             if info.name not in modules and (info.parent is None or info.parent in modules):
                 modules[info.name] = info
-        for name in trace.module_types if trace.has_module_paths else ():
+        paths = list(trace.module_types) if trace.has_module_paths else []
+        for name in paths:
             segments = name.split(".")
             parent = None
             for depth in range(len(segments) + 1):

@@ -72,7 +72,8 @@ class Steps:
 
 def find_steps(trace: Trace) -> Steps:
     if not trace.steps:
-        bounds, source = infer_steps(trace, main_thread := _likeliest_main_thread(trace))
+        main_thread = _likeliest_main_thread(trace)
+        bounds, source = infer_steps(trace, main_thread)
         return Steps(
             bounds,
             [1 / len(bounds)] * len(bounds),
@@ -104,7 +105,7 @@ def _lightning_batches(trace: Trace, end: int) -> list[Interval]:
     fetches = sorted(span.start for span in trace.by_kind[Kind.FETCH] if span.name.endswith("_next"))
     stops = sorted([*fetches, *map(start_of, trace.by_kind[Kind.VALIDATION]), end])
     batches = []
-    for root in roots if fetches else ():
+    for root in roots:
         before = bisect_right(fetches, root)
         stop = stops[min(bisect_right(stops, root), len(stops) - 1)]
         if before and bisect_left(backwards, root) < bisect_left(backwards, stop):

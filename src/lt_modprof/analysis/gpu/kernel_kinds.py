@@ -65,7 +65,9 @@ def least_share_in_half(kernel: str, kind: KernelKind) -> float:
     if kind == "communication":
         return 1.0
     precision = precision_of(kernel)
-    return _SHARE_IN_HALF.get(precision, 1.0) if kind in PRODUCTS else 1.0 if precision == "half" else 0.5
+    if kind in PRODUCTS:
+        return _SHARE_IN_HALF.get(precision, 1.0)
+    return 1.0 if precision == "half" else 0.5
 
 
 def events_by_kind(attribution: Attribution) -> dict[KernelKind, list[Span]]:

@@ -79,8 +79,9 @@ class StepReplay:
             if index is not None and left_ns < busy[index]:
                 busy[index] = left_ns
         # A gain from shorter kernels is an upper bound, and any other must not promise too much.
-        for unsure in graph.unsure if any(share < 1 for share in fix.events.values()) else ():
-            back[unsure] = 0
+        if any(share < 1 for share in fix.events.values()):
+            for unsure in graph.unsure:
+                back[unsure] = 0
         for call in fix.waits:
             if (index := graph.index.get(call)) is not None:
                 back[index] = 0
@@ -103,9 +104,10 @@ class StepReplay:
             first, last = bisect_right(ends, start), bisect_left(starts, end) - 1
             if last - first > 1:
                 whole.append((first + 1, last))
-            for index in (first, last) if first < last else range(first, last + 1):
-                since, until = starts[index], ends[index]
-                if (ns := (until if until < end else end) - (since if since > start else start)) > 0:
+            at_the_edges = (first, last) if first < last else range(first, last + 1)
+            for index in at_the_edges:
+                ns = min(ends[index], end) - max(starts[index], start)
+                if ns > 0:
                     in_part[index] = in_part.get(index, 0) + ns
         return whole, in_part
 

@@ -36,8 +36,9 @@ def find_start_ups(
         call for call in runtime if call.end - call.start >= _START_UP_NS and _START_UP_CALL.search(call.name)
     }
     kernel_ns: dict[Span | None, int] = defaultdict(int)
-    for event in attribution.launched if slow else ():
-        kernel_ns[event.parent] += event.end - event.start
+    if slow:
+        for event in attribution.launched:
+            kernel_ns[event.parent] += event.end - event.start
     for call in slow:
         # A launch also blocks when the queue is full, but then the GPU is busy.
         busy = sum(end - start for start, end in subtract([(call.start, call.end)], idle))

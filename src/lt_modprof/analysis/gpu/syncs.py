@@ -119,7 +119,7 @@ def _blocking_calls(attribution: Attribution, runtime: list[Span]) -> list[Wait]
             first_free = None
     for span, wait in waits.items():
         wait.blocked_ns += sum(call.end - call.start for call in copying.get(span, ()))
-    for copy in copies if waits else ():
+    for copy in copies:
         launch = copy.parent
         if launch and (own := waits.get(launch) or waits.get(launch.parent or launch)):
             own.copies.append(copy)

@@ -59,6 +59,6 @@ def _queued(attribution: Attribution, idle: list[list[Interval]], resumes: list[
         if time is None:  # the gap goes on in the next step
             following = bisect_left(resumes, end)
             time = launch_ends.get(resumes[following], end) if following < len(resumes) else end
-        return start if time < start else end if time > end else time
+        return min(max(time, start), end)
 
     return [[queued(start, end) for start, end in gaps] for gaps in idle]

@@ -52,7 +52,8 @@ def find_blocks(attribution: Attribution, events: list[MemoryEvent]) -> list[Blo
         size, device = event.size, event.device_index
         here = live[device, event.address]
         if size > 0:
-            blocks.append(block := Block(size, device, phase_of(span), event.start, maker=span))
+            block = Block(size, device, phase_of(span), event.start, maker=span)
+            blocks.append(block)
             here.append(block)
         elif here:
             block = here.pop(0)

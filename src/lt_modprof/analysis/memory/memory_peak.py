@@ -36,7 +36,8 @@ def find_peak(
         rows = [row for row in state.modules if row.device == device]
         lasting = Counter[MemoryKind]()
         for block, kind in kinds:
-            lasting[kind] += block.size * (block.freed == inf)
+            if block.freed == inf:
+                lasting[kind] += block.size
         # Of the state at the window's end, what we did not see being allocated was there all along.
         older: dict[MemoryKind, int] = {
             "parameters": sum(row.parameter_bytes + row.buffer_bytes for row in rows),

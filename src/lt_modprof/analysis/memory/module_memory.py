@@ -48,11 +48,12 @@ def with_memory(attribution: Attribution, profile: ProfileData) -> ProfileData:
 def _forward_columns(attribution: Attribution, blocks: Sequence[Block]) -> dict[str, _Column]:
     allocated = {span.name: 0.0 for span in attribution.of_kind(Kind.MODULE) if span.owner.phase == "forward"}
     held = dict(allocated)
-    for block in blocks if allocated else ():
-        for call in forward_calls_around(block.maker):
-            size = block.size * attribution.steps.weights[call.step]
-            allocated[call.name] += size
-            held[call.name] += size if block.freed > call.end else 0
+    if allocated:
+        for block in blocks:
+            for call in forward_calls_around(block.maker):
+                size = block.size * attribution.steps.weights[call.step]
+                allocated[call.name] += size
+                held[call.name] += size if block.freed > call.end else 0
     return {"allocated_bytes": allocated, "held_bytes": held}
 
 

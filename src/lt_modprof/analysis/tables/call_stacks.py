@@ -37,14 +37,12 @@ class Stacks:
         for frame in trace.by_kind[Kind.FRAME]:
             if _is_users(frame.name):
                 self._threads[frame.thread].append(frame)
-        for call in trace.by_kind[Kind.MODULE] if self.recorded else ():
-            self._threads[call.thread].append(Span(call.start, call.end, call.kind, label(call.name)))
-        for span in users_ranges if self.recorded else ():
-            self._threads[span.thread].append(Span(span.start, span.end, span.kind, span.name))
-        for span in trace.by_kind[Kind.CALLBACK] if self.recorded else ():
-            self._threads[span.thread].append(
-                Span(span.start, span.end, span.kind, callback_of(span.name)[1])
-            )
+        if self.recorded:
+            named = [(call, label(call.name)) for call in trace.by_kind[Kind.MODULE]]
+            named += [(span, span.name) for span in users_ranges]
+            named += [(span, callback_of(span.name)[1]) for span in trace.by_kind[Kind.CALLBACK]]
+            for span, name in named:
+                self._threads[span.thread].append(Span(span.start, span.end, span.kind, name))
         for levels in self._threads:
             nest(levels)
             for level in levels:

@@ -16,11 +16,13 @@ from lt_modprof.trace.names import Kind
 
 def groups_by_behaviour(attribution: Attribution) -> dict[str, str]:
     infos = attribution.owners.modules
+    if not infos:
+        return {}
     children: dict[str | None, list[ModuleInfo]] = defaultdict(list)
     for info in infos.values():
         children[info.parent].append(info)
     operators: dict[str | None, set[tuple[str, bytes]]] = defaultdict(set)
-    for span in attribution.timed if infos else ():
+    for span in attribution.timed:
         if span.kind is Kind.OPERATOR and span.operator is None and span.owner.phase == "forward":
             operators[span.owner.module].add((span.name, bytes(span.args.dims)))
     numbers: dict[object, int] = {}

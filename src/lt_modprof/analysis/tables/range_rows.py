@@ -68,8 +68,10 @@ class UserRanges:
 
     def gaps(self) -> tuple[OperatorRow, ...]:
         """The host's time in ranges that no operator accounts for."""
+        if not self.spans:
+            return ()
         sums: dict[tuple[str | None, Phase, str | None, Chain], float] = defaultdict(float)
-        for span in self._attribution.timed if self.spans else ():
+        for span in self._attribution.timed:
             if span.operator is None and span.kind < Kind.NODE and (chain := self.around(span)):
                 owner = span.owner
                 key = owner.module, owner.phase, owner.callback[1] if owner.callback else None, chain
