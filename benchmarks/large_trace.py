@@ -14,7 +14,7 @@ from common import TRACES, show
 from report_speed import LARGEST, measure
 
 from lt_modprof.export.open_trace import OpenTrace
-from lt_modprof.trace.content import Source
+from lt_modprof.trace.content import TraceSource
 
 ANALYSE_AND_WRITE = """
 import gc, os, sys
@@ -54,7 +54,7 @@ def record(folder):
 
 def repeat(source, target, size):
     """Keeps the source's layout. Returns the repetitions, and the events of one by category."""
-    header = msgspec.json.decode(Source(str(source)).read(), type=dict[str, msgspec.Raw])
+    header = msgspec.json.decode(TraceSource(str(source)).read(), type=dict[str, msgspec.Raw])
     events = bytes(header.pop("traceEvents"))
     times = max(round(size / len(events)), 1)
     if "modprof" in header:

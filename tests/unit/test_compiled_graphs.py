@@ -13,7 +13,7 @@ from lt_modprof.profiles.merging import merge
 from lt_modprof.profiles.schema import Recompile, Recompiles
 from lt_modprof.reporters.text import module_report, operator_report
 from lt_modprof.trace import names
-from lt_modprof.trace.graphs import CompiledCode, Graph, Member, Placement, Root, Share, Site
+from lt_modprof.trace.graphs import CompiledCode, Graph, GraphRoot, Member, RootCandidate, Share, Site
 
 BLOCKS = ("net.0", "net.1")
 MLP, FC, ACT, OUT = range(4)
@@ -27,7 +27,9 @@ def site(name, *shares, recomputed=False):
 FORWARD = Graph(
     structure="block",
     members=(Member(None), Member(MLP), Member(MLP), Member(None)),
-    roots=(Root((0, 1, 2, 3), tuple(Placement(b, tuple(f"{b}.{p}" for p in PATHS)) for b in BLOCKS)),),
+    roots=(
+        GraphRoot((0, 1, 2, 3), tuple(RootCandidate(b, tuple(f"{b}.{p}" for p in PATHS)) for b in BLOCKS)),
+    ),
     sites=(site("aten::mm", (FC, 1)), site("triton_both", (FC, 1), (ACT, 3)), site("aten::mm", (OUT, 1))),
 )
 BACKWARD = Graph(

@@ -146,7 +146,7 @@ def test_the_trend_skips_what_it_cannot_use_and_says_so(tmp_path):
 def test_the_trend_reads_few_of_a_long_runs_windows(tmp_path, ranks, most):
     profile = training_trace([MODEL]).load(tmp_path)
     recordings = (layout.Recording("run", "host", 0, None, "saved"),) * ranks
-    windows = [layout.Window("run", f"step{step:06d}", recordings) for step in range(5000)]
+    windows = [layout.StoredWindow("run", f"step{step:06d}", recordings) for step in range(5000)]
     read = []
 
     def point(window):

@@ -17,7 +17,7 @@ from lt_modprof.analysis.summary import summarise
 from lt_modprof.errors import InputError
 from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.trace import content, pieces
-from lt_modprof.trace.content import Source
+from lt_modprof.trace.content import TraceSource
 from lt_modprof.trace.pieces import TraceFile
 
 TRACE = training_trace([{"a": (1, 2), "b.é": (3, 4)}] * 2, data_wait=1, communication=2)
@@ -62,7 +62,7 @@ def outcome(data):
 
 
 def piece_sizes(data):
-    return TraceFile(Source(data)).read(lambda found: [len(piece.events) for piece in found])
+    return TraceFile(TraceSource(data)).read(lambda found: [len(piece.events) for piece in found])
 
 
 @st.composite

@@ -14,7 +14,7 @@ from lt_modprof.profiles.merging import merge
 from lt_modprof.profiles.schema import ProfileData, Run, Stage
 from lt_modprof.storage import filesystem, layout
 from lt_modprof.trace import document
-from lt_modprof.trace.content import DEFAULT_MAX_BYTES, Source
+from lt_modprof.trace.content import DEFAULT_MAX_BYTES, TraceSource
 from lt_modprof.trace.pieces import TraceFile
 from lt_modprof.trace.reader import Trace, read_trace
 
@@ -39,7 +39,7 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
     name = filesystem.shown_name(path)
     with reading(path):
         progress(f"reading {name}")
-        found = TraceFile(Source(path, max_bytes)).read(_trace_or_profile)
+        found = TraceFile(TraceSource(path, max_bytes)).read(_trace_or_profile)
         if not isinstance(found, Trace):
             return with_account(found)
         progress(f"analysing {found.event_count:,} events of {name}")
@@ -53,7 +53,7 @@ def _trace_or_profile(pieces: Iterator[document.Piece]) -> Trace | ProfileData:
     return read_trace(chain([first], pieces))
 
 
-def newest_window(folder: str, stage: Stage | None = None) -> layout.Window:
+def newest_window(folder: str, stage: Stage | None = None) -> layout.StoredWindow:
     """With no stage given: training's if there is one, else of any stage."""
     windows = layout.find_windows(folder)
     if not windows:
@@ -66,7 +66,7 @@ def newest_window(folder: str, stage: Stage | None = None) -> layout.Window:
 
 
 def load_window(
-    window: layout.Window, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent
+    window: layout.StoredWindow, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent
 ) -> ProfileData:
     """Merge the ranks, holding one trace at a time."""
 
@@ -97,7 +97,7 @@ def load_window(
     return with_findings(merged) if merged.ranks else merged
 
 
-def load_ranks(window: layout.Window, ranks: Sequence[int]) -> Iterator[ProfileData]:
+def load_ranks(window: layout.StoredWindow, ranks: Sequence[int]) -> Iterator[ProfileData]:
     """Some ranks' own profiles. Files whose names show them to be of other ranks are not read."""
     wanted = set(ranks)
     for recording in window.recordings:
@@ -129,7 +129,7 @@ def _load_recording(recording: layout.Recording, max_bytes: int, progress: Progr
 
 
 def _by_file_names(
-    window: layout.Window, path: str, newest: ProfileData, others: Iterator[tuple[str, ProfileData]]
+    window: layout.StoredWindow, path: str, newest: ProfileData, others: Iterator[tuple[str, ProfileData]]
 ) -> ProfileData:
     """Of traces that do not say which rank they are. Names such as `rank1_trace.json` may."""
     numbers = {each.path: layout.rank_in_name(each.path) for each in window.latest}
@@ -148,7 +148,9 @@ def _by_file_names(
     return with_findings(merge(ranked()))
 
 
-def _profiles(window: layout.Window, max_bytes: int, progress: Progress) -> Iterator[tuple[str, ProfileData]]:
+def _profiles(
+    window: layout.StoredWindow, max_bytes: int, progress: Progress
+) -> Iterator[tuple[str, ProfileData]]:
     """The newest of each process with its path, newest first. There is at least one."""
     workers: set[tuple[str, str]] = set()
     newest: layout.Recording | None = None

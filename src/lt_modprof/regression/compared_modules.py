@@ -21,7 +21,7 @@ class _Node(NamedTuple):
     parent: str | None
 
 
-class ModuleTree:
+class ComparedModules:
     def __init__(self, profiles: Sequence[ProfileData]) -> None:
         self._before = {row.name: row for profile in profiles[:-1] for row in profile.modules}
         self._after = {row.name: row for row in profiles[-1].modules}

@@ -9,7 +9,7 @@ import numpy as np
 from lt_modprof.profiles.schema import Clock, ProfileData
 from lt_modprof.regression.ancova import Array, Design, Fit, p_value
 from lt_modprof.regression.changes import CLOCKED, MIN_CHANGE, STEP_QUANTITIES, Change, Key
-from lt_modprof.regression.compared_modules import ModuleTree
+from lt_modprof.regression.compared_modules import ComparedModules
 from lt_modprof.regression.conditions import NOISE, Conditions
 from lt_modprof.regression.evidence import Evidence
 from lt_modprof.regression.samples import Samples
@@ -55,7 +55,7 @@ class Comparison:
     ) -> None:
         self._earlier = earlier or {}
         self._samples = samples = Samples([*before, after])
-        self.tree = ModuleTree(samples.profiles)
+        self.tree = ComparedModules(samples.profiles)
         self_times = samples.self_times(self.tree.names)
         self.conditions = Conditions(samples, self_times, may_grow)
         # Every figure of a module is a sum of these: by module, phase, and side.

@@ -50,7 +50,7 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class Window:
+class StoredWindow:
     """The recordings that may be ranks of one window, newest first."""
 
     run_folder: str  # with the stage joined on, if that is not training: each stage has a history of its own
@@ -127,7 +127,7 @@ def new_folder(dirpath: str, run: Run) -> str:
     return folder
 
 
-def find_windows(folder: str, by_any_name: bool = False) -> list[Window]:
+def find_windows(folder: str, by_any_name: bool = False) -> list[StoredWindow]:
     """Every window below a folder, oldest first. `by_any_name` adds such files as `trace.json`."""
     # Runs that reuse a folder repeat a window's name. Each rank's newest recording is of the newest run.
     runs: dict[tuple[str, str, Stage], list[dict[object, Recording]]] = defaultdict(list)
@@ -143,16 +143,16 @@ def find_windows(folder: str, by_any_name: bool = False) -> list[Window]:
             runs[key].append({})
         next(run for run in runs[key] if rank not in run)[rank] = recording
     windows = [
-        Window(run_folder, name + (f"-v{version}" if version else ""), tuple(run.values()), stage)
+        StoredWindow(run_folder, name + (f"-v{version}" if version else ""), tuple(run.values()), stage)
         for (run_folder, name, stage), newest_first in runs.items()
         for version, run in enumerate(reversed(newest_first))
     ]
     return list(_with_fits(sorted(windows, key=lambda window: window.recordings[0].stamp)))
 
 
-def _with_fits(windows: list[Window]) -> Iterator[Window]:
+def _with_fits(windows: list[StoredWindow]) -> Iterator[StoredWindow]:
     """Within one run steps only grow, also across a resume."""
-    latest: dict[str, Window] = {}
+    latest: dict[str, StoredWindow] = {}
     for window in windows:
         if window.step is not None:
             if last := latest.get(window.run_folder):

@@ -38,7 +38,7 @@ _USERS_TEXT = tuple(
 _BARE_QUOTE = re.compile(rb'(\\.)|"')
 
 
-class Source:
+class TraceSource:
     """A path, or a file's bytes. It can be read more than once."""
 
     def __init__(self, path_or_bytes: str | bytes, max_bytes: int = DEFAULT_MAX_BYTES) -> None:

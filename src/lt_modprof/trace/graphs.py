@@ -31,17 +31,17 @@ class Member(Struct, frozen=True, array_like=True):
     continued: bool = False  # an earlier graph holds the start of this call (DDP splits graphs)
 
 
-class Placement(Struct, frozen=True, array_like=True):
+class RootCandidate(Struct, frozen=True, array_like=True):
     root: str
     modules: tuple[str, ...]  # the path of each of the root's members
     only_if_called: bool = False  # it is held in quite another way than the module that was compiled
 
 
-class Root(Struct, frozen=True):
+class GraphRoot(Struct, frozen=True):
     """A module that the compiled function was given. Equal blocks share a graph, so any of them may be it."""
 
     members: tuple[int, ...]  # those that were reached through it
-    placements: tuple[Placement, ...]  # one for each module of the model that it could be
+    placements: tuple[RootCandidate, ...]  # one for each module of the model that it could be
     foreign: bool = False  # when compiled, it was a module that is not part of the model
     borrowed: bool = False  # when compiled, it lay outside the calling module, or was another of its class
 
@@ -50,7 +50,7 @@ class Graph(Struct, frozen=True, kw_only=True, omit_defaults=True):
     structure: str = ""  # equal for a forward graph and the backward graph that shares its members
     backward: bool = False
     members: tuple[Member, ...] = ()
-    roots: tuple[Root, ...] = ()
+    roots: tuple[GraphRoot, ...] = ()
     sites: tuple[Site, ...] = ()  # in the order of the code
     one_stream: bool = True  # so that a replay's kernels start in that order
     opaque: OpaqueReason | None = None

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from lt_modprof.errors import InputError
-from lt_modprof.trace.content import REPAIR_REACH, Content, Source, repair, repairs_apart
+from lt_modprof.trace.content import REPAIR_REACH, Content, TraceSource, repair, repairs_apart
 from lt_modprof.trace.document import CutOff, Malformed, Piece, decode, decode_unmended
 
 _EVENTS_KEY = b'"traceEvents"'
@@ -33,7 +33,7 @@ class _CannotCut(Exception):
 class TraceFile:
     """A trace, or a saved profile. That has no events, and so is one piece."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TraceSource) -> None:
         self._source = source
         self._mends = False
         self._is_whole = False

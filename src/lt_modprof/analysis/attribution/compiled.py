@@ -11,7 +11,7 @@ from lt_modprof.analysis.attribution.owners import Call, Owner, Owners
 from lt_modprof.analysis.intervals import enclosing, start_of
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.schema import OpaqueReason, OpaqueRegion, Phase
-from lt_modprof.trace.graphs import ENTRY, CompiledCode, Graph, Placement, Root, Site
+from lt_modprof.trace.graphs import ENTRY, CompiledCode, Graph, GraphRoot, RootCandidate, Site
 from lt_modprof.trace.names import Kind, index_in, is_compiled_region, is_graph_launch
 from lt_modprof.trace.reader import KernelShare, Span, Trace
 
@@ -164,7 +164,7 @@ class CompiledGraphs:
                     self.module_calls.append((call.module, step))
         return [*calls, region.call]
 
-    def _placements(self, root: Root, region: str | None, taken: set[str]) -> list[Placement]:
+    def _placements(self, root: GraphRoot, region: str | None, taken: set[str]) -> list[RootCandidate]:
         """The module that is being called, if it fits. Else those below it that fit, else all that do."""
         free = [each for each in root.placements if each.root not in taken]
         called = [each for each in free if each.root == region]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.attribution.steps import to_ms
-from lt_modprof.analysis.flops.formulas import COUNTED, HAS_FLOPS, Work, count_work
+from lt_modprof.analysis.flops.formulas import COUNTED, HAS_FLOPS, OperatorWork, count_work
 from lt_modprof.analysis.flops.gpu_peaks import peaks_of
 from lt_modprof.analysis.flops.workless_operators import operators_without_work
 from lt_modprof.analysis.gpu.kernel_kinds import PRODUCTS, kind_of
@@ -29,7 +29,7 @@ _MODEL_PHASES = ("forward", "backward")
 
 @dataclass(slots=True)
 class _Counted:
-    work: Work
+    work: OperatorWork
     ns: int = 0
     has_tf32_kernel: bool = False
 
@@ -83,7 +83,7 @@ class Efficiency:
 
     def _count(self) -> None:
         attribution, weights = self._attribution, self._attribution.steps.weights
-        known: dict[tuple[str, bytes, bytes, bytes, bytes], Work | None] = {}
+        known: dict[tuple[str, bytes, bytes, bytes, bytes], OperatorWork | None] = {}
         # Each span's counted operator; None if its FLOPs are unknown.
         around: dict[Span | None, _Counted | None] = {}
         workless = operators_without_work(attribution)

@@ -29,7 +29,7 @@ _DTYPES = {
 }
 
 
-class Work(NamedTuple):
+class OperatorWork(NamedTuple):
     flops: float
     moved_bytes: float
     dtype: str
@@ -58,12 +58,12 @@ class _Inputs:
         """In elements. Unlike a bare `prod`, it cannot be made to repeat a text or a list."""
         return prod(map(int, self.dims[position]))
 
-    def work(self, flops: float, elements: float, like: int) -> Work:
+    def work(self, flops: float, elements: float, like: int) -> OperatorWork:
         dtype, element_bytes = _DTYPES[self.types[like]]
-        return Work(float(flops), float(elements * element_bytes), dtype)
+        return OperatorWork(float(flops), float(elements * element_bytes), dtype)
 
 
-def _product(first: int, inputs: _Inputs) -> Work:
+def _product(first: int, inputs: _Inputs) -> OperatorWork:
     """`first` is the position of the left matrix. Either may be a batch of them, and the right a vector."""
     left, right = inputs.dims[first : first + 2]
     columns = int(right[-1]) if len(right) > 1 else 1
@@ -72,7 +72,7 @@ def _product(first: int, inputs: _Inputs) -> Work:
     return inputs.work(2 * rows * int(left[-1]) * columns, moved, first)
 
 
-def _convolution(inputs: _Inputs) -> Work:
+def _convolution(inputs: _Inputs) -> OperatorWork:
     image, weight = inputs.dims[:2]
     axes = len(weight) - 2
     stride, padding, dilation, extra = ((inputs.value(at) * axes)[:axes] or [0] * axes for at in (3, 4, 5, 7))
@@ -90,7 +90,7 @@ def _convolution(inputs: _Inputs) -> Work:
     return inputs.work(2 * positions * inputs.size(1), inputs.size(0) + inputs.size(1) + output, 0)
 
 
-def _convolution_backward(inputs: _Inputs) -> Work:
+def _convolution_backward(inputs: _Inputs) -> OperatorWork:
     """Each of the gradients for input and weight costs what forward did."""
     walked = inputs.dims[1 if inputs.value(7) else 0]
     gradients = sum(map(bool, inputs.value(10)[:2]))
@@ -98,7 +98,7 @@ def _convolution_backward(inputs: _Inputs) -> Work:
     return inputs.work(gradients * flops, gradients * sum(map(inputs.size, range(3))), 0)
 
 
-def _attention(is_backward: bool, inputs: _Inputs) -> Work:
+def _attention(is_backward: bool, inputs: _Inputs) -> OperatorWork:
     """A causal mask is not allowed for. Backward computes the scores again."""
     query, key, value = ([*map(int, dims)] for dims in inputs.dims[is_backward : is_backward + 3])
     scores = prod(query[:-1]) * key[-2]
@@ -107,7 +107,7 @@ def _attention(is_backward: bool, inputs: _Inputs) -> Work:
     return inputs.work(2 * scores * widths, moved * (1 + is_backward), 0)
 
 
-def _recurrent(passes: int, inputs: _Inputs) -> Work:
+def _recurrent(passes: int, inputs: _Inputs) -> OperatorWork:
     """Each position goes through each weight matrix. They come as one list, or one layer's as two."""
     listed = inputs.dims[1] if inputs.types[1] == "TensorList" else inputs.dims[1:3]
     weights = sum(int(dims[0]) * int(dims[1]) for dims in listed if len(dims) == 2)
@@ -117,13 +117,13 @@ def _recurrent(passes: int, inputs: _Inputs) -> Work:
     return inputs.work(2 * passes * positions * weights, passes * (weights + 2 * inputs.size(0)), 0)
 
 
-def _streaming(writes: int, reads_first: bool, inputs: _Inputs) -> Work:
+def _streaming(writes: int, reads_first: bool, inputs: _Inputs) -> OperatorWork:
     """It passes over its tensors once, and may write one as large as the largest."""
     tensors = [at for at, name in enumerate(inputs.types) if name in _DTYPES]
     sizes = {at: inputs.size(at) * _DTYPES[inputs.types[at]][1] for at in tensors}
     largest = max(tensors, key=sizes.__getitem__)
     written = writes * sizes[largest] if reads_first else 0  # else the first is the one that it writes
-    return Work(0.0, float(sum(sizes.values()) + written), _DTYPES[inputs.types[largest]][0])
+    return OperatorWork(0.0, float(sum(sizes.values()) + written), _DTYPES[inputs.types[largest]][0])
 
 
 _ATTENTIONS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
@@ -133,7 +133,7 @@ _ELEMENTWISE = (
     "_log_softmax native_dropout native_layer_norm native_group_norm native_batch_norm cudnn_batch_norm "
     "miopen_batch_norm _fused_rms_norm"
 )
-_WITH_FLOPS: dict[str, Callable[[_Inputs], Work]] = {
+_WITH_FLOPS: dict[str, Callable[[_Inputs], OperatorWork]] = {
     **dict.fromkeys(["mm", "bmm", "mv", "_scaled_mm", "_int_mm", "_grouped_mm"], partial(_product, 0)),
     **dict.fromkeys(
         ["addmm", "addmm_", "_addmm_activation", "baddbmm", "baddbmm_", "addmv"], partial(_product, 1)
@@ -148,7 +148,7 @@ _WITH_FLOPS: dict[str, Callable[[_Inputs], Work]] = {
         for name in ("_cudnn_rnn", "miopen_rnn", "mkldnn_rnn_layer")
     },
 }
-_TRAFFIC_ONLY: dict[str, Callable[[_Inputs], Work]] = {
+_TRAFFIC_ONLY: dict[str, Callable[[_Inputs], OperatorWork]] = {
     **{
         name + ending: partial(_streaming, 1, True)
         for name in _ELEMENTWISE.split()
@@ -162,7 +162,7 @@ COUNTED = frozenset(_FORMULAS)
 HAS_FLOPS = frozenset(f"aten::{name}" for name in _WITH_FLOPS)
 
 
-def count_work(operator: str, args: Args) -> Work | None:
+def count_work(operator: str, args: Args) -> OperatorWork | None:
     """None if an input is sparse, shapes or arguments were not recorded, or this overload has others."""
     try:
         inputs = _Inputs(args)

@@ -15,7 +15,7 @@ _CPU_DEVICE_TYPE = 0
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class MemoryBlock:
     size: int
     device: int | None
     phase: Phase = "other"  # in which it was allocated
@@ -41,18 +41,18 @@ def memory_events(attribution: Attribution) -> list[MemoryEvent]:
     return events
 
 
-def find_blocks(attribution: Attribution, events: list[MemoryEvent]) -> list[Block]:
+def find_blocks(attribution: Attribution, events: list[MemoryEvent]) -> list[MemoryBlock]:
     """Autograd lets go of a saved tensor at the end of the last backward node that needs it.
 
     That is the node of the first operator that saved it. So no hook is needed to know the saver.
     """
-    blocks: list[Block] = []
-    live: dict[tuple[int | None, int | None], list[Block]] = defaultdict(list)
+    blocks: list[MemoryBlock] = []
+    live: dict[tuple[int | None, int | None], list[MemoryBlock]] = defaultdict(list)
     for event, span in zip(events, _running_at(attribution, events), strict=True):
         size, device = event.size, event.device_index
         here = live[device, event.address]
         if size > 0:
-            block = Block(size, device, phase_of(span), event.start, maker=span)
+            block = MemoryBlock(size, device, phase_of(span), event.start, maker=span)
             blocks.append(block)
             here.append(block)
         elif here:
@@ -65,7 +65,7 @@ def find_blocks(attribution: Attribution, events: list[MemoryEvent]) -> list[Blo
             ):
                 block.saver = node
         elif size:
-            blocks.append(Block(-size, device, freed=event.start, freer=span))
+            blocks.append(MemoryBlock(-size, device, freed=event.start, freer=span))
     return blocks
 
 

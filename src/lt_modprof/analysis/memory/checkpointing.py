@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import inf
 
 from lt_modprof.analysis.attribution.attribute import Attribution
-from lt_modprof.analysis.memory.allocations import Block, forward_calls_around
+from lt_modprof.analysis.memory.allocations import MemoryBlock, forward_calls_around
 from lt_modprof.analysis.memory.memory_peak import highest_event
 from lt_modprof.profiles.schema import CheckpointOption, ModuleRow
 from lt_modprof.trace.names import Kind
@@ -20,7 +20,7 @@ _Change = tuple[float, int]  # from this time on, so many bytes more
 def checkpoint_options(
     attribution: Attribution,
     events: Sequence[MemoryEvent],
-    blocks: Sequence[Block],
+    blocks: Sequence[MemoryBlock],
     modules: Sequence[ModuleRow],
 ) -> tuple[CheckpointOption, ...]:
     """Alternatives, the largest saving first."""
@@ -73,14 +73,14 @@ def _candidates(modules: Sequence[ModuleRow]) -> list[list[ModuleRow]]:
 
 
 def _effects(
-    attribution: Attribution, blocks: Sequence[Block]
+    attribution: Attribution, blocks: Sequence[MemoryBlock]
 ) -> list[tuple[Span, tuple[float, float], int]]:
     """For each call of a module: when checkpointing it would change the memory in use, and by how much."""
     needed: dict[Span, int] = {}  # when its backward begins, and it would run again
     for node in attribution.of_kind(Kind.NODE):
         for call in forward_calls_around(node.forward):
             needed.setdefault(call, node.start)
-    survivors: dict[Span, list[Block]] = defaultdict(list)
+    survivors: dict[Span, list[MemoryBlock]] = defaultdict(list)
     for block in blocks:
         for call in forward_calls_around(block.maker):
             if block.freed > call.end and call in needed:
@@ -97,24 +97,24 @@ def _effects(
     return effects
 
 
-def _output(alive: Sequence[Block]) -> Block:
+def _output(alive: Sequence[MemoryBlock]) -> MemoryBlock:
     """The largest block of the last operator. A trace does not say what a module returned."""
     last = _operator(alive[-1])
     return max((block for block in reversed(alive) if _operator(block) is last), key=lambda block: block.size)
 
 
-def _operator(block: Block) -> Span | None:
+def _operator(block: MemoryBlock) -> Span | None:
     return block.maker and (block.maker.operator or block.maker)
 
 
-def _is_cast(block: Block) -> bool:
+def _is_cast(block: MemoryBlock) -> bool:
     span = block.maker
     while span is not None and span.kind is not Kind.MODULE and span.name != "aten::_to_copy":
         span = span.parent
     return span is not None and span.kind is not Kind.MODULE
 
 
-def _is_saved_in(block: Block, call: Span) -> bool:
+def _is_saved_in(block: MemoryBlock, call: Span) -> bool:
     forward = block.saver.forward if block.saver else None
     return forward is not None and call.start <= forward.start <= call.end
 

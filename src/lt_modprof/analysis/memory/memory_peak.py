@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.intervals import innermost
-from lt_modprof.analysis.memory.allocations import Block, node_around, phase_of
+from lt_modprof.analysis.memory.allocations import MemoryBlock, node_around, phase_of
 from lt_modprof.profiles.schema import MemoryKind, MemoryPart, MemoryPeak
 from lt_modprof.trace.metadata import ModelState
 from lt_modprof.trace.reader import MemoryEvent, Span
@@ -19,7 +19,10 @@ def highest_event(events: Sequence[MemoryEvent]) -> MemoryEvent:
 
 
 def find_peak(
-    attribution: Attribution, events: Sequence[MemoryEvent], blocks: Sequence[Block], state: ModelState | None
+    attribution: Attribution,
+    events: Sequence[MemoryEvent],
+    blocks: Sequence[MemoryBlock],
+    state: ModelState | None,
 ) -> MemoryPeak | None:
     highest = highest_event(events)
     if not (total := highest.total_allocated):
@@ -56,7 +59,7 @@ def find_peak(
     )
 
 
-def _kind(block: Block) -> MemoryKind:
+def _kind(block: MemoryBlock) -> MemoryKind:
     if block.born == -inf:
         return "gradients" if _is_zero_grad(block.freer) else "earlier"
     phase = block.phase

@@ -7,7 +7,12 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.attribution.owners import Call
-from lt_modprof.analysis.memory.allocations import Block, find_blocks, forward_calls_around, memory_events
+from lt_modprof.analysis.memory.allocations import (
+    MemoryBlock,
+    find_blocks,
+    forward_calls_around,
+    memory_events,
+)
 from lt_modprof.analysis.memory.checkpointing import checkpoint_options
 from lt_modprof.analysis.memory.memory_peak import find_peak
 from lt_modprof.profiles.schema import ProfileData
@@ -45,7 +50,7 @@ def with_memory(attribution: Attribution, profile: ProfileData) -> ProfileData:
     return replace(profile, modules=tuple(rows))
 
 
-def _forward_columns(attribution: Attribution, blocks: Sequence[Block]) -> dict[str, _Column]:
+def _forward_columns(attribution: Attribution, blocks: Sequence[MemoryBlock]) -> dict[str, _Column]:
     allocated = {span.name: 0.0 for span in attribution.of_kind(Kind.MODULE) if span.owner.phase == "forward"}
     held = dict(allocated)
     if allocated:
@@ -57,7 +62,7 @@ def _forward_columns(attribution: Attribution, blocks: Sequence[Block]) -> dict[
     return {"allocated_bytes": allocated, "held_bytes": held}
 
 
-def _saved(attribution: Attribution, blocks: Sequence[Block]) -> _Column:
+def _saved(attribution: Attribution, blocks: Sequence[MemoryBlock]) -> _Column:
     """Like time, it adds up along the calls."""
     by_call: dict[Call | None, float] = defaultdict(float)
     for block in blocks:

@@ -26,7 +26,7 @@ def _parts() -> _Parts:
 
 
 @dataclass(slots=True)
-class _Tally:
+class _OperatorSums:
     calls: float = 0.0
     own_ns: float = 0.0
     flops: float = 0.0
@@ -46,9 +46,9 @@ class OperatorTable:
         self._ranges = ranges
         self._attribution = attribution
         self._stacks = stacks
-        self._tallies: dict[_Key, _Tally] = defaultdict(_Tally)
-        self._beside: dict[_Key, _Tally] = defaultdict(lambda: _Tally(other_thread=True))
-        self._tally_of: dict[Span, _Tally] = {}
+        self._tallies: dict[_Key, _OperatorSums] = defaultdict(_OperatorSums)
+        self._beside: dict[_Key, _OperatorSums] = defaultdict(lambda: _OperatorSums(other_thread=True))
+        self._tally_of: dict[Span, _OperatorSums] = {}
         beside = attribution.on_other_threads()
         self._elsewhere = set(beside)
         self._add_host_time([*attribution.timed, *beside])
@@ -91,7 +91,7 @@ class OperatorTable:
         ]
         return tuple(sorted(rows, key=lambda row: (-row.ms, -row.cpu_ms, row.name, row.module or "")))
 
-    def _tally(self, operator: Span) -> _Tally:
+    def _tally(self, operator: Span) -> _OperatorSums:
         """Counts the call too, the first time an operator is seen."""
         if operator in self._tally_of:
             return self._tally_of[operator]
