@@ -9,7 +9,7 @@ from lt_modprof.analysis.summary import without_gc
 from lt_modprof.errors import InputError
 from lt_modprof.export.outline import Outline
 from lt_modprof.export.stock_events import write_plain, write_trace
-from lt_modprof.trace.content import DEFAULT_MAX_BYTES, Source
+from lt_modprof.trace.content import DEFAULT_MAX_BYTES, TraceSource
 from lt_modprof.trace.document import Piece
 from lt_modprof.trace.pieces import TraceFile
 from lt_modprof.trace.reader import Trace, read_trace
@@ -18,7 +18,7 @@ from lt_modprof.trace.reader import Trace, read_trace
 class OpenTrace:
     """A trace that can be summarised, and written out again. Writing reads its source a second time."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TraceSource) -> None:
         self._file = TraceFile(source)
         trace, self._outline = self._file.read(_read_with_outline)
         self.attribution = attribute(trace)
@@ -26,12 +26,12 @@ class OpenTrace:
     @classmethod
     def read(cls, path: str, max_bytes: int = DEFAULT_MAX_BYTES) -> "OpenTrace":
         with reading(path):
-            return cls(Source(path, max_bytes))
+            return cls(TraceSource(path, max_bytes))
 
     @classmethod
     def from_bytes(cls, file_content: bytes) -> "OpenTrace":
         with without_gc():
-            return cls(Source(file_content))
+            return cls(TraceSource(file_content))
 
     def write_for_tensorboard(self, file: IO[bytes]) -> None:
         with without_gc():

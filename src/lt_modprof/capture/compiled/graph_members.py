@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import nn
 
 from lt_modprof.capture.module_names import ModuleNames
-from lt_modprof.trace.graphs import Member, Placement, Root
+from lt_modprof.trace.graphs import GraphRoot, Member, RootCandidate
 
 
 class TracedCall(NamedTuple):
@@ -80,9 +80,9 @@ class Members:
                 self._roots[id(module)].paths[self.index[call.key]] = (path, type(call.module))
                 return
 
-    def roots(self, model: "ModelIndex") -> tuple[Root, ...]:
+    def roots(self, model: "ModelIndex") -> tuple[GraphRoot, ...]:
         return tuple(
-            Root(
+            GraphRoot(
                 members=tuple(root.paths),
                 placements=model.placements(root),
                 foreign=(instance := root.instance()) is not None and id(instance) not in model.paths,
@@ -106,14 +106,14 @@ class ModelIndex:
         for module in names.modules():
             self._of_kind[type(module)].append(module)
 
-    def placements(self, root: _Root) -> tuple[Placement, ...]:
+    def placements(self, root: _Root) -> tuple[RootCandidate, ...]:
         found, members = [], list(root.paths.values())
         for candidate in self._of_kind.get(root.kind, ()):
             modules = [_descend(candidate, path) for path, _ in members]
             pairs = zip(modules, members, strict=True)
             if all(type(module) is wanted and id(module) in self.paths for module, (_, wanted) in pairs):
                 paths = tuple(self.paths[id(module)] for module in modules)
-                found.append(Placement(self.paths[id(candidate)], paths, self._is_apart(candidate, root)))
+                found.append(RootCandidate(self.paths[id(candidate)], paths, self._is_apart(candidate, root)))
         return tuple(found)
 
     def _is_apart(self, candidate: nn.Module, root: _Root) -> bool:

@@ -56,7 +56,9 @@ def notebook_html(profile: ProfileData) -> str:
     return _templates().get_template("notebook.html").render(document=document, summary=summary)
 
 
-def _window_of(profile: ProfileData, path: str) -> tuple[layout.Window | None, list[layout.Window]]:
+def _window_of(
+    profile: ProfileData, path: str
+) -> tuple[layout.StoredWindow | None, list[layout.StoredWindow]]:
     """The one that `profile` was loaded from, and all in the folder. Training may have added some since."""
     found = layout.find_windows(path) if filesystem.is_folder(path) else []
     windows = [window for window in found if window.stage == profile.run.stage]

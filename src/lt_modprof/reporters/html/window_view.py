@@ -9,7 +9,7 @@ from lt_modprof.reporters.html.profile_view import report_view
 from lt_modprof.reporters.html.view import View
 from lt_modprof.reporters.sections.sources import rank_profiles, source_of
 from lt_modprof.reporters.sections.trend import TrendPoint, read_point, trend
-from lt_modprof.storage.layout import Window
+from lt_modprof.storage.layout import StoredWindow
 
 # Each rank's own view makes the page as large again.
 _MIN_RANK_VIEWS = 2
@@ -20,9 +20,9 @@ _MAX_MODULES_IN_VIEWS = 20_000
 def window_view(
     profile: ProfileData,
     run_name: str,
-    window: Window,
-    others: Sequence[Window],
-    read: Callable[[Window], TrendPoint] = read_point,
+    window: StoredWindow,
+    others: Sequence[StoredWindow],
+    read: Callable[[StoredWindow], TrendPoint] = read_point,
 ) -> View:
     view = report_view(profile, *trend(profile, window, others, read))
     sources = [source_of(profile, run_name, window)]

@@ -12,7 +12,7 @@ from lt_modprof.redaction import without_secrets
 from lt_modprof.reporters.sections.values import printable
 from lt_modprof.reporters.sections.verdict import slow_rank
 from lt_modprof.storage import filesystem
-from lt_modprof.storage.layout import Window
+from lt_modprof.storage.layout import StoredWindow
 
 _FILES_NAMED = 64
 
@@ -28,7 +28,9 @@ def run_title(folder: str, fit: int) -> str:
     return f"{folder} (fit {fit + 1})" if fit else folder
 
 
-def source_of(profile: ProfileData, run_name: str, window: Window | None, side: str = "") -> SourceFiles:
+def source_of(
+    profile: ProfileData, run_name: str, window: StoredWindow | None, side: str = ""
+) -> SourceFiles:
     """Without a window, `run_name` is the file."""
     files = _files_read(profile, window) if window else []
     named = [printable(file) for file in sorted(files)[:_FILES_NAMED]]
@@ -37,7 +39,7 @@ def source_of(profile: ProfileData, run_name: str, window: Window | None, side: 
     return SourceFiles(side, printable(without_secrets(run_name)), tuple(named))
 
 
-def rank_profiles(profile: ProfileData, window: Window, limit: int) -> Iterator[ProfileData]:
+def rank_profiles(profile: ProfileData, window: StoredWindow, limit: int) -> Iterator[ProfileData]:
     """Of too many ranks, the slow one and the lowest."""
     slow = slow_rank(profile)
     ranks = sorted((row.rank for row in profile.ranks), key=lambda rank: (rank != slow, rank))
@@ -45,7 +47,7 @@ def rank_profiles(profile: ProfileData, window: Window, limit: int) -> Iterator[
         yield from load_ranks(window, sorted(ranks[:limit]))
 
 
-def _files_read(profile: ProfileData, window: Window) -> list[str]:
+def _files_read(profile: ProfileData, window: StoredWindow) -> list[str]:
     files = []
     for each in window.latest:
         if window.file_name(each.path) not in profile.run.unread_files:

@@ -12,7 +12,7 @@ from lt_modprof.analysis.profile_reader import load_window
 from lt_modprof.profiles.folding import fold, top
 from lt_modprof.profiles.schema import Device, ProfileData
 from lt_modprof.reporters.sections.values import DEVICE_NAMES, short
-from lt_modprof.storage.layout import Window
+from lt_modprof.storage.layout import StoredWindow
 from lt_modprof.trace.document import logged_step
 
 # A run may hold thousands of windows. Whichever limit is reached first decides how many are read.
@@ -59,11 +59,11 @@ def point_of(profile: ProfileData) -> TrendPoint:
     )
 
 
-def read_point(window: Window) -> TrendPoint:
+def read_point(window: StoredWindow) -> TrendPoint:
     return point_of(load_window(window))
 
 
-def window_label(window: Window) -> str:
+def window_label(window: StoredWindow) -> str:
     match = _NAME.fullmatch(window.name)
     if not match:
         first, *others = window.recordings
@@ -85,9 +85,9 @@ def _logged_step(path: str) -> int | None:
 
 def trend(
     profile: ProfileData,
-    current: Window,
-    windows: Sequence[Window],
-    read: Callable[[Window], TrendPoint] = read_point,
+    current: StoredWindow,
+    windows: Sequence[StoredWindow],
+    read: Callable[[StoredWindow], TrendPoint] = read_point,
 ) -> tuple[Trend | None, list[str]]:
     """The trend of the run that `current` is in, and notes on what it leaves out."""
     run = [
@@ -127,14 +127,14 @@ def _left_out(labels: Sequence[str], why: str) -> list[str]:
     return [f"The trend leaves out {windows} {why}: {'; '.join(labels[:3])}{end}"]
 
 
-def _saved_only(window: Window) -> Window:
+def _saved_only(window: StoredWindow) -> StoredWindow:
     """Analysing a trace takes seconds; reading its saved profile, milliseconds."""
     return replace(
         window, recordings=tuple(replace(each, trace=None) for each in window.recordings if each.profile)
     )
 
 
-def _spread(run: list[Window], limit: int, current: Window) -> list[Window]:
+def _spread(run: list[StoredWindow], limit: int, current: StoredWindow) -> list[StoredWindow]:
     if len(run) <= limit:
         return run
     kept = {round(index * (len(run) - 1) / (limit - 1)) for index in range(limit)}

@@ -10,7 +10,7 @@ from typing import Any
 from lt_modprof.redaction import without_secrets
 from lt_modprof.reporters.sections.sources import run_title
 from lt_modprof.storage import filesystem, layout
-from lt_modprof.storage.layout import Recording, Window
+from lt_modprof.storage.layout import Recording, StoredWindow
 
 # Walking a large or remote folder is slow, and every open tab polls.
 _MIN_SECONDS_BETWEEN_SCANS = 1.0
@@ -32,7 +32,7 @@ class LogFolder:
         is_inside = real.startswith(os.path.join(os.path.realpath(self.folder), ""))
         return (is_inside or not os.path.islink(path)) and os.path.isfile(real)
 
-    def confine(self, window: Window) -> Window:
+    def confine(self, window: StoredWindow) -> StoredWindow:
         def allowed(path: str | None) -> str | None:
             return path if path and self.holds(path) else None
 
@@ -44,7 +44,7 @@ class LogFolder:
 class ListedRun:
     name: str
     root: LogFolder
-    windows: dict[str, Window]  # by id, oldest first
+    windows: dict[str, StoredWindow]  # by id, oldest first
     revision: str  # changes when a window is added, pruned or rewritten
 
 
@@ -72,7 +72,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def fingerprint(window: Window) -> str:
+def fingerprint(window: StoredWindow) -> str:
     """A saved profile is rewritten at the end of its epoch, so its name does not identify its content."""
     return digest(*((recording.path, _stat(recording)) for recording in window.recordings))
 
@@ -110,7 +110,7 @@ class Catalog:
                 self._fresh_until = end + rest
             return self._runs
 
-    def find(self, window_id: str) -> tuple[ListedRun, Window] | None:
+    def find(self, window_id: str) -> tuple[ListedRun, StoredWindow] | None:
         for run in self.runs().values():
             if window_id in run.windows:
                 # A file may have been replaced by a link since the scan.
@@ -123,7 +123,7 @@ def _place(run: ListedRun) -> tuple[bool, int]:
     return min((each.stage != "train", -each.recordings[0].stamp) for each in run.windows.values())
 
 
-def _each_trace(window: Window) -> list[Window]:
+def _each_trace(window: StoredWindow) -> list[StoredWindow]:
     """Another tool's traces in one folder may be ranks of one window, or be unrelated."""
     if not window.recordings:
         return []
@@ -140,7 +140,7 @@ def _each_trace(window: Window) -> list[Window]:
 
 
 def _scan(root: LogFolder) -> list[ListedRun]:
-    by_run: dict[tuple[str, int], dict[str, Window]] = {}
+    by_run: dict[tuple[str, int], dict[str, StoredWindow]] = {}
     for found in map(root.confine, layout.find_windows(root.folder, by_any_name=True)):
         for window in _each_trace(found):
             files = () if window.name else [each.path for each in window.recordings]

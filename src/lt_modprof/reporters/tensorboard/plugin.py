@@ -26,7 +26,7 @@ from lt_modprof.reporters.sections.trend import MAX_WINDOWS, TrendPoint, read_po
 from lt_modprof.reporters.sections.values import told_apart
 from lt_modprof.reporters.tensorboard.catalog import Catalog, ListedRun, digest, fingerprint, roots
 from lt_modprof.storage import filesystem
-from lt_modprof.storage.layout import Window
+from lt_modprof.storage.layout import StoredWindow
 
 _PROFILES_KEPT = 4
 _RUN_LABEL_LENGTH = 48
@@ -101,7 +101,7 @@ class ModulesTab(TBPlugin):  # type: ignore[misc]
     def _report(self, request: Request) -> Any:
         run, window = self._find(request, "window")
 
-        def point(other: Window) -> TrendPoint:
+        def point(other: StoredWindow) -> TrendPoint:
             other = run.root.confine(other)
             if not other.recordings:
                 raise InputError("it is gone")
@@ -144,13 +144,13 @@ class ModulesTab(TBPlugin):  # type: ignore[misc]
             direct_passthrough=True,
         )
 
-    def _find(self, request: Request, argument: str) -> tuple[ListedRun, Window]:
+    def _find(self, request: Request, argument: str) -> tuple[ListedRun, StoredWindow]:
         found = self._catalog.find(request.args.get(argument, ""))
         if found is None:
             raise _NotFoundError
         return found
 
-    def _load(self, window: Window) -> ProfileData:
+    def _load(self, window: StoredWindow) -> ProfileData:
         return self._profile(window, fingerprint(window))
 
 
@@ -180,7 +180,7 @@ def _text(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
-def _traces(window: Window) -> list[dict[str, str]]:
+def _traces(window: StoredWindow) -> list[dict[str, str]]:
     found = []
     for recording in window.recordings:
         if recording.trace:
