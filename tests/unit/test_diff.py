@@ -193,31 +193,31 @@ def test_no_size_excuses_more_than_its_square():
     ]
 
 
-def on_a_cpu(pace=1.0, probe=1.0, seed=0, load=None, **factors):
+def on_a_cpu(pace=1.0, seed=0, load=None, **factors):
     generator = random.Random(seed)
     steps = [jittered(at_length(100, **factors), generator, 0.02, pace * each) for each in (0.97, 1, 1.03)]
-    return made(steps, "cpu", loads=[load or load_of(probe)] * 3)
+    return made(steps, "cpu", loads=[load or load_of()] * 3)
 
 
-def test_all_modules_slower_on_a_cpu_that_was_not(tmp_path, capsys):
+def test_all_modules_slower_than_a_slow_spell_explains(tmp_path, capsys):
     on_a_cpu().save(tmp_path / "before.json")
-    on_a_cpu(1.5, seed=1).save(tmp_path / "after.json")
+    on_a_cpu(2.5, seed=1).save(tmp_path / "after.json")
     assert (
         main(["diff", str(tmp_path / "before.json"), str(tmp_path / "after.json"), "--fail-above=10%"]) == 1
     )
-    assert "* layers.N.mlp is up 49%" in capsys.readouterr().out
+    assert "* layers.N.mlp is up 149%" in capsys.readouterr().out
 
 
 def test_all_modules_slower_where_nothing_is_known_of_the_machine(tmp_path):
-    before, after = (window(pace=pace, noise=0.03, gpu=False).load(tmp_path) for pace in (1, 1.5))
+    before, after = (window(pace=pace, noise=0.03, gpu=False).load(tmp_path) for pace in (1, 2.5))
     assert diff(before, after).verdict == "slower"
 
 
-def test_a_slower_core_is_told_from_slower_code():
-    result = diff(on_a_cpu(), on_a_cpu(1.5, probe=2.2, seed=1))
-    assert result.verdict == "not slower"
-    assert "for the pace of the machine" in result.caveats[0]
-    (change, *_) = diff(on_a_cpu(), on_a_cpu(1.5, probe=2.2, seed=1, head=3)).regressions
+def test_a_slower_module_is_told_from_what_may_be_a_slower_core():
+    result = diff(on_a_cpu(), on_a_cpu(1.5, seed=1))
+    assert (result.verdict, result.regressions) == ("inconclusive", ())
+    assert "for the pace of the median module" in result.caveats[0]
+    (change, *_) = diff(on_a_cpu(), on_a_cpu(1.5, seed=1, head=3)).regressions
     assert (change.subject, change.increase_pct) == ("head", pytest.approx(200, abs=15))
 
 
@@ -230,14 +230,14 @@ def test_a_shared_change_of_unknown_cause_is_inconclusive():
 @pytest.mark.parametrize(
     ("load", "verdict"),
     [
-        (load_of(others_queued_ms=8), "slower"),
+        (load_of(others_queued_ms=4), "slower"),
         (load_of(others_queued_ms=13), "inconclusive"),
         (load_of(queued_ms=13), "inconclusive"),
         (load_of(queued_ms=None, cpu_ms=65), "inconclusive"),
     ],
-    ids=["a little", "other threads", "unplaced", "not Linux"],
+    ids=["a little", "other threads", "the training thread", "not Linux"],
 )
-def test_waits_that_could_not_be_placed(load, verdict):
+def test_waits_for_a_core(load, verdict):
     result = diff(on_a_cpu(), on_a_cpu(seed=1, load=load, head=2))
     assert result.verdict == verdict
     assert ("The machine was busy after" in str(result)) == (verdict == "inconclusive")
@@ -400,15 +400,6 @@ def test_lost_kernels_are_neither_a_slowdown_nor_a_speed_up():
         assert result.doubts == (f"The window {side} lost some of the GPU's records.",)
     assert diff(lost, steady(head=2)).verdict == "inconclusive"
     assert diff(steady(head=0.25), lost).verdict == "slower"  # by that much at least
-
-
-def test_a_noisy_probe_still_shows_a_slow_core():
-    def on_a_core(pace, probe):
-        steps = [{name: (f * pace, b * pace) for name, (f, b) in BASE.items()}] * 9
-        return made(steps, "cpu", loads=[load_of(probe * each) for each in (0.7, 1, 1.4) * 3])
-
-    assert not diff(on_a_core(1, 1), on_a_core(2, 1.8)).regressions
-    assert diff(on_a_core(1, 1), on_a_core(2, 1)).verdict == "slower"
 
 
 def test_long_operator_names_do_not_widen_the_table(tmp_path):

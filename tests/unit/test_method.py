@@ -5,12 +5,11 @@ import random
 
 import numpy as np
 import pytest
-from built_windows import BASE, at_length, jittered, load_of, made
-from msgspec.structs import replace
+from built_windows import BASE, at_length, jittered, made
 from scipy import stats
 
 from lt_modprof import Alert
-from lt_modprof.profiles.schema import Breakdown, Clock
+from lt_modprof.profiles.schema import Clock
 from lt_modprof.recording.monitor import Monitor
 from lt_modprof.regression import ancova
 from lt_modprof.regression.ancova import Design, Fit, Noise
@@ -63,7 +62,6 @@ def windows(
     between=0.0,
     spread=0.0,
     core=1.0,
-    queued=0.0,
     hiccups=(),
     slowed=("head",),
     base=BASE,
@@ -71,7 +69,7 @@ def windows(
 ):
     """Some windows, and one in which the `slowed` modules take `factor` times as long.
 
-    In that one a slow core makes the probe `core` squared as long, and `queued` of the step is waiting.
+    In that one a slow core makes all modules take `core` times as long.
     """
     generator, found = random.Random(seed), []
     for is_after in [False] * earlier + [True]:
@@ -83,14 +81,7 @@ def windows(
         times = [jittered(at_length(n, base, **factors), generator, noise, pace) for n in lengths]
         for each, hiccup in zip(times, hiccups if len(found) == 0 else (), strict=False):
             each["head"] = tuple(ms * hiccup for ms in each["head"])
-        profile = made(times, device, lengths if sizes else [None] * steps, [load_of(pace**2)] * steps)
-        if is_after and queued:
-            nothing = Breakdown(**dict.fromkeys(Breakdown.__struct_fields__, 0.0))
-            rows = [
-                replace(r, queued=replace(nothing, total_ms=queued * r.wall_ms)) for r in profile.step_rows
-            ]
-            profile = replace(profile, step_rows=tuple(rows))
-        found.append(profile)
+        found.append(made(times, device, lengths if sizes else [None] * steps))
     return found[:-1], found[-1]
 
 
@@ -126,14 +117,12 @@ PINNED = {
     "a steady CPU": (CPU, 22.3),
     "a slower core": ({"core": 1.3, **CPU}, 57.9),
     "a quicker core": ({"core": 1 / 1.3, **CPU}, 38.2),
-    "a shared core": ({"queued": 0.5, **CPU}, 42.2),
     "two modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8)}, **CPU}, 41.9),
     "three modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8), "attn": (4, 8)}, **CPU}, 18.5),
     "all modules on a GPU, with no sizes": ({"slowed": ALL, "sizes": False, "earlier": 8, "steps": 9}, 5.1),
-    "all modules": (MOST, 28.7),
-    "all modules on a shared core": ({"queued": 0.5, **MOST}, 98.4),
-    "a block that holds the median": ({"slowed": ("mlp",), "noise": 0.05, "steps": 9, **CPU}, 24.9),
-    "all modules on a slower core": ({"core": 1.3, **MOST}, 62.6),
+    "all modules": (MOST, 105.8),
+    "a block that holds the median": ({"slowed": ("mlp",), "noise": 0.05, "steps": 9, **CPU}, 27.0),
+    "all modules on a slower core": ({"core": 1.3, **MOST}, 58.3),
 }
 
 
@@ -222,10 +211,3 @@ def test_a_step_with_nearly_no_time_does_not_lower_the_earlier_figure():
     comparison = Comparison([usual, odd, usual], usual)
     assert comparison.self_ms["head"][:, 0].sum() == pytest.approx(12, rel=0.04)
     assert not comparison.suspects
-
-
-@pytest.mark.parametrize(("queued", "is_doubted"), [(0.74, False), (0.76, True)])
-def test_an_overloaded_machine_is_a_doubt(queued, is_doubted):
-    comparison = Comparison(*windows(1.5, queued=queued, **MOST))
-    assert not is_significant(comparison)
-    assert any("overloaded" in each for each in comparison.conditions.doubts) == is_doubted

@@ -199,7 +199,7 @@ def on_a_cpu(pace=1.0, **load):
 
 def test_every_module_slower_on_a_cpu_is_an_alert_in_the_third_window_and_no_baseline():
     watching = monitor()
-    assert logged(watching, [on_a_cpu(), *[on_a_cpu(1.5)] * 3]) == [None, None, None, pytest.approx(50)]
+    assert logged(watching, [on_a_cpu(), *[on_a_cpu(2.5)] * 3]) == [None, None, None, pytest.approx(150)]
     assert len(baseline_of(watching)) == 1
 
 
@@ -211,12 +211,6 @@ def test_a_shared_change_that_may_be_real_is_not_judged_and_confirms_nothing():
     watching = monitor()
     assert logged(watching, [on_a_cpu(), on_a_cpu(1.23), on_a_cpu(1.23), on_a_cpu(1.4)]) == [None] * 4
     assert len(baseline_of(watching)) == 1
-
-
-@pytest.mark.parametrize(("memory", "verdict"), [(0.5, "slower"), (1.5, "slower"), (1.6, "inconclusive")])
-def test_slower_memory_casts_doubt_on_a_change_in_all_modules(memory, verdict):
-    before, after = on_a_cpu(memory_probe_ms=0.06), on_a_cpu(1.5, memory_probe_ms=0.06 * memory)
-    assert diff(before, after).verdict == verdict
 
 
 def test_all_modules_a_little_faster_is_no_doubt():

@@ -174,8 +174,8 @@ def test_a_change_too_small_to_test_gives_no_warning():
     assert diff(GOOD, steady(head=1.01)).verdict == "not slower"
 
 
-@pytest.mark.parametrize(("share", "verdict"), [(0.09, "not slower"), (0.11, "inconclusive")])
-def test_waits_that_cannot_be_placed_are_a_doubt_from_a_tenth_of_the_step(share, verdict):
+@pytest.mark.parametrize(("share", "verdict"), [(0.045, "not slower"), (0.055, "inconclusive")])
+def test_waits_for_a_core_are_a_doubt_from_a_twentieth_of_the_step(share, verdict):
     assert diff(on_a_cpu(), on_a_cpu(share * GOOD.totals.wall_ms)).verdict == verdict
 
 

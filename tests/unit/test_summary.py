@@ -155,7 +155,7 @@ def test_a_crowded_summary_fits_one_screen_and_still_adds_up(tmp_path, length):
     assert "* host-sync" in text
 
 
-@pytest.mark.parametrize(("queued_ms", "is_told"), [(6, False), (35, True)])
+@pytest.mark.parametrize(("queued_ms", "is_told"), [(3, False), (4, True), (100, True)])
 def test_waits_for_a_core_are_remarked_on(queued_ms, is_told):
     profile = made([BASE] * 3, "cpu", loads=[load_of(queued_ms=queued_ms)] * 3)
     told = [line for line in summary(profile, 10).splitlines() if "busy" in line]

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from lt_modprof.profiles.schema import PART_OF_CAUSE, Account, Breakdown, Clock, IdleRow, ProfileData, Totals
+from lt_modprof.profiles.schema import PART_OF_CAUSE, Account, Breakdown, IdleRow, ProfileData, Totals
 
 _WORK = ("forward_ms", "backward_ms", "optimizer_ms", "other_ms")
 
@@ -18,7 +18,6 @@ def upgrade(profile: ProfileData) -> ProfileData:
         profile,
         totals=_with_accounts(profile.totals, profile.idle),
         ranks=tuple(replace(row, totals=_with_accounts(row.totals, ())) for row in profile.ranks),
-        clock=profile.clock and _with_blocks(profile.clock),
     )
     if profile.device == "cuda" and profile.what_ifs is None:
         # 0.1.0 replayed nothing, and gave the time that a cause took. A fix may save less.
@@ -27,15 +26,6 @@ def upgrade(profile: ProfileData) -> ProfileData:
         # 0.2.0 took the time of launching an operator for the time of its FLOPs.
         profile = replace(profile, modules=tuple(replace(row, flops_ms=None) for row in profile.modules))
     return profile
-
-
-def _with_blocks(clock: Clock) -> Clock:
-    """0.1.0 kept only the medians, so each stands for a single block."""
-    if not clock.wall_by_block_ms:
-        clock = replace(clock, wall_by_block_ms=(clock.wall_ms,))
-    if clock.data_wait_ms is not None and not clock.data_wait_by_block_ms:
-        clock = replace(clock, data_wait_by_block_ms=(clock.data_wait_ms,))
-    return clock
 
 
 def _with_accounts(totals: Totals, idle: tuple[IdleRow, ...]) -> Totals:

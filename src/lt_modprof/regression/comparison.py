@@ -124,7 +124,9 @@ class Comparison:
     def _of_clocks(self, clocks: list[Clock], quantity: str) -> _Series:
         """The figures are the logged ones, unscaled. The samples are the means of blocks of steps."""
         medians = [getattr(clock, f"{quantity}_ms") for clock in clocks]
-        blocks = [getattr(clock, f"{quantity}_by_block_ms") for clock in clocks]
+        blocks = [  # where a clock has none, its median is the one sample
+            getattr(c, f"{quantity}_by_block_ms") or [ms] for c, ms in zip(clocks, medians, strict=True)
+        ]
         spread = max(getattr(clock, f"{quantity}_spread_ms") for clock in clocks) / (max(medians) or 1)
         windows = np.repeat(np.arange(len(clocks)), [len(each) for each in blocks])
         noise = replace(NOISE["cpu"], if_unmeasured=spread)  # the host has a part in it on any device

@@ -19,6 +19,7 @@ SHARED_IS_REAL, SHARED_MAY_BE_REAL = 0.005, 0.02
 PACE_DRIFT = 0.07  # of a CPU, between any two windows
 # In a spell, neighbours in the same core or cache slow all code by up to this, with no wait to show for it.
 SLOW_SPELL = log(1.6)
+UNEVEN_SPELL = 2  # the median module loses at most this many times what the steadiest do
 # Modules differ in what a slower core costs them, even beyond their fitted slopes.
 # One may lose far more on a slower core than the median module, but on a quicker core all of them gain.
 UNEVEN_LOSS, UNEVEN_GAIN = 0.25, 0.1
@@ -137,14 +138,15 @@ class Conditions:
         """A core's speed changes from step to step, and the median module shows it."""
         samples = self._samples
         steady = times[(times > 0).all(axis=1)]
+        spell = self._most_spell(steady)
         if len(steady) < _PACE_SERIES:
             if samples.device == "cpu":
-                self.design = _noisier(self.design, PACE_DRIFT, self._doubt_of_spell(steady))
+                self.design = _noisier(self.design, PACE_DRIFT, spell / 2)  # as two deviations
             return
         # The larger half: tiny modules are mostly the profiler's own cost.
         largest = np.argsort(-samples.means(steady)[0])[: max(len(steady) // 2, _PACE_SERIES)]
         pace = _median_module(Fit(steady[largest], self.design).unexplained(), samples.is_after)
-        pace -= self._change_in_all_modules(pace) * samples.is_after
+        pace -= self._change_in_all_modules(pace, spell) * samples.is_after
         self._add(Covariate(pace, 1, PACE_LEEWAY))
         before, after = map(float, samples.means(pace))
         uneven = UNEVEN_LOSS if after > before else UNEVEN_GAIN
@@ -155,12 +157,17 @@ class Conditions:
                 f"Earlier times are scaled by {self.pace_factor:.2f} for the pace of the median module."
             )
 
-    def _doubt_of_spell(self, steady: Array) -> float:
-        """A deviation, for too few series to give the pace. A spell would have moved even the steadiest."""
-        shifts = abs(Fit(steady, self.design).shift) if len(steady) else []
-        return min([SLOW_SPELL / 2, *shifts])
+    def _most_spell(self, steady: Array) -> float:
+        """How much of the log pace a slow spell can explain. It would have moved the steadiest series too."""
+        if self._samples.device != "cpu":
+            return 0.0
+        if not len(steady):
+            return SLOW_SPELL
+        shifts = np.sort(abs(Fit(steady, self.design).shift))
+        steadiest_quarter = float(shifts[(len(shifts) - 1) // 4])
+        return min(UNEVEN_SPELL * steadiest_quarter, SLOW_SPELL)
 
-    def _change_in_all_modules(self, pace: Array) -> float:
+    def _change_in_all_modules(self, pace: Array, spell: float) -> float:
         """The part of the later window's log pace that is not the machine's doing."""
         on_cpu = self._samples.device == "cpu"
         sizes = [replace(each, slope=0) for each in self.design.covariates]
@@ -169,7 +176,7 @@ class Conditions:
         shift = float(fit.shift[0])
         if abs(shift) < _LEAST_SHARED:
             return 0.0
-        if fit.p_values(explained=SLOW_SPELL if on_cpu else 0.0)[0] <= SHARED_IS_REAL:
+        if fit.p_values(explained=spell)[0] <= SHARED_IS_REAL:
             self.all_have_changed = on_cpu
             return shift
         unsettled = f"All modules are {abs(exp(shift) - 1):.0%} {'slower' if shift > 0 else 'faster'} alike, "

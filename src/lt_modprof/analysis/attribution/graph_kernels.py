@@ -56,6 +56,9 @@ def _main_role(site: str) -> _Role | None:
     return _Role.ATTENTION if _ATTENTION_SITE.match(site) else None
 
 
+_State = tuple[int, bool]  # a site, and whether it has had its main kernel (or needs none)
+
+
 def _match_library_calls(sites: Sequence[str], kernels: Sequence[str], offset: int) -> list[range]:
     """Follows every possible match forwards, then keeps the states from which the end can be reached."""
     mains = [_main_role(site) for site in sites]

@@ -1,0 +1,87 @@
+"""A CPU that others use too: no false alarm, and an honest verdict."""
+
+import random
+
+import pytest
+from built_windows import BASE, at_length, jittered, load_of, made
+from msgspec.structs import replace
+
+from lt_modprof import Alert, diff
+from lt_modprof.profiles.schema import StartUp
+from lt_modprof.recording.monitor import Monitor
+from lt_modprof.reporters.metrics import REGRESSION_KEY
+
+TWO_MODULES = {"head": (4, 8), "mlp": (4, 8)}
+
+
+def window(waits_ms=0.0, device="cpu", **factors):
+    return made([at_length(100, **factors)] * 3, device, loads=[load_of(waits_ms)] * 3)
+
+
+def reviews(windows, monitor=None, baseline=None):
+    monitor = monitor or Monitor(10, (), [Alert("*", increase_pct=20)], baseline)
+    return [monitor.review(each) for each in windows]
+
+
+def logged(found):
+    return [each.metrics.get(REGRESSION_KEY) for each in found]
+
+
+def test_disturbed_windows_raise_no_alert_however_slow():
+    found = reviews([*[window()] * 3, *[window(7, head=5)] * 4, window()])
+    assert not any(each.events for each in found)
+    assert logged(found) == [None, 0, 0, None, None, None, None, 0]
+    assert found[6].warning.endswith("The machine is too busy.")
+
+
+def test_a_disturbed_window_neither_confirms_nor_clears_a_suspect():
+    found = reviews([*[window()] * 3, window(head=2), window(20, head=2), window(20), window(head=2)])
+    assert [len(each.events) for each in found] == [0, 0, 0, 0, 0, 0, 1]
+
+
+def test_a_disturbed_baseline_that_was_given_is_not_used():
+    with pytest.warns(UserWarning, match="baseline was recorded on a busy machine"):
+        found = reviews([window(), window()], baseline=window(20, head=0.3))
+    assert logged(found) == [None, 0]
+
+
+def test_a_disturbed_baseline_from_a_checkpoint_makes_way():
+    monitor = Monitor(10, (), [Alert("*", increase_pct=20)], None)
+    monitor.review(window())
+    state = monitor.state_dict()
+    state["baseline"] = [text.replace('"queued_ms":0.0', '"queued_ms":20.0') for text in state["baseline"]]
+    monitor.load_state_dict(state)
+    assert logged(reviews([window(), window()], monitor)) == [None, 0]
+
+
+@pytest.mark.parametrize(("head", "verdict"), [(1, "inconclusive"), (2.5, "inconclusive"), (3.5, "slower")])
+@pytest.mark.parametrize("busy_side", ["before", "after"])
+def test_diff_counts_only_what_the_waits_cannot_explain(head, verdict, busy_side):
+    """The head takes 12 ms, and waits of 10 ms can cost 20."""
+    result = diff(window(10 * (busy_side == "before")), window(10 * (busy_side == "after"), head=head))
+    assert result.verdict == verdict
+    assert result.doubts[0].startswith(f"The machine was busy {busy_side}")
+
+
+@pytest.mark.parametrize("base", [BASE, TWO_MODULES], ids=["many modules", "two modules"])
+def test_a_slow_spell_that_shows_no_waits_raises_no_alert(base):
+    """Modules lose unevenly, the typical one a half."""
+    for seed in range(6):
+        draw = random.Random(seed)
+        in_spell = {part: 1.5 ** draw.uniform(0.8, 1.2) for part in ("attn", "mlp", "head", "embed", "tiny")}
+        windows = [
+            made([jittered(at_length(100, base, **factors), draw, 0.03) for _ in range(9)], "cpu")
+            for factors in [{}] * 3 + [in_spell] * 5
+        ]
+        assert not any(each.events for each in reviews(windows)), seed
+        assert diff(windows[0], windows[-1]).verdict == "inconclusive", seed
+
+
+@pytest.mark.parametrize("cause", ["first step", "one-off call"])
+def test_start_up_work_is_seen_before_there_are_findings(cause):
+    usual = window(device="cuda")
+    cold = made([BASE | {"head": (400, 8)}, BASE, BASE])
+    if cause == "one-off call":
+        cold = replace(usual, start_ups=(StartUp(module="head", op="cudaMalloc", duration_ms=100),))
+    assert not cold.findings
+    assert logged(reviews([cold, usual, cold, usual])) == [None, None, None, 0]
