@@ -7,6 +7,7 @@ from built_windows import BASE, at_length, jittered, load_of, made
 from msgspec.structs import replace
 
 from lt_modprof import Alert, diff
+from lt_modprof.analysis.findings import with_findings
 from lt_modprof.profiles.schema import StartUp
 from lt_modprof.recording.monitor import Monitor
 from lt_modprof.reporters.metrics import REGRESSION_KEY
@@ -85,3 +86,15 @@ def test_start_up_work_is_seen_before_there_are_findings(cause):
         cold = replace(usual, start_ups=(StartUp(module="head", op="cudaMalloc", duration_ms=100),))
     assert not cold.findings
     assert logged(reviews([cold, usual, cold, usual])) == [None, None, None, 0]
+
+
+@pytest.mark.parametrize(("waits_ms", "own_ms", "is_found"), [(0, 1, True), (16, 1, False), (16, 20, True)])
+def test_a_block_that_always_waited_for_a_core_is_no_outlier(waits_ms, own_ms, is_found):
+    """Something adds 4 ms to the first block in every step, and to each of the others in one."""
+    steps = [
+        {f"layers.{n}": ((own_ms if n == 0 else 1) + (4 if n in (0, step + 1) else 0), 0) for n in range(4)}
+        for step in range(3)
+    ]
+    profile = made(steps, "cpu", loads=[load_of(waits_ms)] * 3)
+    profile = replace(profile, modules=tuple(replace(row, parameters=8) for row in profile.modules))
+    assert ("outlier-instance" in [each.code for each in with_findings(profile).findings]) == is_found

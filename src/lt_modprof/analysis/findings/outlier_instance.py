@@ -90,6 +90,10 @@ def _outliers(profile: ProfileData) -> Iterator[_Outlier]:
         best, typical = min(by_step[slowest.name]), median(by_step[slowest.name])
         if not is_slow(best, usual):
             continue
+        if profile.was_disturbed:  # the other blocks' worst steps show what a wait for a core can add
+            worst = median(max(by_step[row.name]) / _calls(row) for row in others) * _calls(slowest)
+            if not is_slow(best, worst):
+                continue
         inputs = LargerInputs(profile, slowest, others)
         explained = inputs.most_added_ms(usual)
         if explained < _NOISE * (best - usual):
