@@ -119,4 +119,4 @@ def test_a_window_that_shares_its_core_is_disturbed(tmp_path):
     assert result.was_disturbed and "The machine was busy" in str(result)
     for row in result.step_rows:
         assert row.host.queued_ms > 10 and row.host.cpu_ms > 30
-        assert row.core_wait_ms < row.wall_ms - 50  # computing and sleeping are the model's own doing
+        assert row.host.cpu_ms < row.wall_ms - 30  # it sleeps that long

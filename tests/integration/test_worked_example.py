@@ -11,7 +11,7 @@ SCRIPT = Path(__file__).parents[2] / "examples/slow_block.py"
 
 
 def test_from_a_finding_through_its_fix_to_diff(tmp_path, monkeypatch, capsys):
-    """The block is many times as slow as its equals, and waits for a core count on neither side."""
+    """The block is many times as slow as its equals, so that it shows on a busy machine too."""
     monkeypatch.chdir(tmp_path)
     for arguments in ([], ["--fixed"]):
         monkeypatch.setattr(sys, "argv", [str(SCRIPT), *arguments])

@@ -5,7 +5,6 @@ from math import exp, hypot, inf, log
 
 import numpy as np
 
-from lt_modprof.profiles.labels import figure
 from lt_modprof.profiles.schema import Device
 from lt_modprof.regression.ancova import Array, Covariate, Design, Fit, Noise
 from lt_modprof.regression.baseline import ENOUGH_WINDOWS
@@ -116,10 +115,7 @@ class Conditions:
         *before, after = self._samples.profiles
         for side, profile in (("before", before[0]), ("after", after)):  # a disturbed window joins no others
             if profile.was_disturbed:
-                self.doubts.append(
-                    f"The machine was busy {side}: in steps of {figure(profile.totals.wall_ms)} ms, threads "
-                    f"were off their cores for {figure(profile.core_wait_ms)} ms."
-                )
+                self.doubts.append(f"The machine was busy {side}: other work kept the steps off their cores.")
                 self.excused_ms = max(self.excused_ms, COST_OF_WAITS * profile.core_wait_ms)
 
     def _allow_for_lost_kernels(self) -> None:
