@@ -55,10 +55,10 @@ def test_a_disturbed_baseline_from_a_checkpoint_makes_way():
     assert logged(reviews([window(), window()], monitor)) == [None, 0]
 
 
-@pytest.mark.parametrize(("head", "verdict"), [(1, "inconclusive"), (2.5, "inconclusive"), (3.5, "slower")])
+@pytest.mark.parametrize(("head", "verdict"), [(1, "inconclusive"), (2.4, "inconclusive"), (2.6, "slower")])
 @pytest.mark.parametrize("busy_side", ["before", "after"])
 def test_diff_counts_only_what_the_waits_cannot_explain(head, verdict, busy_side):
-    """The head takes 12 ms, and waits of 10 ms can cost 20."""
+    """The head takes 12 ms, which a shared core can make 19.2, and 29.2 with the waits."""
     result = diff(window(10 * (busy_side == "before")), window(10 * (busy_side == "after"), head=head))
     assert result.verdict == verdict
     assert result.doubts[0].startswith(f"The machine was busy {busy_side}")

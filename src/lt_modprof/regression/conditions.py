@@ -25,7 +25,6 @@ UNEVEN_LOSS, UNEVEN_GAIN = 0.25, 0.1
 PACE_LEEWAY = 0.15
 ODD_FIRST_WINDOW = 0.12  # a CPU's deviation, until further windows can outvote it
 OWN_CHANGE = 0.1  # a module that leaves the others by more has no say in the pace
-COST_OF_WAITS = 2  # times their length: whoever took the core also took its cache
 _LEAST_SHARED, _LEAST_UNSETTLED = log(1.05), log(1.1)
 _PACE_SERIES = 6  # fewer cannot outvote a module that changed
 _WORTH_A_NOTE = 0.02
@@ -116,7 +115,9 @@ class Conditions:
         for side, profile in (("before", before[0]), ("after", after)):  # a disturbed window joins no others
             if profile.was_disturbed:
                 self.doubts.append(f"The machine was busy {side}: other work kept the steps off their cores.")
-                self.excused_ms = max(self.excused_ms, COST_OF_WAITS * profile.core_wait_ms)
+                self.excused_ms = max(self.excused_ms, profile.core_wait_ms)
+        if self.excused_ms:  # whoever took the core also took its cache
+            self.excused_factor *= exp(SLOW_SPELL)
 
     def _allow_for_lost_kernels(self) -> None:
         """Such a window's times are lower bounds, from which no increase can be measured."""
