@@ -1,6 +1,5 @@
 """The view of two profiles: the same picture, with each module's change."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import astuple, replace
@@ -8,7 +7,7 @@ from msgspec.structs import astuple, replace
 from lt_modprof.profiles.folding import fold
 from lt_modprof.profiles.schema import ModuleRow, ProfileData
 from lt_modprof.regression.changes import Change
-from lt_modprof.regression.diff import ModuleDiff, compare_and_adjust
+from lt_modprof.regression.diff import ModuleDiff, OperatorDiff, compare_and_adjust
 from lt_modprof.reporters.html.profile_view import MEMORY_ROWS_SHOWN
 from lt_modprof.reporters.html.tree_nodes import tree_nodes
 from lt_modprof.reporters.html.view import (
@@ -27,6 +26,7 @@ from lt_modprof.reporters.sections.diff_report import (
     diff_verdict,
     labels_beside_bars,
     module_outcome,
+    operator_changes,
     significant_changes,
     step_lines,
 )
@@ -51,10 +51,11 @@ def diff_view(before: ProfileData, after: ProfileData, sources: Sequence[SourceF
         instances = _tree(before.modules, after.modules, diff.instances, named)
     culprits = [change.module for change in diff.regressions if change.module is not None]
     labels = labels_beside_bars(before, after)
-    has_modules = bool(before.modules or after.modules)
     notes = diff_notes(diff)
-    if not has_modules:
+    operators = []
+    if not before.modules and not after.modules:
         notes.append(NO_MODULES)
+        operators = operator_changes(before, after, _OPERATORS_SHOWN)
     return View(
         kind="diff",
         title=f"{model_name(after)}: what changed",
@@ -71,7 +72,7 @@ def diff_view(before: ProfileData, after: ProfileData, sources: Sequence[SourceF
         first_choice=next(iter([*culprits, *(row.name for row in diff.modules)]), None),
         memory=memory_change_card(diff.memory, MEMORY_ROWS_SHOWN),
         sources=list(sources),
-        operator_changes=[] if has_modules else _operator_changes(before, after),
+        operator_changes=list(map(_operator_change, operators)),
         step_changes=[
             StepChange(labels.get(label, label), old, new, _delta(old, new), outcome)
             for label, old, new, outcome in step_lines(diff)
@@ -79,17 +80,8 @@ def diff_view(before: ProfileData, after: ProfileData, sources: Sequence[SourceF
     )
 
 
-def _operator_changes(before: ProfileData, after: ProfileData) -> list[OperatorChange]:
-    times: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for side, profile in enumerate((before, after)):
-        for row in profile.operators:
-            times[row.name, row.phase][side] += row.ms
-    largest = sorted(times.items(), key=lambda item: (-abs(item[1][1] - item[1][0]), -item[1][1]))
-    return [_operator_change(*key, old, new) for key, (old, new) in largest[:_OPERATORS_SHOWN]]
-
-
-def _operator_change(name: str, phase: str, before_ms: float, after_ms: float) -> OperatorChange:
-    return name, phase, short(before_ms), short(after_ms), _delta(before_ms, after_ms)
+def _operator_change(op: OperatorDiff) -> OperatorChange:
+    return op.name, op.phase, short(op.before_ms), short(op.after_ms), _delta(op.before_ms, op.after_ms)
 
 
 def _delta(before: float, after: float) -> Delta:
@@ -136,9 +128,7 @@ def _tree(
                 _tone(outcome, area.ms, ms, below)
                 for area, ms, below in zip(areas, moved, held[index], strict=True)
             ),
-            operators=tuple(
-                _operator_change(op.name, op.phase, op.before_ms, op.after_ms) for op in operators
-            ),
+            operators=tuple(map(_operator_change, operators)),
         )
         nodes[index] = replace(node, change=change)
         if node.parent >= 0:

@@ -8,22 +8,22 @@ from msgspec.structs import replace
 BULLET = "* "
 
 
-class Block(Struct, frozen=True):
+class ReportBlock(Struct, frozen=True):
     pass
 
 
-class Paragraph(Block, frozen=True):
+class Paragraph(ReportBlock, frozen=True):
     text: str
     marker: str = ""  # stands before it, as in a list
 
 
-class Caption(Block, frozen=True):
+class Caption(ReportBlock, frozen=True):
     """A short line above or below a table."""
 
     text: str
 
 
-class Table(Block, frozen=True, kw_only=True):
+class Table(ReportBlock, frozen=True, kw_only=True):
     """Its columns hold numbers, but for the first `text_columns` and the last `note_columns`."""
 
     columns: tuple[str, ...]
@@ -32,7 +32,7 @@ class Table(Block, frozen=True, kw_only=True):
     note_columns: int = 0
 
 
-Section = tuple[Block, ...]
+Section = tuple[ReportBlock, ...]
 Report = tuple[Section, ...]
 
 
@@ -69,7 +69,7 @@ def without_empty_columns(table: Table) -> Table:
     )
 
 
-def report_of(*parts: Block | Section) -> Report:
+def report_of(*parts: ReportBlock | Section) -> Report:
     """A section for each part, without the tables that have no rows and the sections that have no blocks."""
     sections = []
     for part in parts:

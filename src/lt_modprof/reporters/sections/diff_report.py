@@ -1,12 +1,13 @@
 """What is said of a comparison."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from lt_modprof.profiles.labels import label, typed_label
-from lt_modprof.profiles.schema import ProfileData, Times
+from lt_modprof.profiles.schema import Phase, ProfileData, Times
 from lt_modprof.regression.changes import FACTOR_FROM_PCT, Change
-from lt_modprof.regression.diff import DiffData, ModuleDiff, ModuleVerdict
+from lt_modprof.regression.diff import DiffData, ModuleDiff, ModuleVerdict, OperatorDiff
 from lt_modprof.reporters.sections.advice import Advice
 from lt_modprof.reporters.sections.blocks import (
     BULLET,
@@ -100,6 +101,17 @@ def module_outcome(row: ModuleDiff) -> Outcome:
     if row.after is None:
         return "removed"
     return row.verdict
+
+
+def operator_changes(before: ProfileData, after: ProfileData, top_k: int) -> list[OperatorDiff]:
+    """What can be compared of traces without modules. The largest change first."""
+    times: dict[tuple[str, Phase], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for side, profile in enumerate((before, after)):
+        for row in profile.operators:
+            times[row.name, row.phase][side] += row.ms
+    changes = [OperatorDiff(name, phase, old, new) for (name, phase), (old, new) in times.items()]
+    changes.sort(key=lambda op: (-abs(op.after_ms - op.before_ms), -op.after_ms))
+    return changes[:top_k]
 
 
 def _step_outcome(change: Change, diff: DiffData) -> Outcome:

@@ -10,9 +10,9 @@ from lt_modprof.errors import InputError
 from lt_modprof.profiles.labels import label
 from lt_modprof.profiles.schema import ModuleRow, OperatorRow, ProfileData
 from lt_modprof.reporters.sections.blocks import (
-    Block,
     Caption,
     Report,
+    ReportBlock,
     Table,
     headed,
     paragraphs,
@@ -57,7 +57,7 @@ def report_on_modules(profile: ProfileData, pattern: str, top_k: int) -> Report:
     matches = matching_modules(profile, pattern)
     names = selected_modules(profile, pattern)
     operators = [row for row in profile.operators if row.module in names]
-    opening: list[Block] = [Caption(heading(profile)), _match_table(matches[:top_k])]
+    opening: list[ReportBlock] = [Caption(heading(profile)), _match_table(matches[:top_k])]
     if len(matches) > top_k:
         opening.append(Caption(f"({len(matches) - top_k} more match)"))
     ranks = {row.rank for row in operators} - {None}

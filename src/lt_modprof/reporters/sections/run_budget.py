@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from lt_modprof.profiles.schema import BudgetKind, ProfileData, Stage
-from lt_modprof.reporters.sections.blocks import Block
+from lt_modprof.reporters.sections.blocks import ReportBlock
 from lt_modprof.reporters.sections.values import clipped, duration, printable
 
 _NAME_LENGTH = 32
@@ -33,7 +33,7 @@ class BudgetPart(Struct, frozen=True):
     share: float
 
 
-class RunBudget(Block, frozen=True):
+class RunBudget(ReportBlock, frozen=True):
     duration: str
     parts: tuple[BudgetPart, ...]  # the steps, the others by size, and the rest
 

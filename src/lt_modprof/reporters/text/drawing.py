@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from lt_modprof.reporters.sections.blocks import Block, Caption, Paragraph, Report, Table
+from lt_modprof.reporters.sections.blocks import Caption, Paragraph, Report, ReportBlock, Table
 from lt_modprof.reporters.sections.diff_report import ModuleChangeTable
 from lt_modprof.reporters.sections.run_budget import RunBudget
 from lt_modprof.reporters.sections.step_table import ModuleTable
@@ -51,7 +51,7 @@ def _with_short_names(report: Report) -> Report:
     prefix = _prefix(report)
     shortened = []
     for section in report:
-        blocks: list[Block] = []
+        blocks: list[ReportBlock] = []
         for block in section:
             if prefix and isinstance(block, ModuleTable):
                 blocks.append(Caption(f"In names, {PREFIX_MARK} stands for {prefix}"))
@@ -61,7 +61,7 @@ def _with_short_names(report: Report) -> Report:
     return tuple(shortened)
 
 
-def _narrowed(block: Block, prefix: str) -> Block:
+def _narrowed(block: ReportBlock, prefix: str) -> ReportBlock:
     if isinstance(block, ModuleTable):
         return narrowed_modules(block)
     if isinstance(block, Table):
@@ -71,7 +71,7 @@ def _narrowed(block: Block, prefix: str) -> Block:
     return block
 
 
-def _block(block: Block) -> str:
+def _block(block: ReportBlock) -> str:
     if isinstance(block, Paragraph):
         return paragraph(block.text, block.marker)
     if isinstance(block, Caption):
