@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import exp, hypot, inf, log
 
 import numpy as np
+from msgspec.structs import astuple
 
 from lt_modprof.profiles.schema import Device
 from lt_modprof.regression.ancova import Array, Covariate, Design, Fit, Noise
@@ -158,6 +159,9 @@ class Conditions:
         """How much of the log pace a slow spell can explain. It would have moved the steadiest series too."""
         if self._samples.device != "cpu":
             return 0.0
+        if not len(steady):  # in a trace without modules, the step's phases stand in
+            phases = np.array([astuple(row.phases) for row in self._samples.rows]).T
+            steady = phases[(phases > 0).all(axis=1)]
         if not len(steady):
             return SLOW_SPELL
         shifts = np.sort(abs(Fit(steady, self.design).shift))
