@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from lt_modprof import ModuleProfiler
-from lt_modprof.capture.profiler_run import Window
+from lt_modprof.capture.profiler_run import ProfilerRun
 from lt_modprof.recording.pipeline.exporter import Exporter
 from lt_modprof.recording.pipeline.results import Results
 from lt_modprof.recording.publisher import Publisher
@@ -23,7 +23,7 @@ PHASES = {
     "torch: prepare and start": [(TORCH, "prepare_trace"), (TORCH, "start_trace")],
     "torch: stop": [(TORCH, "stop_trace")],
     "torch: export": [(TORCH, "export_chrome_trace")],
-    "Describing the window": [(Exporter, "export"), (Window, "close")],
+    "Describing the window": [(Exporter, "export"), (ProfilerRun, "close")],
     "Freeing torch's events": [(Recorder, "_end_window")],
     "Waiting for the analysis": [(Results, "wait_for")],
     "Findings and metrics": [(Publisher, "settle"), (Publisher, "close")],

@@ -33,7 +33,7 @@ from training import (
 )
 
 from lt_modprof import ModuleProfiler, profile
-from lt_modprof.capture import torch_internals
+from lt_modprof.capture import dynamo, torch_internals
 from lt_modprof.integrations.lightning import fit_loop
 
 EVERYTHING = dict.fromkeys(
@@ -315,5 +315,5 @@ def test_asking_dynamo_what_it_does_costs_no_reference():
     gc.collect()
     before = sys.getrefcount(None)
     for _ in range(1000):
-        torch_internals.dynamo_is_watching()
+        dynamo.dynamo_is_watching()
     assert sys.getrefcount(None) > before - 500

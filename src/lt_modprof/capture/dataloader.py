@@ -15,6 +15,7 @@ from torch.profiler import record_function
 from torch.utils.data import DataLoader
 
 from lt_modprof.capture import torch_internals
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.span_ring import SpanRing, TimedSpan
 from lt_modprof.errors import warn_on_failure
@@ -46,7 +47,7 @@ def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[obj
             end(batch, torch_internals.batch_sampler_of(iterator))
         return batch
 
-    patches.set(iterator_class, "__next__", timed_next)
+    patches.set(Patch.LOADER_FETCHES, iterator_class, "__next__", timed_next)
 
 
 class WorkerTap:
@@ -63,14 +64,17 @@ class WorkerTap:
             with warn_on_failure("follow the DataLoader's workers"):
                 if loader.num_workers and is_wanted():
                     for_this_call.set(
-                        loader, "worker_init_fn", _WorkerInit(self._ring(loader), loader.worker_init_fn)
+                        Patch.LOADER_WORKERS,
+                        loader,
+                        "worker_init_fn",
+                        _WorkerInit(self._ring(loader), loader.worker_init_fn),
                     )
             try:
                 return original(loader)
             finally:
                 for_this_call.undo()
 
-        patches.set(DataLoader, "__iter__", tapped_iter)
+        patches.set(Patch.LOADER_WORKERS, DataLoader, "__iter__", tapped_iter)
 
     def lanes(self, since_ns: int) -> list[WorkerLane]:
         lanes = []
@@ -170,6 +174,6 @@ def _time_this_worker(ring: SpanRing, worker: int) -> None:
         fetcher.fetch, fetcher.collate_fn = timed_fetch, timed_collate
 
     for_the_life_of_the_worker = Patches()
-    for_the_life_of_the_worker.set(record_function, "__enter__", timed_enter)
-    for_the_life_of_the_worker.set(record_function, "__exit__", timed_exit)
+    for_the_life_of_the_worker.set(Patch.WORKER_RANGES, record_function, "__enter__", timed_enter)
+    for_the_life_of_the_worker.set(Patch.WORKER_RANGES, record_function, "__exit__", timed_exit)
     torch_internals.on_new_fetcher(time_fetcher)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import torch
 
-from lt_modprof.capture import native, torch_internals
+from lt_modprof.capture import dynamo, native
 
 _MOST_EVENTS_PER_S = 3e6
 _SHORTEST_SLEEP_S = 0.005
@@ -43,7 +43,7 @@ def muting_after(events: int) -> Iterator[None]:
             if seen > max(last, earlier):
                 ctypes.pythonapi.Py_AddPendingCall(_MUTE, None)
 
-    torch_internals.hide_from_dynamo(_mute.__code__)
+    dynamo.hide_from_dynamo(_mute.__code__)
     watcher = threading.Thread(target=watch, name="lt_modprof", daemon=True)
     watcher.start()
     _is_watching = True

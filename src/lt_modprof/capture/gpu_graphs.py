@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.errors import InputError
 
@@ -34,4 +35,4 @@ def avoid_deadlock(patches: Patches, give_up: Callable[[Exception], None]) -> No
         give_up(InputError(refusal))
         original(*args, **kwargs)
 
-    patches.set(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
+    patches.set(Patch.GPU_GRAPHS, torch.cuda.CUDAGraph, "capture_begin", capture_begin)

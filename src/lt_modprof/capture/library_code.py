@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.trace.names import LIBRARY_PREFIX
 
@@ -36,4 +37,9 @@ def mark_library_code(
         for module, class_name, method, purpose in _METHODS:
             owner = getattr(sys.modules.get(f"{package}.{module}"), class_name, None)
             if callable(original := getattr(owner, method, None)):
-                patches.set(owner, method, in_range(original, f"{LIBRARY_PREFIX}Lightning's {purpose}"))
+                patches.set(
+                    Patch.LIGHTNING_WAITS,
+                    owner,
+                    method,
+                    in_range(original, f"{LIBRARY_PREFIX}Lightning's {purpose}"),
+                )

@@ -10,10 +10,12 @@ from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
-from lt_modprof.capture import torch_internals
+from lt_modprof.capture import dynamo
+from lt_modprof.capture.dynamo import is_compiling
 from lt_modprof.capture.module_names import ModuleNames
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
-from lt_modprof.capture.ranges import Ranges, is_compiling
+from lt_modprof.capture.ranges import Ranges
 
 _METHODS = frozenset(("update", "compute"))
 
@@ -36,7 +38,7 @@ class MetricRanges:
             return
         self._cleanup.callback(self._patches.undo)
         # Dynamo refuses to trace a module that has a `__getattribute__`.
-        self._cleanup.callback(torch_internals.around_compilation(self._patches.undo, self._patch))
+        dynamo.around_compilation(self._cleanup.enter_context(Patches()), self._patches.undo, self._patch)
         self._patch()
 
     def remove(self) -> None:
@@ -45,11 +47,11 @@ class MetricRanges:
     def _patch(self) -> None:
         self._patches.undo()
         for kind, lookup in self._lookups.items():
-            self._patches.set(kind, "__getattribute__", lookup)
+            self._patches.set(Patch.METRIC_CALLS, kind, "__getattribute__", lookup)
 
     def _lookup(self, kind: type) -> Callable[[Any, str], Any]:
         original: Callable[..., Any] = kind.__getattribute__
-        names, in_range, dynamo_file = self._names, self._in_range, torch_internals.dynamo_entry_file()
+        names, in_range, dynamo_file = self._names, self._in_range, dynamo.dynamo_entry_file()
 
         # Dynamo may be watching, and only this frame is hidden from it: hence the loop in place.
         def __getattribute__(metric: Any, name: str) -> Any:
@@ -64,7 +66,7 @@ class MetricRanges:
                 frame = frame.f_back
             return in_range(value, found.range)
 
-        torch_internals.hide_from_dynamo(__getattribute__.__code__)
+        dynamo.hide_from_dynamo(__getattribute__.__code__)
         return __getattribute__
 
     def _in_range(self, method: Callable[..., Any], name: str) -> Callable[..., Any]:

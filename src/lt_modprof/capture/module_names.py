@@ -16,9 +16,9 @@ from types import ModuleType
 from msgspec.structs import replace
 from torch import nn
 
+from lt_modprof.capture.dynamo import is_compilers_own
 from lt_modprof.capture.held_modules import Held, attributes_of, held_in
 from lt_modprof.capture.module_tree import ModuleTree, type_name, unwrapped, walk
-from lt_modprof.capture.torch_internals import is_compilers_own
 from lt_modprof.profiles.schema import ROOT
 from lt_modprof.trace.metadata import ModuleInfo
 from lt_modprof.trace.names import module_range

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from lt_modprof.capture.dynamo import compiled_in_place
 from lt_modprof.capture.torch_internals import (
     FLAT_PARAMETER,
-    compiled_in_place,
     flattened_parameters,
     own_tensors,
 )

@@ -31,7 +31,7 @@ from lt_modprof.options import RecordingOptions
 from lt_modprof.profiles.schema import Run
 from lt_modprof.trace import metadata, names
 
-_open_windows: set["Window"] = set()
+_open_windows: set["ProfilerRun"] = set()
 
 
 def _is_profiling() -> bool:
@@ -47,7 +47,7 @@ class ProfilerBusy(InputError):
         super().__init__("another torch profiler is running, and two at once would crash the process")
 
 
-class Window:
+class ProfilerRun:
     """Warms up from the moment it is made."""
 
     def __init__(

@@ -22,14 +22,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from lt_modprof.capture import torch_internals
+from lt_modprof.capture import dynamo, torch_internals
+from lt_modprof.capture.dynamo import is_compiling
 from lt_modprof.capture.module_names import ModuleNames, Name
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.trace.metadata import ThreadCall
 from lt_modprof.trace.names import FETCH_RANGE
-
-is_compiling = torch.compiler.is_compiling
-uncompiled: Callable[[Callable[[str], None]], Callable[[str], None]] = torch.compiler.disable
 
 _CALLS_PER_CHECK = 256
 _MAX_THREAD_CALLS = 50_000
@@ -61,11 +60,11 @@ class Ranges:
     def install(self) -> None:
         ours = self._descriptor.ours, self._get_attribute.ours
         for function in (_InstanceMethod.__get__, *ours, self._call_unrecorded):
-            torch_internals.hide_from_dynamo(function.__code__)
+            dynamo.hide_from_dynamo(function.__code__)
         # Dynamo would trace into our function if it saw it, and compile again once that has gone.
         stand_aside, come_back = partial(self._want, False), partial(self._want, True)
         self._cleanup.callback(stand_aside)
-        self._cleanup.callback(torch_internals.around_compilation(stand_aside, come_back))
+        dynamo.around_compilation(self._cleanup.enter_context(Patches()), stand_aside, come_back)
         come_back()
 
     def renew(self) -> None:
@@ -73,10 +72,10 @@ class Ranges:
         in_place, original = vars(nn.Module), self._original
         if not self._is_wanted or in_place["__call__"] is not original or "__getattribute__" in in_place:
             return
-        if torch_internals.only_picks_the_call(original) and torch_internals.is_guarded(original):
-            self._patches.set(nn.Module, "__getattribute__", self._get_attribute)
+        if torch_internals.only_picks_the_call(original) and dynamo.is_guarded(original):
+            self._patches.set(Patch.MODULE_CALLS, nn.Module, "__getattribute__", self._get_attribute)
         else:
-            self._patches.set(nn.Module, "__call__", self._descriptor)
+            self._patches.set(Patch.MODULE_CALLS, nn.Module, "__call__", self._descriptor)
 
     def begin(self, name: str) -> object:
         self.renew()
@@ -107,8 +106,8 @@ class Ranges:
     def _module_call(self) -> Callable[..., Any]:
         names, original, training_thread = self._names.by_id, self._original, threading.get_ident()
         called = self._names.called
-        name_new_module = torch_internals.unseen_by_dynamo(self._name_new_module)
-        is_recorded, override = torch_internals.this_thread_is_recorded, torch_internals.CALL_OVERRIDE
+        name_new_module = dynamo.unseen_by_dynamo(self._name_new_module)
+        is_recorded, override = torch_internals.this_thread_is_recorded, dynamo.CALL_OVERRIDE
         is_torchs = torch_internals.only_picks_the_call(original)
 
         # It takes the place of torch's frame where it can, so a deep model recurses no deeper with us.
@@ -174,7 +173,7 @@ class Ranges:
 
 def _offering_as_compiled_call(ours: Callable[..., Any], module_call: Any) -> Callable[[nn.Module, str], Any]:
     """A `__getattribute__` that gives `ours` to torch's `__call__`, and the truth to everyone else."""
-    override, get = torch_internals.CALL_OVERRIDE, object.__getattribute__
+    override, get = dynamo.CALL_OVERRIDE, object.__getattribute__
     asker = getattr(module_call, "__code__", None)
 
     def __getattribute__(module: nn.Module, name: str) -> Any:

@@ -1,25 +1,22 @@
 """Every private name of torch's that we use, each with what happens where it is missing."""
 
-import ctypes
 import gc
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, partial
-from types import CodeType
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 import torch
 from torch import nn
 
+from lt_modprof.capture.dynamo import CALL_OVERRIDE, hide_from_dynamo, unseen_by_dynamo
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 
-CALL_OVERRIDE = "_compiled_call_impl"
 MODULE_CALL = "_call_impl"  # without it, a traceback shows a module but not its inputs
 FLAT_PARAMETER = "_flat_param"
 _STEP_COUNTER = "ProfilerStep"
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def range_class() -> Callable[[str], Any]:
@@ -33,50 +30,10 @@ def only_picks_the_call(module_call: object) -> bool:
     return module_call is getattr(nn.Module, "_wrapped_call_impl", None) and hasattr(nn.Module, CALL_OVERRIDE)
 
 
-def is_guarded(function: Callable[..., Any]) -> bool:
-    """Whether some compiled code may check that this function is still in its place.
-
-    Dynamo puts a finalizer on all that it checks by identity. Without that, a window recompiles such code.
-    """
-    references = weakref.getweakrefs(function.__code__)
-    return any(isinstance(getattr(each, "__callback__", None), weakref.finalize) for each in references)
-
-
 # Profilers are per thread. Without this, calls on other threads go unnoticed.
 this_thread_is_recorded: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 # Autograd numbers the nodes that each thread makes. Without this, only module calls tell a step's size.
 next_sequence_number: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", int)
-
-
-def _dynamos_callback_getter() -> Callable[[], object]:
-    """torch 2.6's returns a reference that it does not own, so calling it crashes Python in the end."""
-    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    get, put = getattr(frames, "get_eval_frame_callback", None), getattr(frames, "set_eval_frame", None)
-    if get is None or put is None:
-        return bool
-    probe = partial(int)
-    former = put(probe)  # no Python function may be called until it is back
-    try:
-        before = sys.getrefcount(probe)
-        given = get()
-        is_sound = sys.getrefcount(probe) > before
-    finally:
-        put(former)
-    if is_sound:
-        return get  # type: ignore[no-any-return]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(given))
-
-    def swap_and_put_back() -> object:
-        callback = put(None)
-        put(callback)
-        return callback
-
-    getattr(frames, "skip_code", bool)(swap_and_put_back.__code__)
-    return swap_and_put_back
-
-
-# True in the plain parts of a compiled function, where dynamo would compile what we call. Without it, it may.
-dynamo_is_watching = _dynamos_callback_getter()
 
 
 def flattened_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Size]]:
@@ -103,65 +60,6 @@ def own_tensors(module: nn.Module) -> list[torch.Tensor]:
 current_stream_address: Callable[[int], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
-def compiled_in_place(module: nn.Module) -> bool:
-    """By `module.compile()`, by compiling its `forward`, or by Lightning for a compiled LightningModule."""
-    own = vars(module)
-    if own.get(CALL_OVERRIDE) is not None or own.get("_compiler_ctx") is not None:
-        return True
-    return hasattr(own.get("forward"), "_torchdynamo_orig_callable") and not hasattr(
-        own["forward"], "_torchdynamo_disable"
-    )
-
-
-def around_compilation(before: Callable[[], None], after: Callable[[], None]) -> Callable[[], None]:
-    """Has dynamo call these two whenever it compiles. Returns what takes that back.
-
-    Without it, what is compiled in a window is compiled again after it.
-    """
-    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-    if handler is None:
-        return lambda: None
-    # A `backward()` in a compiled function calls these with dynamo on, under a lock that compiling takes.
-    ours = {
-        "start_callbacks": torch.compiler.disable(lambda *_: before()),
-        "end_callbacks": torch.compiler.disable(lambda *_: after()),
-    }
-    for name, callback in ours.items():
-        getattr(handler, name, []).append(callback)
-
-    def remove() -> None:
-        for name, callback in ours.items():
-            with suppress(ValueError):  # `torch._dynamo.reset()` has cleared them
-                getattr(handler, name, []).remove(callback)
-
-    return remove
-
-
-def hide_from_dynamo(code: CodeType) -> None:
-    """After a graph break, dynamo would compile our function as a frame of its own."""
-    skip = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None)
-    if skip is not None:
-        skip(code)
-
-
-def unseen_by_dynamo(function: _Function) -> _Function:
-    """With all that it calls. If dynamo is not loaded nothing is compiled, and loading it takes a second."""
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
-
-
-def is_compilers_own(module: nn.Module) -> bool:
-    """A backend other than Inductor runs its graphs as modules. Without this, they get rows."""
-    kind = type(module)
-    if isinstance(module, torch.fx.GraphModule):
-        return kind.__name__ in ("GraphModule", "<lambda>")  # one that a user has traced keeps its name
-    return kind.__module__.startswith("torch._")
-
-
-def dynamo_entry_file() -> str | None:
-    """It has a frame on the stack whenever compiled code or its guards run."""
-    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "__file__", None)
-
-
 def _step_counters() -> dict[str, int] | None:
     return getattr(getattr(torch.autograd.profiler, "KinetoStepTracker", None), "_step_dict", None)
 
@@ -173,7 +71,7 @@ class _Profiler(torch.profiler.profile):
         Their remedy, `acc_events`, would build the Python events. A filter would use up the user's warning.
         """
         patches = Patches()
-        patches.set(torch.profiler.profiler, "_warn_once", lambda *_, **__: None)
+        patches.set(Patch.OWN_PROFILER, torch.profiler.profiler, "_warn_once", lambda *_, **__: None)
         try:
             super().prepare_trace()
         finally:
@@ -214,7 +112,7 @@ def keep_gpu_tracing_possible() -> None:
 def stop_without_waiting(profiler: torch.profiler.profile) -> None:
     """torch would first synchronise the GPU, which after an exception may be stuck in a collective."""
     patches = Patches()
-    patches.set(profiler.profiler, "use_device", None)
+    patches.set(Patch.OWN_PROFILER, profiler.profiler, "use_device", None)
     try:
         profiler.stop_trace()
     finally:
@@ -256,7 +154,7 @@ def before_another_profiler(patches: Patches, give_way: Callable[[], None]) -> N
         return open_profiler
 
     for owner, name in entrances:
-        patches.set(owner, name, preceded(getattr(owner, name)))
+        patches.set(Patch.OTHER_PROFILERS, owner, name, preceded(getattr(owner, name)))
 
 
 def stop_recording_in_this_process() -> None:
@@ -343,7 +241,7 @@ def before_backward(patches: Patches, observe: Callable[[list[Any]], None]) -> N
         return original(outputs, *args, **kwargs)
 
     hide_from_dynamo(_engine_run_backward.__code__)
-    patches.set(torch.autograd, "_engine_run_backward", _engine_run_backward)
+    patches.set(Patch.BACKWARD_START, torch.autograd, "_engine_run_backward", _engine_run_backward)
 
 
 def sequence_number_of(node: Any) -> int:
@@ -366,4 +264,4 @@ def before_pipeline_stage(patches: Patches, observe: Callable[[nn.Module, int, i
             observe(stage.submod, int(stage.stage_index), int(stage.num_stages))
         return original(stage, *args, **kwargs)
 
-    patches.set(kind, "forward_one_chunk", forward_one_chunk)
+    patches.set(Patch.PIPELINE_STAGES, kind, "forward_one_chunk", forward_one_chunk)

@@ -15,6 +15,7 @@ import torch
 
 from lt_modprof.capture.compiled import known_graphs
 from lt_modprof.capture.compiled.graph_notes import GraphNotes, attach_notes, read_notes
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.errors import warn
 
@@ -64,9 +65,9 @@ class NotedEntriesOnly:
                 self._tell_of_miss(found[0])
             return found
 
-        patches.set(FxGraphCache, "_save_graph", staticmethod(save_graph))
-        patches.set(CompiledFxGraph, "__setstate__", set_state)
-        patches.set(FxGraphCache, "_lookup_graph", staticmethod(lookup_graph))
+        patches.set(Patch.COMPILE_CACHE, FxGraphCache, "_save_graph", staticmethod(save_graph))
+        patches.set(Patch.COMPILE_CACHE, CompiledFxGraph, "__setstate__", set_state)
+        patches.set(Patch.COMPILE_CACHE, FxGraphCache, "_lookup_graph", staticmethod(lookup_graph))
 
     def _mark_as_tried(self, compiled: Any) -> None:
         """Or a graph that we cannot follow would be compiled again in every run."""

@@ -17,6 +17,7 @@ from lt_modprof.capture.compiled.compile_cache import NotedEntriesOnly
 from lt_modprof.capture.compiled.graph_members import Members
 from lt_modprof.capture.compiled.graph_notes import GraphNotes, attach_notes, read_notes
 from lt_modprof.capture.compiled.known_graphs import CompiledGraph
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 
 
@@ -47,7 +48,7 @@ def watch_compilation(patches: Patches) -> None:
             with _compiling(members):
                 return original(self, graph_module, *args, **kwargs)
 
-        patches.set(backend, "__call__", compile_frame)
+        patches.set(Patch.CODE_GENERATION, backend, "__call__", compile_frame)
 
 
 @contextmanager
@@ -74,7 +75,7 @@ def _hook_code_generation(patches: Patches) -> None:
                 ours(*args, **kwargs)
             return original(*args, **kwargs)
 
-        patches.set(owner, name, hooked)
+        patches.set(Patch.CODE_GENERATION, owner, name, hooked)
 
     compile_inner = compile_fx._compile_fx_inner
 
@@ -90,7 +91,7 @@ def _hook_code_generation(patches: Patches) -> None:
         return compiled
 
     precede(CompiledFxGraph, "post_compile", _register)  # runs on a cache hit too
-    patches.set(compile_fx, "_compile_fx_inner", compile_graph)
+    patches.set(Patch.CODE_GENERATION, compile_fx, "_compile_fx_inner", compile_graph)
     precede(Match, "erase_nodes", kernel_owners.note_replacement)
     precede(Scheduler, "enter_context", kernel_owners.note_node)
     precede(PythonWrapperCodegen, "writeline", _note_line)
@@ -146,4 +147,4 @@ def around_graph_calls(patches: Patches, around: Callable[[CompiledGraph | None]
             with around(known_graphs.find(compiled)):
                 return original(compiled, *args, **kwargs)
 
-        patches.set(CompiledFxGraph, "__call__", call)
+        patches.set(Patch.GRAPH_CALLS, CompiledFxGraph, "__call__", call)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.profiles.schema import Recompile, Recompiles
 
@@ -33,8 +34,7 @@ class RecompileLog:
         with suppress(ImportError, AttributeError):
             from torch._dynamo import convert_frame, utils
 
-            name = "get_and_maybe_log_recompilation_reason"  # as torch 2.6 spells it
-            _follow(patches, convert_frame, name if hasattr(convert_frame, name) else f"{name}s", self._began)
+            _follow(patches, convert_frame, "get_and_maybe_log_recompilation_reasons", self._began)
             _follow(patches, utils, "add_compilation_metrics_to_chromium", self._ended)
 
     def so_far(self) -> Recompiles | None:
@@ -77,7 +77,7 @@ def _follow(patches: Patches, owner: object, name: str, ours: Callable[..., None
         return result
 
     # A `backward()` in a compiled function gets here with dynamo on.
-    patches.set(owner, name, torch.compiler.disable(followed))
+    patches.set(Patch.RECOMPILES, owner, name, torch.compiler.disable(followed))
 
 
 def _function_name(frame: Any) -> str:

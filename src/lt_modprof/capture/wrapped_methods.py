@@ -7,32 +7,34 @@ from functools import partial, update_wrapper
 from threading import get_ident
 from typing import Any
 
+from lt_modprof.capture.dynamo import dynamo_is_watching, is_compiling
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
-from lt_modprof.capture.ranges import is_compiling
-from lt_modprof.capture.torch_internals import dynamo_is_watching
 
 _Around = Callable[..., AbstractContextManager[Any]]
 
 
-def wrap_method(patches: Patches, owner: object, name: str, around: _Around) -> None:
+def wrap_method(patches: Patches, patch: Patch, owner: object, name: str, around: _Around) -> None:
     """`around` gets the call's arguments. A method that is missing is passed over."""
-    if callable(method := getattr(owner, name, None)) and hasattr(owner, "__dict__"):
-        patches.set(owner, name, _Wrapped(method, around))
+    method = getattr(owner, name, None)
+    if callable(method) and hasattr(owner, "__dict__"):
+        patches.set(patch, owner, name, _Wrapped(method, around))
 
 
-def intercept(patches: Patches, owner: object, name: str, handler: Callable[..., Any]) -> None:
+def intercept(patches: Patches, patch: Patch, owner: object, name: str, handler: Callable[..., Any]) -> None:
     """`handler` is called in the method's place, with the method and then its arguments."""
-    if callable(method := getattr(owner, name, None)):
-        patches.set(type(owner), name, _ForOneObject(owner, name, partial(handler, method)))
+    method = getattr(owner, name, None)
+    if callable(method):
+        patches.set(patch, type(owner), name, _ForOneObject(owner, name, partial(handler, method)))
 
 
-def wrap_in_class(patches: Patches, owner: object, name: str, around: _Around) -> None:
+def wrap_in_class(patches: Patches, patch: Patch, owner: object, name: str, around: _Around) -> None:
     """Like `wrap_method`, but `vars(owner)` stays as it is: users' callbacks save that as their state."""
-    kind = type(owner)
+    kind, method = type(owner), getattr(owner, name, None)
     if name in getattr(owner, "__dict__", ()):
-        wrap_method(patches, owner, name, around)
-    elif hasattr(kind, name) and callable(method := getattr(owner, name)):
-        patches.set(kind, name, _ForOneObject(owner, name, _Wrapped(method, around)))
+        wrap_method(patches, patch, owner, name, around)
+    elif hasattr(kind, name) and callable(method):
+        patches.set(patch, kind, name, _ForOneObject(owner, name, _Wrapped(method, around)))
 
 
 class _Wrapped:
