@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 
+from lt_modprof.capture.dynamo import around_compilation
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
-from lt_modprof.capture.torch_internals import around_compilation
+from lt_modprof.capture.wrapped_methods import wrap_in_class
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.profiles.schema import BudgetKind, Stage
 from lt_modprof.recording.out_of_memory import close_after
@@ -13,7 +15,6 @@ from lt_modprof.recording.recorder import Recorder
 from lt_modprof.recording.states import State
 from lt_modprof.recording.timing.budget import Activity, Budget
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.recording.wrapped_methods import wrap_in_class
 from lt_modprof.trace import names
 
 _BUDGET_LOG_SHARE = 0.01  # of the run's time, for logging the budgets of epochs that have no window
@@ -37,9 +38,7 @@ class RecordedRun:
             loop.budget, loop.worker, loop.leads_budget = budget, loops[0].worker, loop is loops[0]
             with warn_on_failure("set up the profiler"), budget.profiler:
                 self.recorders[loop.stage] = new_recorder(loop)
-        self._stop_timing_compilation = around_compilation(
-            budget.compilation.__enter__, budget.compilation.__exit__
-        )
+        around_compilation(self.patches, budget.compilation.__enter__, budget.compilation.__exit__)
 
     @property
     def is_recording(self) -> bool:
@@ -77,13 +76,15 @@ class RecordedRun:
             if recorder:
                 recorder.preparation_ended()
 
-    def time_methods(self, owner: object, methods: Sequence[str], kind: BudgetKind) -> None:
+    def time_methods(self, patch: Patch, owner: object, methods: Sequence[str], kind: BudgetKind) -> None:
         """Of a logger or a callback."""
         name = type(owner).__name__
         prefix = names.LOGGER_PREFIX if kind == "logger" else names.CALLBACK_PREFIX
         activity, range_name = self.budget.activity(kind, name), prefix + names.escape(name)
         for method in methods:
-            wrap_in_class(self.patches, owner, method, lambda *_, **__: self.doing(activity, range_name))
+            wrap_in_class(
+                self.patches, patch, owner, method, lambda *_, **__: self.doing(activity, range_name)
+            )
 
     def epoch_began(self, epoch: int, starts_workers: bool) -> None:
         training = self.recorders.get("train")
@@ -174,7 +175,6 @@ class RecordedRun:
 
     def close(self, hurried: bool) -> None:
         self.patches.undo()
-        self._stop_timing_compilation()
         self.recorder = None
         began = perf_counter()
 

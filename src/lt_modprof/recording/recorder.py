@@ -15,7 +15,7 @@ from lt_modprof.capture.gpu_stream import GpuStream
 from lt_modprof.capture.module_tree import batch_shapes, describe_shapes, gpus_of
 from lt_modprof.capture.oom_site import watch_failed_allocations
 from lt_modprof.capture.patches import Patches
-from lt_modprof.capture.profiler_run import ProfilerBusy, Window
+from lt_modprof.capture.profiler_run import ProfilerBusy, ProfilerRun
 from lt_modprof.capture.torch_internals import next_sequence_number
 from lt_modprof.errors import InputError, describe, warn, warn_on_failure
 from lt_modprof.options import RecordingOptions
@@ -79,7 +79,7 @@ class Recorder:
         self._patches = Patches()
         self._planner = Planner(loop, options, self.publisher, self.pacer)
         self._planned: PlannedWindow | None = None
-        self._window: Window | None = None
+        self._window: ProfilerRun | None = None
         self._in_epoch = False
         self._budget = loop.budget if loop.leads_budget else None
         self._last_window_end = 0
@@ -310,7 +310,7 @@ class Recorder:
         if state is State.WARMING_UP:
             self.results.prepare()
             loop = self._loop
-            self._window = Window(
+            self._window = ProfilerRun(
                 loop.model,
                 loop.wrapper,
                 loop.holders,

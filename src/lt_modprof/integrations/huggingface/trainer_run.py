@@ -11,6 +11,8 @@ from time import perf_counter
 from typing import Any
 
 from lt_modprof.capture.dataloader import time_fetches
+from lt_modprof.capture.patch_table import Patch
+from lt_modprof.capture.wrapped_methods import wrap_in_class, wrap_method
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.integrations.huggingface.trainer_logs import TrainerLogs, is_tracker
 from lt_modprof.integrations.huggingface.trainer_loop import TrainerLoop
@@ -18,7 +20,6 @@ from lt_modprof.profiles.schema import ROOT
 from lt_modprof.recording.recorded_run import RecordedRun
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.recording.training_loop import TrainingLoop
-from lt_modprof.recording.wrapped_methods import wrap_in_class, wrap_method
 from lt_modprof.trace import names
 
 _EPOCH = "_run_epoch"
@@ -59,7 +60,13 @@ class TrainerRun(RecordedRun):
         time_fetches(patches, self._fetch_started, self._fetch_ended)
         for name in _PREPARING:
             if getattr(getattr(trainer, name, None), "__module__", None) != "transformers.trainer":
-                wrap_method(patches, trainer, name, lambda *_, _name=name, **__: self.preparing(_name))
+                wrap_method(
+                    patches,
+                    Patch.TRAINER_METHODS,
+                    trainer,
+                    name,
+                    lambda *_, _name=name, **__: self.preparing(_name),
+                )
         for name, around in {
             "get_batch_samples": self._fetching,
             "training_step": self._training_step,
@@ -70,28 +77,43 @@ class TrainerRun(RecordedRun):
             "compute_loss": lambda *_, **__: self.doing(None, None if self._is_evaluating else _ROOT_RANGE),
             "_prepare_inputs": lambda *_, **__: self.doing(None, names.TRANSFER_RANGE),
         }.items():
-            wrap_method(patches, trainer, name, around)
+            wrap_method(patches, Patch.TRAINER_METHODS, trainer, name, around)
         for name, range_name in (
             ("backward", names.BACKWARD_RANGE),
             ("clip_grad_norm_", names.OPTIMIZER_RANGE),
         ):
             wrap_method(
-                patches, trainer.accelerator, name, lambda *_, _name=range_name, **__: self.doing(None, _name)
+                patches,
+                Patch.TRAINER_METHODS,
+                trainer.accelerator,
+                name,
+                lambda *_, _name=range_name, **__: self.doing(None, _name),
             )
         for name in _OUTERMOST:
-            wrap_method(patches, trainer, name, self._closing_on_exception)
+            wrap_method(patches, Patch.TRAINER_METHODS, trainer, name, self._closing_on_exception)
         # Before transformers 5 no method lies around an epoch.
-        wrap_method(patches, trainer.callback_handler, "call_event", self._closing_on_exception)
-        wrap_method(patches, trainer.accelerator, "clip_grad_norm_", self._closing_on_exception)
+        wrap_method(
+            patches, Patch.TRAINER_METHODS, trainer.callback_handler, "call_event", self._closing_on_exception
+        )
+        wrap_method(
+            patches, Patch.TRAINER_METHODS, trainer.accelerator, "clip_grad_norm_", self._closing_on_exception
+        )
         if not (self._is_alone or hasattr(trainer, _EPOCH)):
             for stepper in (trainer.optimizer, trainer.lr_scheduler):
-                wrap_in_class(patches, stepper, "step", self._closing_on_exception)
+                wrap_in_class(patches, Patch.TRAINER_METHODS, stepper, "step", self._closing_on_exception)
         if self._is_alone:
-            wrap_method(patches, trainer, "compute_metrics", self._closing_on_exception)
+            wrap_method(
+                patches, Patch.TRAINER_METHODS, trainer, "compute_metrics", self._closing_on_exception
+            )
         for callback in others:
             kinds = [kind for kind in type(callback).__mro__ if kind.__name__ != "TrainerCallback"]
             hooks = {name for kind in kinds for name in vars(kind) if name.startswith("on_")}
-            self.time_methods(callback, sorted(hooks), "logger" if is_tracker(callback) else "callback")
+            self.time_methods(
+                Patch.CALLBACK_HOOKS,
+                callback,
+                sorted(hooks),
+                "logger" if is_tracker(callback) else "callback",
+            )
 
     def begin_epoch(self) -> None:
         loop, arguments, done = self.loops[0], self.trainer.args, self.trainer.state.epoch or 0

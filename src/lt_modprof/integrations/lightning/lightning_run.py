@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.integrations.lightning.evaluation_loop import EvaluationLoop
 from lt_modprof.integrations.lightning.fit_loop import TrainerLoop
@@ -44,9 +45,9 @@ class TrainerRun(RecordedRun):
                 loop.start()
             super().start()
             users_profiler = self.trainer.profiler  # type: ignore[attr-defined]
-            self.patches.set(self.trainer, "profiler", stand_in(users_profiler, self))
+            self.patches.set(Patch.TRAINER_PROFILER, self.trainer, "profiler", stand_in(users_profiler, self))
             for logger in self.trainer.loggers:
-                self.time_methods(logger, _LOGGERS_METHODS, "logger")
+                self.time_methods(Patch.LOGGER_METHODS, logger, _LOGGERS_METHODS, "logger")
 
     @property
     def is_last_evaluation_batch(self) -> bool:

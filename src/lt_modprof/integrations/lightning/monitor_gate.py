@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.tensors import as_tensors
+from lt_modprof.capture.wrapped_methods import intercept
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.integrations.lightning.fit_loop import TrainerLoop
 from lt_modprof.recording.distributed.verdicts import Verdicts
 from lt_modprof.recording.recorder import Recorder
-from lt_modprof.recording.wrapped_methods import intercept
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -50,9 +51,11 @@ class MonitorGate:
         self._has_warned = False
 
     def install(self, patches: Patches) -> None:
-        intercept(patches, self._monitor, "_run_early_stopping_check", self._check_for_stop)
-        intercept(patches, self._monitor, "_monitor_candidates", self._candidates)
-        intercept(patches, self._monitor, "_save_topk_checkpoint", self._save_if_best)
+        intercept(
+            patches, Patch.MONITOR_CHECKS, self._monitor, "_run_early_stopping_check", self._check_for_stop
+        )
+        intercept(patches, Patch.MONITOR_CHECKS, self._monitor, "_monitor_candidates", self._candidates)
+        intercept(patches, Patch.MONITOR_CHECKS, self._monitor, "_save_topk_checkpoint", self._save_if_best)
         if self._verdicts:
             self._verdicts.enrol()
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-from lt_modprof.capture.ranges import is_compiling, uncompiled
-from lt_modprof.capture.torch_internals import dynamo_is_watching
+from lt_modprof.capture.dynamo import dynamo_is_watching, is_compiling, uncompiled
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.integrations.class_names import class_names
 from lt_modprof.profiles.schema import ROOT

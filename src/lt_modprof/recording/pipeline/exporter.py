@@ -11,7 +11,7 @@ from lt_modprof.capture.dataloader import WorkerTap
 from lt_modprof.capture.gpu_memory import PeakMemory
 from lt_modprof.capture.model_state import measure_state
 from lt_modprof.capture.patches import Patches
-from lt_modprof.capture.profiler_run import Window
+from lt_modprof.capture.profiler_run import ProfilerRun
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.options import RecordingOptions
 from lt_modprof.profiles.schema import Run
@@ -48,7 +48,7 @@ class Exporter:
         # On ranks that do not record too, since they fill the compile cache that the others read.
         watch_compilation(patches)
 
-    def export(self, planned: PlannedWindow, window: Window, hurried: bool) -> IO[bytes]:
+    def export(self, planned: PlannedWindow, window: ProfilerRun, hurried: bool) -> IO[bytes]:
         """Closes the window, and returns its raw trace."""
         loop, cycle = self._loop, self._loop.cycle
         if cycle > 1 and len(set(planned.stepped)) == 1:
