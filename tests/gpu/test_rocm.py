@@ -24,7 +24,12 @@ def rocm(monkeypatch):
 
     for module in (gpu_graphs, profiler_run):
         monkeypatch.setattr(module, "torch", Torch())
-    gc.collect()  # earlier tests' graphs
+    # Earlier tests' graphs.
+    monkeypatch.setattr(gpu_graphs, "_saw_a_capture", False)
+    monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", None)
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
     return Torch.version
 
 
@@ -35,7 +40,6 @@ def test_the_queue_is_empty_when_tracing_starts(tmp_path, monkeypatch, rocm):
         was_empty.append(torch.cuda.current_stream().query())
         prepare(profiler)
 
-    monkeypatch.setattr(gpu_graphs, "graphs_exist", lambda: False)
     monkeypatch.setattr(torch.profiler.profile, "prepare_trace", watched)
     result = fit_on_gpu(tmp_path, after_a_linear(Busy(100, 100)))[0].last_profile
     assert was_empty == [True]
@@ -74,3 +78,33 @@ def test_later_versions_record_graphs(tmp_path, rocm):
     profiler, _ = fit_on_gpu(tmp_path, after_a_linear(replays), callbacks=[At(replays.capture, 1)])
     assert profiler.last_profile.steps == 3
     assert sum(replays.was_profiled) == 5
+
+
+def capture_by_hand(work, kind=torch.cuda.CUDAGraph):
+    graph = kind()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        kept = work()
+        graph.capture_end()
+    return graph, kept
+
+
+def test_a_graph_from_before_the_run_is_known_by_its_memory(rocm):
+    x = torch.ones(4, device="cuda")
+    assert not gpu_graphs.graphs_were_captured()
+    _alive = capture_by_hand(x.neg)
+    assert gpu_graphs.graphs_were_captured()
+
+
+def test_an_earlier_graph_that_has_no_memory_ends_the_window_before_its_replay(tmp_path, rocm):
+    class Noting(torch.cuda.CUDAGraph):
+        def replay(self):
+            super().replay()
+            was_profiled.append(profiler_run.any_profiler_is_open())
+
+    replays, was_profiled = Replays(), []
+    replays.graph, replays.x = capture_by_hand(torch.ones(4, device="cuda").neg_, Noting)
+    with our_warnings() as warned:
+        fit_on_gpu(tmp_path, after_a_linear(replays))
+    assert was_profiled == [False] * 10
+    assert ["can deadlock" in text for text in warned] == [True]

@@ -210,8 +210,7 @@ def test_recompiles_in_and_after_the_window_are_a_finding(tmp_path):
 
 def test_the_recompile_limit_is_named(tmp_path):
     torch._dynamo.reset()
-    limit = "recompile_limit" if torch.__version__ >= "2.7" else "cache_size_limit"
-    with torch._dynamo.config.patch({limit: 2}):
+    with torch._dynamo.config.patch(recompile_limit=2):
         result = fit(tmp_path, Padded({1: 2, 2: 3, 3: 4}))[0].last_profile
     assert "recompiled once" in recompiles(result)[0].message
     assert "recompile limit" in recompiles(result)[0].message

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import lightning
 import pytest
-import torch
 from msgspec.structs import replace
 from processes import run_script
 from training import fit, owners_of, rows, saved_profiles
@@ -19,7 +18,6 @@ from lt_modprof.reporters.operator_text import module_report
 pytestmark = pytest.mark.xdist_group("two ranks")
 LINEARS = {"net.0.fc", "net.1.fc"}
 HAS_TIMED_VALIDATION = lightning.__version__ >= "2.6"
-HAS_FSDP2 = torch.__version__ >= "2.7"
 STOPPED = ["stopped_rank:step", "stopped_rank:export"]
 BROKEN_MONITORS = [
     f"monitors_on_a_broken_rank:{each}" for each in ("0:_begin_epoch", "1:_begin_epoch", "1:__init__")
@@ -43,7 +41,7 @@ SCENARIOS = [
     *STOPPED,
     *BROKEN_MONITORS,
     *["timed_validation", "timed_validation:validate"] * HAS_TIMED_VALIDATION,
-    *["fsdp2"] * HAS_FSDP2,
+    "fsdp2",
 ]
 TRANSITION_NAMES = [f"{a.name}-{b.name}" for a, targets in TRANSITIONS.items() for b in State if b in targets]
 # Only an exception closes the recorder in another state than IDLE, and that ends the run anyway.
@@ -242,7 +240,6 @@ def test_ranks_that_have_been_restarted_unequally_often(outcomes):
     assert "modprof/cpu_ms/net.N.fc" in seen["metrics"]
 
 
-@pytest.mark.skipif(not HAS_FSDP2, reason="FSDP2 itself fails on a CPU in torch 2.6")
 def test_fsdp2(outcomes):
     result, _ = outcomes["fsdp2"].agreed()
     assert owners_of(result, "AddmmBackward0") == LINEARS

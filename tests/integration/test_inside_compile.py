@@ -226,10 +226,8 @@ def test_checkpointing_is_recompute(tmp_path, compile_model):
 
 
 def test_a_nested_region_is_one_row(tmp_path):
-    from torch._higher_order_ops.invoke_subgraph import mark_compile_region  # public only since torch 2.8
-
     class Nested(Block):
-        forward = mark_compile_region(lambda self, x: Block.forward(self, x))
+        forward = torch.compiler.nested_compile_region(lambda self, x: Block.forward(self, x))
 
     result = profiled(tmp_path, whole(Model(nn.Sequential(nn.Linear(WIDTH, WIDTH), Nested(), Nested()))))
     assert calls(result) == {"": 1, "net": 1, "net.0": 1, "net.1": 1, "net.2": 1}
@@ -282,7 +280,7 @@ def hooks():
         FxGraphCache._lookup_graph,
         FxGraphCache._save_graph,
         *(vars(CompiledFxGraph).get(name) for name in ("__init__", "post_compile", "__setstate__")),
-        getattr(convert_frame, "get_and_maybe_log_recompilation_reason" + "s" * (torch.__version__ >= "2.7")),
+        convert_frame.get_and_maybe_log_recompilation_reasons,
         utils.add_compilation_metrics_to_chromium,
     )
 

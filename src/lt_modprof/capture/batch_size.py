@@ -118,7 +118,8 @@ def _token_ids(part: object) -> list[Any]:
         keys = [_TOKENS]
     else:
         keys = [key for key in islice(fields, MAX_PARTS) if isinstance(key, str) and key.endswith(_TOKENS)]
-    return [found for key in keys if isinstance(found := fields[key], torch.Tensor | numpy.ndarray)]
+    values = [fields[key] for key in keys]
+    return [value for value in values if isinstance(value, torch.Tensor | numpy.ndarray)]
 
 
 def _inner_parts(part: object, limit: int) -> list[object]:
@@ -129,6 +130,7 @@ def _inner_parts(part: object, limit: int) -> list[object]:
         return list(islice(part.values(), limit))
     if callable(part):  # a model or a class that travels with the batch
         return []
-    if fields := getattr(type(part), "__slots__", None):
+    fields = getattr(type(part), "__slots__", None)
+    if fields:
         return [getattr(part, name, None) for name in islice(fields, limit)]
     return list(islice(getattr(part, "__dict__", {}).values(), limit))

@@ -15,8 +15,10 @@ from pathlib import Path
 
 import torch
 
-from lt_modprof.capture import torch_internals
-from lt_modprof.capture.gpu_graphs import graphs_exist
+from lt_modprof.capture import own_profiler
+from lt_modprof.capture.gpu_graphs import graphs_were_captured
+from lt_modprof.capture.patch_table import Patch
+from lt_modprof.capture.patches import Patches
 
 GRAPHS = "detaching it is unsafe with CUDA graphs"
 _TEARDOWN = "TEARDOWN_CUPTI"
@@ -61,7 +63,10 @@ def before_attaching(gpu: torch.device) -> None:
 
 
 def after_window() -> None:
-    if _state.gpu and _state.free_launch_ms and (attached_ms := _launch_ms(_state.gpu)):
+    if _state.gpu is None or not _state.free_launch_ms:
+        return
+    attached_ms = _launch_ms(_state.gpu)
+    if attached_ms:
         _state.added_launch_ms = max(attached_ms - _state.free_launch_ms, 0.0)
 
 
@@ -83,25 +88,22 @@ def obstacle() -> str | None:
         name in sys.modules for name in _OTHER_USERS_MODULES
     ):
         return "another tool uses it"
-    if graphs_exist():
+    if graphs_were_captured():
         return GRAPHS
     return None
 
 
 def detach() -> None:
     """Stops an empty profiler with the variable set. No other may be open."""
-    profiler = torch_internals.new_profiler(
-        trace_only=True, activities=[torch.profiler.ProfilerActivity.CUDA]
-    )
+    profiler = own_profiler.new_profiler(trace_only=True, activities=[torch.profiler.ProfilerActivity.CUDA])
     profiler.prepare_trace()
     profiler.start_trace()
     # Only now, since preparing a profiler would detach too. Kineto's thread reads it once more as it ends.
-    os.environ[_TEARDOWN] = "1"
-    try:
+    with Patches() as patches:
+        patches.add(Patch.CUPTI_TEARDOWN, _TEARDOWN, lambda: os.environ.pop(_TEARDOWN))
+        os.environ[_TEARDOWN] = "1"
         with torch.cuda.device(_state.gpu), seeing_teardown_through():  # torch waits for the current GPU
             profiler.stop_trace()
-    finally:
-        del os.environ[_TEARDOWN]
 
 
 @contextmanager

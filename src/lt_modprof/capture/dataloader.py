@@ -11,10 +11,10 @@ from time import time_ns
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch.profiler import record_function
 from torch.utils.data import DataLoader
 
-from lt_modprof.capture import torch_internals
 from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.span_ring import SpanRing, TimedSpan
@@ -30,7 +30,7 @@ _rings: "WeakKeyDictionary[DataLoader[Any], SpanRing]" = WeakKeyDictionary()
 
 def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[object, object], None]) -> None:
     """`end` is given the batch, or None, and the loader's batch sampler."""
-    iterator_class: Any = torch_internals.loader_iterator_class()
+    iterator_class: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
     if iterator_class is None:
         return
     original, training_thread = iterator_class.__next__, get_ident()
@@ -44,7 +44,7 @@ def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[obj
         try:
             batch = original(iterator)
         finally:
-            end(batch, torch_internals.batch_sampler_of(iterator))
+            end(batch, getattr(iterator, "_index_sampler", None))
         return batch
 
     patches.set(Patch.LOADER_FETCHES, iterator_class, "__next__", timed_next)
@@ -60,19 +60,12 @@ class WorkerTap:
         @wraps(original)
         def tapped_iter(loader: "DataLoader[Any]") -> Any:
             # Chaining at the last moment keeps whatever was set before, such as Lightning's worker seeding.
-            for_this_call = Patches()
-            with warn_on_failure("follow the DataLoader's workers"):
-                if loader.num_workers and is_wanted():
-                    for_this_call.set(
-                        Patch.LOADER_WORKERS,
-                        loader,
-                        "worker_init_fn",
-                        _WorkerInit(self._ring(loader), loader.worker_init_fn),
-                    )
-            try:
+            with Patches() as for_this_call:
+                with warn_on_failure("follow the DataLoader's workers"):
+                    if loader.num_workers and is_wanted():
+                        init = _WorkerInit(self._ring(loader), loader.worker_init_fn)
+                        for_this_call.set(Patch.LOADER_WORKERS, loader, "worker_init_fn", init)
                 return original(loader)
-            finally:
-                for_this_call.undo()
 
         patches.set(Patch.LOADER_WORKERS, DataLoader, "__iter__", tapped_iter)
 
@@ -141,6 +134,7 @@ class _WorkerInit:
 
 
 def _time_this_worker(ring: SpanRing, worker: int) -> None:
+    patches = Patches()  # for the life of the worker
     enter: Callable[..., Any] = record_function.__enter__
     leave: Callable[..., Any] = record_function.__exit__
 
@@ -149,7 +143,8 @@ def _time_this_worker(ring: SpanRing, worker: int) -> None:
         return enter(self)
 
     def timed_exit(self: Any, *exception: Any) -> Any:
-        if starts := vars(self).get("modprof_starts"):
+        starts = vars(self).get("modprof_starts")
+        if starts:
             ring.write(worker, str(self.name), starts.pop(), time_ns())
         return leave(self, *exception)
 
@@ -171,9 +166,20 @@ def _time_this_worker(ring: SpanRing, worker: int) -> None:
             ring.write(worker, WORKER_BATCH, began, ended)
             return batch
 
-        fetcher.fetch, fetcher.collate_fn = timed_fetch, timed_collate
+        for_this_fetcher = Patches()  # `patches` would keep each epoch's fetcher alive
+        for_this_fetcher.set(Patch.WORKER_FETCHER, fetcher, "fetch", timed_fetch)
+        for_this_fetcher.set(Patch.WORKER_FETCHER, fetcher, "collate_fn", timed_collate)
 
-    for_the_life_of_the_worker = Patches()
-    for_the_life_of_the_worker.set(Patch.WORKER_RANGES, record_function, "__enter__", timed_enter)
-    for_the_life_of_the_worker.set(Patch.WORKER_RANGES, record_function, "__exit__", timed_exit)
-    torch_internals.on_new_fetcher(time_fetcher)
+    def timing_fetchers(create: Callable[..., Any]) -> object:
+        def create_fetcher(*args: Any, **kwargs: Any) -> Any:
+            fetcher = create(*args, **kwargs)
+            if hasattr(fetcher, "fetch") and hasattr(fetcher, "collate_fn"):
+                time_fetcher(fetcher)
+            return fetcher
+
+        return staticmethod(create_fetcher)
+
+    patches.set(Patch.WORKER_RANGES, record_function, "__enter__", timed_enter)
+    patches.set(Patch.WORKER_RANGES, record_function, "__exit__", timed_exit)
+    kinds = getattr(torch.utils.data, "_DatasetKind", None)
+    patches.wrap(Patch.WORKER_FETCHER, kinds, "create_fetcher", timing_fetchers)

@@ -33,9 +33,6 @@ def connect_to_store() -> Store:
     while isinstance(server, c10d.PrefixStore):
         server = server.underlying_store
     if isinstance(server, c10d.TCPStore):  # a file, the other kind, has no connection to break
-        if hasattr(store, "clone"):
-            store = store.clone()
-            store.set_timeout(_TIMEOUT)
-        else:  # before torch 2.8
-            store = c10d.TCPStore(server.host, server.port, timeout=_TIMEOUT, wait_for_workers=False)
+        store = store.clone()
+        store.set_timeout(_TIMEOUT)
     return cast("Store", store)

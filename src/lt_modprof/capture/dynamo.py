@@ -10,18 +10,25 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch._C._dynamo import eval_frame
 
 from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 
 CALL_OVERRIDE = "_compiled_call_impl"  # what `module.compile()` sets
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_eval_frame = getattr(torch._C._dynamo, "eval_frame", None)
 
 is_compiling = torch.compiler.is_compiling
 uncompiled: Callable[[_Function], _Function] = torch.compiler.disable
-# True in the plain parts of a compiled function, where dynamo would compile what we call.
-dynamo_is_watching: Callable[[], object] = eval_frame.get_eval_frame_callback
+# True in the plain parts of a compiled function, where dynamo would compile what we call. Without it, it may.
+dynamo_is_watching: Callable[[], object] = getattr(_eval_frame, "get_eval_frame_callback", bool)
+
+
+def has_compiled() -> bool:
+    """In this process. If dynamo does not say, it may have."""
+    from torch._dynamo import convert_frame
+
+    return bool(getattr(convert_frame, "FRAME_COUNTER", True))
 
 
 def around_compilation(patches: Patches, before: Callable[[], None], after: Callable[[], None]) -> None:

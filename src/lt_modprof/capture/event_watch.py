@@ -6,12 +6,12 @@ instructions, as it calls a signal's handler. Python does that for the main thre
 
 import ctypes
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
 from lt_modprof.capture import dynamo, native
+from lt_modprof.capture.patch_table import Patch
+from lt_modprof.capture.patches import Patches
 
 _MOST_EVENTS_PER_S = 3e6
 _SHORTEST_SLEEP_S = 0.005
@@ -27,11 +27,9 @@ def _mute(_: object) -> int:
 _MUTE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_mute)
 
 
-@contextmanager
-def muting_after(events: int) -> Iterator[None]:
+def mute_after(patches: Patches, events: int) -> None:
     global _is_watching
     if threading.current_thread() is not threading.main_thread():
-        yield
         return
     last, ended = native.recorded_events() + events, threading.Event()
 
@@ -43,15 +41,16 @@ def muting_after(events: int) -> Iterator[None]:
             if seen > max(last, earlier):
                 ctypes.pythonapi.Py_AddPendingCall(_MUTE, None)
 
-    dynamo.hide_from_dynamo(_mute.__code__)
-    watcher = threading.Thread(target=watch, name="lt_modprof", daemon=True)
-    watcher.start()
-    _is_watching = True
-    try:
-        yield
-    finally:
+    def stop() -> None:
+        global _is_watching
         _is_watching = False
         ended.set()
         watcher.join()
         if native.recorded_events() > last:
             torch.autograd._enable_record_function(True)  # type: ignore[attr-defined]
+
+    dynamo.hide_from_dynamo(_mute.__code__)
+    watcher = threading.Thread(target=watch, name="lt_modprof", daemon=True)
+    watcher.start()
+    patches.add(Patch.RECORDING_SWITCH, "_enable_record_function", stop)
+    _is_watching = True

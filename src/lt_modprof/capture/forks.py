@@ -2,17 +2,18 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 
 import torch
 from torch.profiler import ProfilerActivity
 
-from lt_modprof.capture import native, torch_internals
+from lt_modprof.capture import native
+from lt_modprof.capture.patch_table import Patch
+from lt_modprof.capture.patches import Patches, once_for_the_process
 
 
-@cache
 def protect_forked_children(is_profiling: Callable[[], bool]) -> None:
     """Call before the first profiler opens. It lasts for the life of the process, as Kineto does."""
 
@@ -24,11 +25,21 @@ def protect_forked_children(is_profiling: Callable[[], bool]) -> None:
 
     def in_child() -> None:
         if is_profiling():
-            torch_internals.stop_recording_in_this_process()
+            _stop_recording()
             atexit.register(_remove_inherited_profiler)
 
-    if hasattr(os, "register_at_fork"):
+    def register(_: Patches) -> None:
         os.register_at_fork(before=before_fork, after_in_child=in_child)
+
+    if hasattr(os, "register_at_fork"):
+        once_for_the_process(Patch.FORK_HOOK, register)
+
+
+def _stop_recording() -> None:
+    """The child inherits the profiler, and would collect events without end."""
+    with suppress(AttributeError):
+        torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
+    sys.setprofile(None)
 
 
 def _remove_inherited_profiler() -> None:

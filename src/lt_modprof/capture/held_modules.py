@@ -21,7 +21,7 @@ _MAX_DEPTH = 4
 _MAX_KEY_LENGTH = 64
 
 
-class Segment(NamedTuple):
+class PathPart(NamedTuple):
     """A part of the way from a holder to a module."""
 
     name: str
@@ -29,7 +29,7 @@ class Segment(NamedTuple):
 
 
 class Held(NamedTuple):
-    way: tuple[Segment, ...]  # from the attribute on
+    way: tuple[PathPart, ...]  # from the attribute on
     module: nn.Module
     objects: int  # how many plain objects lie on the way
 
@@ -55,8 +55,8 @@ def held_in(attribute: str, value: object, most_objects: int, seen: set[int]) ->
 
     It enters nothing whose id is in `seen`, and adds to that.
     """
-    pending: list[tuple[tuple[Segment, ...], object, int]] = [
-        ((Segment(attribute, type(value).__name__),), value, 0)
+    pending: list[tuple[tuple[PathPart, ...], object, int]] = [
+        ((PathPart(attribute, type(value).__name__),), value, 0)
     ]
     looks_in_vain = 0
     while pending and looks_in_vain < _MAX_LOOKS_IN_VAIN:
@@ -77,7 +77,7 @@ def held_in(attribute: str, value: object, most_objects: int, seen: set[int]) ->
         looks_in_vain += 1 + len(items)
         for key, item in reversed(items):
             if not _is_a(item, _NEVER_HOLDS):
-                pending.append(((*way, Segment(key, type(item).__name__)), item, objects))
+                pending.append(((*way, PathPart(key, type(item).__name__)), item, objects))
 
 
 def _items_of(container: Any) -> Sequence[tuple[str, Any]]:

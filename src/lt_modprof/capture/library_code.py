@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from lt_modprof.capture.patch_table import Patch
@@ -22,7 +22,7 @@ _METHODS = (
 def mark_library_code(
     patches: Patches, begin: Callable[[str], object], end: Callable[[object], None]
 ) -> None:
-    def in_range(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def in_range(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             opened = begin(name)
@@ -36,10 +36,5 @@ def mark_library_code(
     for package in _PACKAGES:
         for module, class_name, method, purpose in _METHODS:
             owner = getattr(sys.modules.get(f"{package}.{module}"), class_name, None)
-            if callable(original := getattr(owner, method, None)):
-                patches.set(
-                    Patch.LIGHTNING_WAITS,
-                    owner,
-                    method,
-                    in_range(original, f"{LIBRARY_PREFIX}Lightning's {purpose}"),
-                )
+            wrapper_of = partial(in_range, f"{LIBRARY_PREFIX}Lightning's {purpose}")
+            patches.wrap(Patch.LIGHTNING_WAITS, owner, method, wrapper_of)

@@ -6,7 +6,6 @@ of a window, the classes of the model's metrics get a `__getattribute__` that wr
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
@@ -31,18 +30,14 @@ class MetricRanges:
         in_use = {type(module) for module in names.modules() if isinstance(module, kinds)}
         self._lookups = {kind: self._lookup(kind) for kind in in_use}
         self._patches = Patches()
-        self._cleanup = ExitStack()
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
         if not self._lookups:
             return
-        self._cleanup.callback(self._patches.undo)
+        patches.add(Patch.METRIC_CALLS, "__getattribute__", self._patches.undo)
         # Dynamo refuses to trace a module that has a `__getattribute__`.
-        dynamo.around_compilation(self._cleanup.enter_context(Patches()), self._patches.undo, self._patch)
+        dynamo.around_compilation(patches, self._patches.undo, self._patch)
         self._patch()
-
-    def remove(self) -> None:
-        self._cleanup.close()
 
     def _patch(self) -> None:
         self._patches.undo()

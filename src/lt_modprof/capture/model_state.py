@@ -1,18 +1,16 @@
 """The sizes of a model's parameters, gradients and optimizer state. No value is read, and no tensor kept."""
 
-import gc
-import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from lt_modprof.capture import torch_internals
+from lt_modprof.capture.optimizers import seen_optimizers
 from lt_modprof.trace.metadata import HOST, ModelState, ModuleState
 
-_MAX_OBJECTS_TO_SEARCH = 20_000_000  # which takes about half a second
 _PARAMETERS, _BUFFERS, _GRADIENTS, _OPTIMIZER = range(4)
 
 
@@ -22,7 +20,7 @@ def measure_state(
     optimizers: Sequence[Any] | None,
     gradients: Literal["present", "whole", "estimate"],
 ) -> ModelState:
-    """`paths` names each module by its id. Without `optimizers`, the model's are searched for.
+    """`paths` names each module by its id. Without `optimizers`, those that the run has used count.
 
     `gradients` asks for those that are "present"; for those of a "whole" backward pass, estimated where
     they have been cleared; or for an "estimate" of all, since backward may have stopped halfway.
@@ -43,7 +41,7 @@ def measure_state(
     for column, found in ((_PARAMETERS, owners), (_BUFFERS, buffers)):
         for module, tensor in found.values():
             add(module, column, tensor)
-    candidates = _live_optimizers() if optimizers is None else map(_innermost, optimizers)
+    candidates = seen_optimizers() if optimizers is None else map(_innermost, optimizers)
     ours = [each for each in candidates if any(id(tensor) in owners for tensor in _parameters_of(each))]
     states = {
         id(state): (key, state) for each in ours for key, state in each.state.items() if id(key) in owners
@@ -85,14 +83,6 @@ def _innermost(optimizer: Any) -> Any:
     """ZeroRedundancyOptimizer keeps this rank's state in an optimizer of its own."""
     inner = getattr(optimizer, "optim", None)
     return inner if isinstance(inner, torch.optim.Optimizer) else optimizer
-
-
-def _live_optimizers() -> Iterable[Any]:
-    """A plain loop does not name its optimizer, and a global step hook would recompile a compiled one."""
-    if sys.getallocatedblocks() > _MAX_OBJECTS_TO_SEARCH:
-        return ()
-    kinds = torch_internals.optimizer_classes_in_use()
-    return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), kinds)] if kinds else ()
 
 
 def _sizes(value: object, depth: int = 0) -> Iterator[tuple[int, int]]:

@@ -18,7 +18,7 @@ from torch import nn
 
 from lt_modprof.capture.dynamo import is_compilers_own
 from lt_modprof.capture.held_modules import Held, attributes_of, held_in
-from lt_modprof.capture.module_tree import ModuleTree, type_name, unwrapped, walk
+from lt_modprof.capture.module_tree import WalkedModel, type_name, unwrapped, walk
 from lt_modprof.profiles.schema import ROOT
 from lt_modprof.trace.metadata import ModuleInfo
 from lt_modprof.trace.names import module_range
@@ -29,7 +29,7 @@ _MOST_OBJECTS = 2  # on the way from a holder to a module
 
 
 @dataclass(slots=True)
-class Name:
+class ModuleName:
     path: str
     range: str | None  # None if its calls get none
     is_in_model: bool
@@ -55,10 +55,10 @@ class ModuleNames:
         """`holders` are a trainer and then its callbacks. With `marks_root`, the root gets no range here."""
         # Also by the id of a module's dictionary of hooks. Shallow copies share that, so a DataParallel
         # replica goes by its original's name.
-        self.by_id: dict[int, Name] = {}
+        self.by_id: dict[int, ModuleName] = {}
         self.infos: dict[str, ModuleInfo] = {}  # parents first
         self.called: set[str] = set()
-        self._with_parameters: list[Name] = []
+        self._with_parameters: list[ModuleName] = []
         self._model = weakref.ref(model)
         self._marks_root = marks_root
         self._force_eager = force_eager
@@ -106,7 +106,7 @@ class ModuleNames:
                 if isinstance(module, nn.Module) and (parent == ROOT or parent not in self.called):
                     yield name.path, module
 
-    def name_at_call(self, module: nn.Module, caller: nn.Module | None) -> Name | None:
+    def name_at_call(self, module: nn.Module, caller: nn.Module | None) -> ModuleName | None:
         """For one that was made since the window began, or that no attribute held then. It never raises."""
         try:
             self._name_by_attribute(module, self._model() if caller is None else caller)
@@ -205,14 +205,14 @@ class ModuleNames:
             name += "_"
         return name
 
-    def _walk(self, module: nn.Module, path: str, parent: str | None) -> ModuleTree:
+    def _walk(self, module: nn.Module, path: str, parent: str | None) -> WalkedModel:
         def earlier_path(each: nn.Module) -> str | None:
             name = self.by_id.get(id(each))
             return None if name is None else name.path
 
         return walk(module, self._force_eager, path=path, parent=parent, earlier_path=earlier_path)
 
-    def _add(self, tree: ModuleTree, is_in_model: bool) -> None:
+    def _add(self, tree: WalkedModel, is_in_model: bool) -> None:
         if len(self.infos) >= self._most_names and any(info.name not in self.infos for info in tree.infos):
             return
         for info in tree.infos:
@@ -229,7 +229,7 @@ class ModuleNames:
                     self._with_parameters.append(self.by_id[id(module)])
 
     def _register(self, module: nn.Module, path: str, is_timed: bool, is_in_model: bool) -> None:
-        name = Name(path, module_range(path) if is_timed else None, is_in_model, [])
+        name = ModuleName(path, module_range(path) if is_timed else None, is_in_model, [])
         for key in (module, module._forward_hooks):
             # Code that clears a module's hooks may leave a plain dict, which has no weak references.
             if type(key).__weakrefoffset__ and self.by_id.setdefault(id(key), name) is name:

@@ -24,7 +24,7 @@ _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 @dataclass
-class ModuleTree:
+class WalkedModel:
     infos: list[ModuleInfo] = field(default_factory=list)  # parents first
     timed: list[tuple[str, nn.Module]] = field(default_factory=list)  # the modules to put a range around
     paths: dict[int, str] = field(default_factory=dict)  # by the id of each module and wrapper
@@ -39,12 +39,12 @@ def walk(
     path: str = ROOT,
     parent: str | None = None,
     earlier_path: Callable[[nn.Module], str | None] = lambda _: None,
-) -> ModuleTree:
+) -> WalkedModel:
     """`wrapper` is what a trainer has put around the model. Only FSDP1's knows the root's whole shapes.
 
     A module that has an `earlier_path`, from another walk, is left out with all below it.
     """
-    tree = ModuleTree()
+    tree = WalkedModel()
     paths = tree.paths
     children = _Children()
     shapes = _Shapes(model, wrapper, children)
@@ -93,14 +93,15 @@ class _Children:
         self._known: dict[int, dict[str, nn.Module]] = {}
 
     def of(self, module: nn.Module) -> dict[str, nn.Module]:
-        if (children := self._known.get(id(module))) is None:
-            children = self._known[id(module)] = dict(module.named_children())
-        return children
+        if id(module) not in self._known:
+            self._known[id(module)] = dict(module.named_children())
+        return self._known[id(module)]
 
     def layers(self, module: nn.Module) -> list[nn.Module]:
         """A module's wrappers from the outside in, and then the module itself."""
         layers = [module]
-        while children := self.of(layers[-1]):
+        while self.of(layers[-1]):
+            children = self.of(layers[-1])
             names = {"module"} if isinstance(layers[-1], _PARALLEL_WRAPPERS) else WRAPPER_SEGMENTS
             inner = next((child for name, child in children.items() if name in names), None)
             if inner is None:

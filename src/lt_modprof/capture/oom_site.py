@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from traceback import walk_tb
 from types import FrameType
 from typing import Any
@@ -13,7 +12,10 @@ import torch
 from torch import nn
 
 from lt_modprof.capture import torch_internals
+from lt_modprof.capture.dynamo import unseen_by_dynamo
 from lt_modprof.capture.module_tree import describe_batch
+from lt_modprof.capture.patch_table import Patch
+from lt_modprof.capture.patches import Patches, once_for_the_process
 from lt_modprof.profiles.schema import ROOT, Phase
 
 _MESSAGES = ("out of memory", "DefaultCPUAllocator: ", "_STATUS_ALLOC_FAILED")
@@ -36,7 +38,7 @@ class FailedAllocation:
 
 
 @dataclass(frozen=True)
-class Place:
+class OomSite:
     phase: Phase | None = None
     module: str | None = None
     is_exact: bool = True  # else it is that module, or one that ran soon after it in forward
@@ -56,29 +58,37 @@ def out_of_memory_in(error: BaseException) -> BaseException | None:
     return None
 
 
-@cache
 def watch_failed_allocations() -> None:
     """Backward runs in C++, so its traceback names no module. The allocator can tell us as it fails."""
-    torch_internals.on_failed_allocation(_note_failure)
+
+    def attach(_: Patches) -> None:
+        observe = unseen_by_dynamo(_note_failure)  # an allocation may fail inside a compiled function
+        with suppress(AttributeError, RuntimeError):  # other allocators refuse
+            torch._C._cuda_attach_out_of_memory_observer(observe)  # type: ignore[attr-defined]
+
+    once_for_the_process(Patch.ALLOCATOR_OBSERVER, attach)
 
 
-def find_place(error: BaseException, model: nn.Module, paths: Mapping[int, str]) -> Place:
+def find_place(error: BaseException, model: nn.Module, paths: Mapping[int, str]) -> OomSite:
     """The innermost frame that says something wins: Lightning runs forward inside the optimizer's step."""
-    place = Place()
+    place = OomSite()
     for frame in _ended_frames(error):
         code = frame.f_code
         if code.co_filename == _AUTOGRAD:
-            place = Place("backward")
+            place = OomSite("backward")
         elif code.co_filename.startswith(_OPTIMIZERS):
-            place = Place("optimizer")
+            place = OomSite("optimizer")
         elif code.co_name in _STEP_METHODS:
-            place = Place("forward", ROOT)
+            place = OomSite("forward", ROOT)
         elif code.co_name in (torch_internals.MODULE_CALL, "forward"):
             module, inputs = _module_and_inputs(frame)
-            if (path := paths.get(module)) is not None and (inputs or path != place.module):
-                is_again = place.phase in ("backward", "recompute")
-                model_inputs = None if is_again else place.model_inputs or inputs
-                place = Place("recompute" if is_again else "forward", path, True, inputs, model_inputs)
+            path = paths.get(module)
+            if path is None or (path == place.module and not inputs):
+                continue
+            if place.phase in ("backward", "recompute"):
+                place = OomSite("recompute", path, True, inputs)
+            else:
+                place = OomSite("forward", path, True, inputs, place.model_inputs or inputs)
     if not (_last_failure and isinstance(error, torch.cuda.OutOfMemoryError)):
         return place
     failure = _last_failure.pop()
@@ -86,7 +96,7 @@ def find_place(error: BaseException, model: nn.Module, paths: Mapping[int, str])
         owners = (
             m for m in model.modules() for p in m.parameters(recurse=False) if id(p) == failure.parameter
         )
-        place = Place("backward", paths.get(id(next(owners, None))), failure.is_direct)
+        place = OomSite("backward", paths.get(id(next(owners, None))), failure.is_direct)
     return replace(place, allocation=failure)
 
 
@@ -118,7 +128,8 @@ def _nearest_parameter(start: Any) -> tuple[int | None, bool]:
     for node, is_direct in nodes:
         if node.name().startswith("CompiledFunction"):  # one node for all the modules in it
             continue
-        if isinstance(variable := getattr(node, "variable", None), nn.Parameter):
+        variable = getattr(node, "variable", None)
+        if isinstance(variable, nn.Parameter):
             return id(variable), is_direct
         if len(nodes) < _NODES_SEARCHED:
             passes_on = is_direct and (node is start or node.name() in _PASSING_NODES)

@@ -7,12 +7,18 @@ and then the graph is not walked.
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import torch
+
+from lt_modprof.capture import dynamo
 from lt_modprof.capture.module_names import ModuleNames
+from lt_modprof.capture.patch_table import Patch
+from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.ranges import Ranges
-from lt_modprof.capture.torch_internals import own_tensors, sequence_number_of
+from lt_modprof.capture.torch_internals import own_tensors
 from lt_modprof.trace.names import OWN_WORK_RANGE
 
 # What comes out of these is still the parameter, as in `x @ self.weight.T`.
@@ -33,8 +39,27 @@ class ParameterUses:
     def found(self) -> tuple[tuple[int, str], ...]:
         return tuple(self._modules.items())
 
-    def note(self, last_nodes: Iterable[Any]) -> None:
-        """Call before backward. It keeps no node and no parameter."""
+    def install(self, patches: Patches) -> None:
+        @dynamo.unseen_by_dynamo
+        def look(outputs: Any) -> None:
+            with suppress(Exception):  # whatever is wrong with them, it is for torch to say
+                self._note(
+                    [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in outputs]
+                )
+
+        def looking_first(original: Callable[..., Any]) -> Callable[..., Any]:
+            def _engine_run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+                if not torch.compiler.is_compiling():
+                    look(outputs)
+                return original(outputs, *args, **kwargs)
+
+            dynamo.hide_from_dynamo(_engine_run_backward.__code__)
+            return _engine_run_backward
+
+        patches.wrap(Patch.BACKWARD_START, torch.autograd, "_engine_run_backward", looking_first)
+
+    def _note(self, last_nodes: Iterable[Any]) -> None:
+        """It keeps no node and no parameter."""
         if threading.get_ident() != self._thread or len(self._modules) > _MAX_USES:
             return
         owners = {
@@ -54,11 +79,11 @@ class ParameterUses:
     def _walk(self, last_nodes: Iterable[Any], owners: dict[int, str]) -> None:
         graph = _inputs_by_node(last_nodes)
         # On a GPU, the nodes of a double backward are numbered by another thread.
-        numbers = Counter(map(sequence_number_of, graph))
+        numbers = Counter(map(_sequence_number_of, graph))
         for node in graph:
             modules = {owners[each] for each in _parameters_of(node, graph) if each in owners}
-            if len(modules) == 1 and numbers[sequence_number_of(node)] == 1:
-                self._modules[sequence_number_of(node)] = modules.pop()
+            if len(modules) == 1 and numbers[_sequence_number_of(node)] == 1:
+                self._modules[_sequence_number_of(node)] = modules.pop()
 
 
 def _inputs_by_node(last_nodes: Iterable[Any]) -> dict[Any, list[Any]]:
@@ -79,3 +104,7 @@ def _parameters_of(node: Any, graph: dict[Any, list[Any]]) -> Iterator[int]:
             source = graph[source][0]
         if not graph[source] and hasattr(source, "variable"):
             yield id(source.variable)
+
+
+def _sequence_number_of(node: Any) -> int:
+    return int(node._sequence_nr())

@@ -26,7 +26,7 @@ class Patch(Enum):
         """Whether one of its targets is an attribute of this name."""
         return any(fnmatchcase(name, target.rpartition(".")[2]) for target in self.value.targets)
 
-    # What torch or Python cannot take back.
+    # What cannot be taken back.
 
     FORK_HOOK = Declaration(
         targets=("os.register_at_fork",),
@@ -39,6 +39,12 @@ class Patch(Enum):
         lifetime="process",
         reason="Backward runs in C++, so its traceback does not say where memory ran out.",
         fallback="Running out of memory in backward names no module.",
+    )
+    CANCELLED_WARM_UP = Declaration(
+        targets=("torch.autograd.profiler._prepare_profiler", "torch.autograd.profiler.profile._start_trace"),
+        lifetime="process",  # and only in one where the user has a profiler
+        reason="A profiler whose warm-up a window has cancelled would crash when it starts.",
+        fallback="A torch without them has no warm-up to cancel.",
     )
     WORKER_RANGES = Declaration(
         targets=("torch.profiler.record_function.__enter__", "torch.profiler.record_function.__exit__"),
@@ -119,8 +125,14 @@ class Patch(Enum):
         fallback="That time counts as other.",
     )
 
-    # DataLoaders.
+    # Optimizers and DataLoaders.
 
+    OPTIMIZERS_IN_USE = Declaration(
+        targets=("torch.optim.Optimizer.zero_grad", "torch.optim.optimizer.register_optimizer_step_pre_hook"),
+        lifetime="run",
+        reason="A plain loop does not name the optimizers whose state takes memory.",
+        fallback="They are public, and always there.",
+    )
     LOADER_FETCHES = Declaration(
         targets=("torch.utils.data.dataloader._BaseDataLoaderIter.__next__",),
         lifetime="run",
@@ -230,11 +242,23 @@ class Patch(Enum):
         reason="Two profilers at once crash the process, so ours gives way.",
         fallback="The window is skipped.",
     )
-    GPU_GRAPHS = Declaration(
-        targets=("torch.cuda.CUDAGraph.capture_begin",),
+    PROFILERS_IN_USE = Declaration(
+        targets=("torch.autograd.profiler.profile.__init__", "torch.profiler.profile.step"),
+        lifetime="run",
+        reason="torch does not tell whether the user's profiler is warming up.",
+        fallback="They are public, and always there.",
+    )
+    GRAPH_CAPTURES = Declaration(
+        targets=("torch.cuda.CUDAGraph.capture_end",),
+        lifetime="run",
+        reason="With a CUDA graph in the process, CUPTI must stay attached.",
+        fallback="It is public, and always there.",
+    )
+    ROCM_GRAPHS = Declaration(
+        targets=("torch.cuda.CUDAGraph.capture_begin", "torch.cuda.CUDAGraph.replay"),
         lifetime="window",
         reason="On ROCm 7.2.0, replaying a graph under the profiler can deadlock.",
-        fallback="It is public, and always there.",
+        fallback="They are public, and always there.",
     )
     OWN_PROFILER = Declaration(
         targets=("torch.profiler.profiler._warn_once", "profiler.use_device"),

@@ -35,7 +35,7 @@ class Patches:
             self.set(patch, owner, name, wrapper_of(original))
 
     def add(self, patch: Patch, name: str, undo: Callable[[], object]) -> None:
-        """For a change that is no plain attribute, such as a hook. The caller makes it next."""
+        """For a change that is no plain attribute, such as a hook."""
         _check(patch, name)
         self._undo.callback(undo)
 
@@ -44,13 +44,13 @@ class Patches:
         self._undo.close()
 
 
-def once_for_the_process(patch: Patch, make: Callable[[], object]) -> None:
-    """For a hook that cannot be taken back."""
+def once_for_the_process(patch: Patch, make: Callable[[Patches], object]) -> None:
+    """For a change that is never taken back."""
     if patch.value.lifetime != "process":
         raise LookupError(f"{patch.name} is declared to be taken back")
     if patch not in _made_for_the_process:
         _made_for_the_process.add(patch)
-        make()
+        make(Patches())
 
 
 def _check(patch: Patch, name: str) -> None:

@@ -1,9 +1,14 @@
 """The stages of `torch.distributed.pipelining` that run in this process during a window."""
 
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
 from torch import nn
 
-from lt_modprof.capture import torch_internals
 from lt_modprof.capture.module_names import ModuleNames
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 
 
@@ -14,7 +19,16 @@ class PipelineStages:
         self._names = names
 
     def install(self, patches: Patches) -> None:
-        torch_internals.before_pipeline_stage(patches, self._note)
+        def noting(original: Callable[..., Any]) -> Callable[..., Any]:
+            def forward_one_chunk(stage: Any, *args: Any, **kwargs: Any) -> Any:
+                with suppress(Exception):
+                    self._note(stage.submod, int(stage.stage_index), int(stage.num_stages))
+                return original(stage, *args, **kwargs)
+
+            return forward_one_chunk
+
+        kind = getattr(sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None)
+        patches.wrap(Patch.PIPELINE_STAGES, kind, "forward_one_chunk", noting)
 
     def _note(self, module: nn.Module, index: int, length: int) -> None:
         self.indices.add(index)

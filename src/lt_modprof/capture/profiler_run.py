@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from torch import nn
 from torch.profiler import ProfilerActivity
 
-from lt_modprof.capture import cupti, heap, module_tree, torch_internals
+from lt_modprof.capture import cupti, heap, module_tree, other_profilers, own_profiler
 from lt_modprof.capture.compiled.graph_ranges import GraphRanges
-from lt_modprof.capture.event_watch import muting_after
+from lt_modprof.capture.event_watch import mute_after
 from lt_modprof.capture.forks import protect_forked_children
 from lt_modprof.capture.gpu_graphs import avoid_deadlock
 from lt_modprof.capture.gpu_lag import GpuLag
@@ -22,6 +22,7 @@ from lt_modprof.capture.library_code import mark_library_code
 from lt_modprof.capture.metric_ranges import MetricRanges
 from lt_modprof.capture.module_names import ModuleNames
 from lt_modprof.capture.parameter_uses import ParameterUses
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.pipeline_stages import PipelineStages
 from lt_modprof.capture.ranges import Ranges
@@ -31,15 +32,15 @@ from lt_modprof.options import RecordingOptions
 from lt_modprof.profiles.schema import Run
 from lt_modprof.trace import metadata, names
 
-_open_windows: set["ProfilerRun"] = set()
+_open_runs: set["ProfilerRun"] = set()
 
 
 def _is_profiling() -> bool:
-    return bool(_open_windows)
+    return bool(_open_runs)
 
 
 def any_profiler_is_open() -> bool:
-    return bool(_open_windows) or torch_internals.another_profiler_is_open()
+    return bool(_open_runs) or other_profilers.another_profiler_is_open()
 
 
 class ProfilerBusy(InputError):
@@ -83,8 +84,8 @@ class ProfilerRun:
         self.began_ns = 0
         self.backlog_ms = 0.0  # spent waiting for the steps' kernels, which is no cost of ours
         if not gpus:
-            torch_internals.keep_gpu_tracing_possible()
-        self._profiler = torch_internals.new_profiler(
+            own_profiler.keep_gpu_tracing_possible()
+        self._profiler = own_profiler.new_profiler(
             trace_only=not options.with_stack,
             activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if gpus else [])],
             record_shapes=options.record_shapes or options.with_flops,
@@ -94,30 +95,29 @@ class ProfilerRun:
         )
         self._started = False
         with ExitStack() as cleanup:
-            patches = Patches()
-            cleanup.callback(patches.undo)
+            patches = cleanup.enter_context(Patches())
             if gpus:
                 avoid_deadlock(patches, give_up)
                 cupti.before_attaching(gpus[0])
             if torch.version.hip:  # ROCm's tracer can hang if it starts while the queues are busy
                 self.backlog_ms = self._lag.drain()
             if options.force_eager:
-                cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+                stance = ExitStack()
+                patches.add(Patch.EAGER_STANCE, "set_stance", stance.close)
+                stance.enter_context(torch.compiler.set_stance("force_eager"))
             self._profiler.prepare_trace()
             cleanup.callback(self._stop_profiler)
-            _open_windows.add(self)
-            cleanup.callback(_open_windows.discard, self)
+            _open_runs.add(self)
+            cleanup.callback(_open_runs.discard, self)
             self.facts = StepFactsLog(on_cpu=not gpus)
             cleanup.callback(self.facts.close)
-            torch_internals.before_another_profiler(patches, lambda: give_up(ProfilerBusy()))
+            other_profilers.before_another_profiler(patches, lambda: give_up(ProfilerBusy()))
             cleanup.callback(self.end_step)
             cleanup.callback(self.ranges.remove)
             self.ranges.install()
-            metrics = MetricRanges(self._names, self.ranges)
-            cleanup.callback(metrics.remove)
-            metrics.install()
-            cleanup.callback(self._graphs.remove)
-            self._graphs.install()
+            in_the_model = cleanup.enter_context(Patches())
+            MetricRanges(self._names, self.ranges).install(in_the_model)
+            self._graphs.install(in_the_model)
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -129,13 +129,12 @@ class ProfilerRun:
         if not self.gpus:
             self._heap_top = heap.make_room(event_bytes)
         self.began_ns = time.time_ns()
-        patches = Patches()
-        self._cleanup.callback(patches.undo)
-        torch_internals.before_backward(patches, self._parameter_uses.note)
+        patches = self._cleanup.enter_context(Patches())
+        self._parameter_uses.install(patches)
         self._stages.install(patches)
         if self.gpus:
             mark_library_code(patches, self.ranges.begin, self.ranges.end)
-        self._cleanup.enter_context(muting_after(most_events))
+        mute_after(patches, most_events)
         self._started = True
         self._profiler.start_trace()
         self.ranges.recording = True
@@ -208,7 +207,7 @@ class ProfilerRun:
         if not self._started:  # a profiler that is only prepared cannot be stopped
             self._profiler.start_trace()
         with cupti.seeing_teardown_through():
-            torch_internals.stop_without_waiting(self._profiler)
+            own_profiler.stop_without_waiting(self._profiler)
 
 
 def _accelerator_of(model: nn.Module, device: torch.device | None) -> str | None:

@@ -14,7 +14,6 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -24,7 +23,7 @@ from torch import nn
 
 from lt_modprof.capture import dynamo, torch_internals
 from lt_modprof.capture.dynamo import is_compiling
-from lt_modprof.capture.module_names import ModuleNames, Name
+from lt_modprof.capture.module_names import ModuleName, ModuleNames
 from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.trace.metadata import ThreadCall
@@ -54,7 +53,7 @@ class Ranges:
         # No plain function, or a strict export would refuse every module.
         self._get_attribute = _InstanceMethod(offer, object.__getattribute__)
         self._patches = Patches()
-        self._cleanup = ExitStack()
+        self._until_removed = Patches()
         self._is_wanted = False
 
     def install(self) -> None:
@@ -63,8 +62,8 @@ class Ranges:
             dynamo.hide_from_dynamo(function.__code__)
         # Dynamo would trace into our function if it saw it, and compile again once that has gone.
         stand_aside, come_back = partial(self._want, False), partial(self._want, True)
-        self._cleanup.callback(stand_aside)
-        dynamo.around_compilation(self._cleanup.enter_context(Patches()), stand_aside, come_back)
+        self._until_removed.add(Patch.MODULE_CALLS, "__call__", stand_aside)
+        dynamo.around_compilation(self._until_removed, stand_aside, come_back)
         come_back()
 
     def renew(self) -> None:
@@ -94,7 +93,7 @@ class Ranges:
     def remove(self) -> None:
         """A range that outlived its profiler would write into freed memory, so end them all now."""
         self.recording = False
-        self._cleanup.close()
+        self._until_removed.undo()
         for opened in reversed(list(self._open)):
             self.end(opened)
 
@@ -117,7 +116,9 @@ class Ranges:
                 return original(module, *args, **kwargs)
             call: Callable[..., Any] = MethodType(original, module)
             if is_torchs:
-                call = module._call_impl if (own := getattr(module, override)) is None else own
+                call = getattr(module, override)
+                if call is None:
+                    call = module._call_impl
             found = names.get(id(module)) or names.get(id(module.__dict__.get("_forward_hooks")))
             if found is None or not found.is_in_model:
                 if self._fetch in self._open:  # a dataset's transforms are a part of loading
@@ -155,7 +156,7 @@ class Ranges:
 
         return __call__
 
-    def _name_new_module(self, module: nn.Module) -> Name | None:
+    def _name_new_module(self, module: nn.Module) -> ModuleName | None:
         callers = [each for each in list(self._open.values()) if each is not None]
         return self._names.name_at_call(module, callers[-1] if callers else None)
 

@@ -74,7 +74,8 @@ def _with_shares(sites: list[Site], noted: dict[str, list[Shares]]) -> Iterable[
 
 
 def _as_in_traces(callee: str) -> str:
-    if match := re.fullmatch(r"(?:torch\.ops\.(\w+)|extern_kernels|aten)\.(\w+)(\.\w+)?", callee):
+    match = re.fullmatch(r"(?:torch\.ops\.(\w+)|extern_kernels|aten)\.(\w+)(\.\w+)?", callee)
+    if match:
         return f"{match[1] or 'aten'}::{match[2]}"
     return callee if callee.isidentifier() else f"Tensor.{callee.rpartition('.')[2]}"
 

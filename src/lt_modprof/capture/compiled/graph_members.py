@@ -20,7 +20,7 @@ class TracedCall(NamedTuple):
 
 
 @dataclass
-class _Root:
+class _TracedRoot:
     kind: type
     instance: "weakref.ref[nn.Module]"
     borrowed: bool
@@ -43,7 +43,7 @@ class Members:
         """
         self.index: dict[str, int] = {}
         self.calls: list[Member] = []
-        self._roots: dict[int, _Root] = {}
+        self._roots: dict[int, _TracedRoot] = {}
         below: dict[int, dict[int, str]] = {}
         outline: list[tuple[str, int | None]] = []
         for operation, stack in operations:
@@ -72,24 +72,30 @@ class Members:
                 continue
             if id(module) not in below:
                 below[id(module)] = {id(each): path for path, each in module.named_modules()}
-            if (path := below[id(module)].get(id(call.module))) is not None:
+            path = below[id(module)].get(id(call.module))
+            if path is not None:
                 if id(module) not in self._roots:
                     borrowed = _is_borrowed(module, running)
                     is_attribute = call.reached_from is not None and call.reached_from is not module
-                    self._roots[id(module)] = _Root(type(module), weakref.ref(module), borrowed, is_attribute)
+                    self._roots[id(module)] = _TracedRoot(
+                        type(module), weakref.ref(module), borrowed, is_attribute
+                    )
                 self._roots[id(module)].paths[self.index[call.key]] = (path, type(call.module))
                 return
 
     def roots(self, model: "ModelIndex") -> tuple[Root, ...]:
-        return tuple(
-            Root(
-                members=tuple(root.paths),
-                placements=model.placements(root),
-                foreign=(instance := root.instance()) is not None and id(instance) not in model.paths,
-                borrowed=root.borrowed,
+        roots = []
+        for root in self._roots.values():
+            instance = root.instance()
+            roots.append(
+                Root(
+                    members=tuple(root.paths),
+                    placements=model.placements(root),
+                    foreign=instance is not None and id(instance) not in model.paths,
+                    borrowed=root.borrowed,
+                )
             )
-            for root in self._roots.values()
-        )
+        return tuple(roots)
 
 
 def _is_borrowed(module: nn.Module, running: nn.Module | None) -> bool:
@@ -106,7 +112,7 @@ class ModelIndex:
         for module in names.modules():
             self._of_kind[type(module)].append(module)
 
-    def placements(self, root: _Root) -> tuple[Placement, ...]:
+    def placements(self, root: _TracedRoot) -> tuple[Placement, ...]:
         found, members = [], list(root.paths.values())
         for candidate in self._of_kind.get(root.kind, ()):
             modules = [_descend(candidate, path) for path, _ in members]
@@ -116,7 +122,7 @@ class ModelIndex:
                 found.append(Placement(self.paths[id(candidate)], paths, self._is_apart(candidate, root)))
         return tuple(found)
 
-    def _is_apart(self, candidate: nn.Module, root: _Root) -> bool:
+    def _is_apart(self, candidate: nn.Module, root: _TracedRoot) -> bool:
         """An idle copy of the model, such as an average of its weights, must not make a graph ambiguous."""
         name, compiled_for = self._names.by_id[id(candidate)], self._names.by_id.get(id(root.instance()))
         if compiled_for is None or compiled_for.is_in_model:

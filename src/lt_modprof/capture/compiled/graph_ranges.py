@@ -8,6 +8,7 @@ from lt_modprof.capture.compiled import call_sites, inductor, known_graphs
 from lt_modprof.capture.compiled.graph_members import ModelIndex
 from lt_modprof.capture.compiled.known_graphs import CompiledGraph
 from lt_modprof.capture.module_names import ModuleNames
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.trace.graphs import CompiledCode, Graph
 from lt_modprof.trace.names import graph_range
@@ -19,18 +20,17 @@ class GraphRanges:
     def __init__(self, names: ModuleNames) -> None:
         self._names = names
         self._new = torch_internals.range_class()
-        self._patches = Patches()
         self._unknown = CompiledGraph(opaque="earlier")
         self._range_names: dict[CompiledGraph, str] = {}  # of those that ran
         self._originals: dict[FunctionType, CodeType] = {}
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
         for graph in known_graphs.alive():  # now, or it would count towards the first step
             call_sites.prepare(graph)
-        inductor.around_graph_calls(self._patches, self._range_for)
+        patches.add(Patch.GRAPH_CALLS, "__code__", self._restore_code)
+        inductor.around_graph_calls(patches, self._range_for)
 
-    def remove(self) -> None:
-        self._patches.undo()
+    def _restore_code(self) -> None:
         while self._originals:
             function, code = self._originals.popitem()
             function.__code__ = code

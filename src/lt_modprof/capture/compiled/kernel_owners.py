@@ -29,7 +29,8 @@ _current_nodes: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakK
 def note_replacement(match: Any) -> None:
     """`x + a @ b` becomes one node that is labelled as the addition. Its time is the product's."""
     for old in match.nodes:
-        if target_name(old.target) in _PRODUCTS and (operands := old.all_input_nodes[-2:]):
+        operands = old.all_input_nodes[-2:]
+        if target_name(old.target) in _PRODUCTS and operands:
             for new in set.intersection(*(set(operand.users) for operand in operands)) - set(match.nodes):
                 _products.setdefault(new, []).extend(_products.get(old) or [old.meta])
 

@@ -43,7 +43,9 @@ def _mark(block: list[ast.stmt], range_of: Callable[[ast.stmt], str | None]) -> 
         if hasattr(statement, "body"):
             for name in _BLOCKS:
                 _mark(getattr(statement, name, []), range_of)
-        elif (expression := range_of(statement)) is not None:
+            continue
+        expression = range_of(statement)
+        if expression is not None:
             opened = ast.parse(expression, mode="eval").body
             for node in ast.walk(opened):
                 ast.copy_location(node, statement)

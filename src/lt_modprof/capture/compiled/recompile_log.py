@@ -84,8 +84,10 @@ def _function_name(frame: Any) -> str:
     code = frame.f_code
     file = os.path.basename(code.co_filename)
     # Dynamo compiles torch's own modules, such as Sequential, through a function of its own.
-    if file == "external_utils.py" and isinstance(wrapped := frame.f_locals.get("fn"), torch.nn.Module):
-        return f"{type(wrapped).__name__}.forward"
+    if file == "external_utils.py":
+        wrapped = frame.f_locals.get("fn")
+        if isinstance(wrapped, torch.nn.Module):
+            return f"{type(wrapped).__name__}.forward"
     return f"{code.co_name} ({file}:{code.co_firstlineno})"
 
 

@@ -27,7 +27,8 @@ def members_of(graph_module: Any) -> Members:
     stacks: dict[str, TracedCall] = {}
 
     def call(key: str, expression: str) -> TracedCall:
-        if (name := call_key(key, expression)) not in stacks:
+        name = call_key(key, expression)
+        if name not in stacks:
             variable = _LOCAL_VARIABLE.search(expression)
             value = frame.local_scope.get(variable[1]) if variable else None
             stacks[name] = TracedCall(
