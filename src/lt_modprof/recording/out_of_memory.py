@@ -9,7 +9,7 @@ from time import perf_counter
 
 from lt_modprof.capture.model_state import measure_state
 from lt_modprof.capture.module_tree import describe_shapes, walk
-from lt_modprof.capture.oom_site import Place, find_place, out_of_memory_in
+from lt_modprof.capture.oom_site import OomSite, find_place, out_of_memory_in
 from lt_modprof.errors import describe, warn
 from lt_modprof.profiles.folding import group_names, own_memory
 from lt_modprof.profiles.schema import label
@@ -28,7 +28,7 @@ _HINT = "To see activations and what to checkpoint, run a smaller batch with pro
 
 @dataclass
 class _Facts:
-    place: Place
+    place: OomSite
     module_type: str | None
     batch: str | None
     is_validating: bool

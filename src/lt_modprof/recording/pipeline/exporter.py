@@ -10,6 +10,7 @@ from lt_modprof.capture.compiled.recompile_log import RecompileLog
 from lt_modprof.capture.dataloader import WorkerTap
 from lt_modprof.capture.gpu_memory import PeakMemory
 from lt_modprof.capture.model_state import measure_state
+from lt_modprof.capture.objects_in_use import watch_objects_in_use
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.profiler_run import ProfilerRun
 from lt_modprof.errors import warn, warn_on_failure
@@ -45,6 +46,7 @@ class Exporter:
         # Now, since the first epoch's workers start before training does.
         self._workers = WorkerTap(patches, loop.is_running) if options.dataloader_workers else None
         self.recompiles.install(patches)
+        watch_objects_in_use(patches, finds_optimizers=loop.optimizers is None)
         # On ranks that do not record too, since they fill the compile cache that the others read.
         watch_compilation(patches)
 
