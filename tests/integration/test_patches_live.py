@@ -37,11 +37,15 @@ def owners(objects):
 
 
 def snapshot(objects):
-    """Each owner's attributes that are code or ours, and the hooks that are no attributes."""
+    """Each owner's attributes that are code, and the hooks that are no attributes."""
     found = {}
     for owner in owners(objects):
         if id(owner) not in found:
             found[id(owner)] = owner, {name: each for name, each in vars(owner).items() if is_code(each)}
+    for owner in objects:  # a proxy is no code, but it has a class of its own
+        found[id(owner)][1].update(
+            {name: type(each) for name, each in vars(owner).items() if not is_code(each)}
+        )
     handler, hooks = torch._dynamo.callback_handler, sys.modules["torch.optim.optimizer"]
     found[id(os.environ)] = os.environ, {name: sys.intern(value) for name, value in os.environ.items()}
     found[id(handler)] = (
@@ -54,8 +58,7 @@ def snapshot(objects):
 
 
 def is_code(value):
-    kind = type(value)
-    return callable(value) or hasattr(kind, "__get__") or str(kind.__module__).startswith("lt_modprof")
+    return callable(value) or hasattr(type(value), "__get__")
 
 
 def changes(before, after):
