@@ -18,7 +18,7 @@ from lt_modprof.profiles.schema import Recompile, Recompiles
 
 # Validation needs a version of its own, and no change to the model can spare it that.
 _MODE_GUARD = re.compile(r"grad_mode|\.training\b|___check_obj_id\(.*training|dispatch key set mismatch")
-_LIMIT_REACHED = re.compile(r"recompile limit|cache_size_limit reached", re.IGNORECASE)
+_LIMIT_REACHED = re.compile(r"recompile limit|recompile_limit reached", re.IGNORECASE)
 _GUARD_LENGTH = 160
 _MAX_CAUSES = 100
 
