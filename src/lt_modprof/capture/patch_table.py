@@ -187,7 +187,7 @@ class Patch(Enum):
             "torch._inductor.output_code.CompiledFxGraph.__setstate__",
         ),
         lifetime="run",
-        reason="Passes over cache entries that do not say which modules a kernel serves.",
+        reason="Stores with each new entry which modules its kernels serve, and passes over those without.",
         fallback="A region from such an entry is one row.",
     )
     GRAPH_CALLS = Declaration(
