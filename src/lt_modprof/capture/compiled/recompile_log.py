@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
 from lt_modprof.profiles.schema import Recompile, Recompiles
 
 # Validation needs a version of its own, and no change to the model can spare it that.
 _MODE_GUARD = re.compile(r"grad_mode|\.training\b|___check_obj_id\(.*training|dispatch key set mismatch")
-_LIMIT_REACHED = re.compile(r"recompile limit|cache_size_limit reached", re.IGNORECASE)
+_LIMIT_REACHED = re.compile(r"recompile limit|recompile_limit reached", re.IGNORECASE)
 _GUARD_LENGTH = 160
 _MAX_CAUSES = 100
 
@@ -33,8 +34,7 @@ class RecompileLog:
         with suppress(ImportError, AttributeError):
             from torch._dynamo import convert_frame, utils
 
-            name = "get_and_maybe_log_recompilation_reason"  # as torch 2.6 spells it
-            _follow(patches, convert_frame, name if hasattr(convert_frame, name) else f"{name}s", self._began)
+            _follow(patches, convert_frame, "get_and_maybe_log_recompilation_reasons", self._began)
             _follow(patches, utils, "add_compilation_metrics_to_chromium", self._ended)
 
     def so_far(self) -> Recompiles | None:
@@ -77,15 +77,17 @@ def _follow(patches: Patches, owner: object, name: str, ours: Callable[..., None
         return result
 
     # A `backward()` in a compiled function gets here with dynamo on.
-    patches.set(owner, name, torch.compiler.disable(followed))
+    patches.set(Patch.RECOMPILES, owner, name, torch.compiler.disable(followed))
 
 
 def _function_name(frame: Any) -> str:
     code = frame.f_code
     file = os.path.basename(code.co_filename)
     # Dynamo compiles torch's own modules, such as Sequential, through a function of its own.
-    if file == "external_utils.py" and isinstance(wrapped := frame.f_locals.get("fn"), torch.nn.Module):
-        return f"{type(wrapped).__name__}.forward"
+    if file == "external_utils.py":
+        wrapped = frame.f_locals.get("fn")
+        if isinstance(wrapped, torch.nn.Module):
+            return f"{type(wrapped).__name__}.forward"
     return f"{code.co_name} ({file}:{code.co_firstlineno})"
 
 
