@@ -79,7 +79,7 @@ def measure(modules, options):
     row = [f"{modules:,}"]
 
     def take_turns(trainers, batch):
-        clock = trainers[0].callbacks[0]._run.recorder.clock
+        clock = trainers[0].callbacks[0]._call.session.budget.clock
         timed_before = clock.count
         times = [
             {each: microseconds(each, batch) for each in in_turn(trainers, n)} for n in range(options.rounds)

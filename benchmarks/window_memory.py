@@ -1,4 +1,4 @@
-"""The memory that a window takes for each operation, which `recording/size_limit.py` assumes."""
+"""The memory that a window takes for each operation, which `capture/size_limit.py` assumes."""
 
 import json
 import os
@@ -52,7 +52,7 @@ def measure(name, option):
         tempfile.TemporaryDirectory() as folder,
         profile(model, folder, **{option: True} if option else {}) as session,
     ):
-        recorder = session._recorder
+        parts = session._session._recorders["train"].parts
         for step in range(8):
             optimizer.zero_grad()
             model.loss().backward()
@@ -60,11 +60,11 @@ def measure(name, option):
             session.step()
             if step == 3:  # the worker has started, and nothing is recorded yet
                 time.sleep(3)
-                pids = [os.getpid(), recorder.results.worker.process.pid]
+                pids = [os.getpid(), session._session._analyser.process.pid]
                 before = list(map(peak_bytes, pids))
-        recorder.results._analyses[-1].result()
+        parts.pipeline._analyses[-1].result()
         added = [peak_bytes(pid) - each for pid, each in zip(pids, before, strict=True)]
-        print(json.dumps([recorder._size._recorded, *added]))
+        print(json.dumps([parts.capture._size._recorded, *added]))
 
 
 def main():

@@ -9,25 +9,31 @@ import torch
 
 from lt_modprof import ModuleProfiler
 from lt_modprof.capture.profiler_run import ProfilerRun
-from lt_modprof.recording.pipeline.exporter import Exporter
-from lt_modprof.recording.pipeline.results import Results
-from lt_modprof.recording.publisher import Publisher
+from lt_modprof.capture.stage_capture import StageCapture
+from lt_modprof.recording.delivery import Delivery
+from lt_modprof.recording.pipeline.window_pipeline import Pipeline
+from lt_modprof.recording.pipeline.worker import Worker
 from lt_modprof.recording.recorder import Recorder
+from lt_modprof.recording.window_runner import WindowRunner
 
 TORCH = torch.profiler.profile
 # Of the training thread. A phase inside another counts only for itself.
 PHASES = {
     "Setting up the run": [(ModuleProfiler, "setup"), (ModuleProfiler, "on_train_start")],
-    "Planning, and walking the model": [(Recorder, "_plan_next_window"), (Recorder, "_begin_step")],
-    "Starting threads": [(Results, "prepare"), (Results, "submit")],
+    "Planning, and walking the model": [(Recorder, "_open_requested_window"), (WindowRunner, "begin_step")],
+    "Starting threads": [(Pipeline, "prepare"), (Pipeline, "submit")],
     "torch: prepare and start": [(TORCH, "prepare_trace"), (TORCH, "start_trace")],
     "torch: stop": [(TORCH, "stop_trace")],
     "torch: export": [(TORCH, "export_chrome_trace")],
-    "Describing the window": [(Exporter, "export"), (ProfilerRun, "close")],
-    "Freeing torch's events": [(Recorder, "_end_window")],
-    "Waiting for the analysis": [(Results, "wait_for")],
-    "Findings and metrics": [(Publisher, "settle"), (Publisher, "close")],
-    "Waiting for files and the worker's end": [(Results, "finish_analyses"), (Results, "finish_files")],
+    "Describing the window": [(StageCapture, "export"), (ProfilerRun, "close")],
+    "Freeing torch's events": [(Recorder, "end_window")],
+    "Waiting for the analysis": [(Pipeline, "wait_for")],
+    "Findings and metrics": [(Delivery, "settle"), (Delivery, "close")],
+    "Waiting for files and the worker's end": [
+        (Pipeline, "finish_analyses"),
+        (Pipeline, "finish_files"),
+        (Worker, "close"),
+    ],
     "Printing the summary": [(ModuleProfiler, "_conclude")],
 }
 

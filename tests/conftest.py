@@ -37,7 +37,7 @@ def pytest_runtest_setup(item):
 def cupti_stays_attached(request, monkeypatch):
     """Detaching follows a timed probe and lasts for the process, so its tests start their own."""
     if request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr("lt_modprof.recording.timing.lasting_cost._TOLERATED_SHARE", float("inf"))
+        monkeypatch.setattr("lt_modprof.capture.cupti_cost._TOLERATED_SHARE", float("inf"))
 
 
 @pytest.fixture(autouse=True)

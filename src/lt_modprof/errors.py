@@ -18,6 +18,11 @@ class NotATrace(InputError):
     """A file that is something else, as opposed to a damaged trace."""
 
 
+class ProfilerBusy(InputError):
+    def __init__(self) -> None:
+        super().__init__("another torch profiler is running, and two at once would crash the process")
+
+
 def warn(message: str) -> None:
     text = f"lt_modprof: {without_secrets(message)}"
     try:

@@ -1,10 +1,11 @@
-"""Checks on what users pass in. Each error names the argument."""
+"""The options, declared once with their defaults and checks. Each error names the argument."""
 
 import math
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from typing import Literal, cast, get_args
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any, Literal, cast, get_args
 
 from lt_modprof.profiles.schema import Stage
 
@@ -32,11 +33,16 @@ def _from_environment(name: str, unit: str, default: float) -> float:
     return value
 
 
-def whole_number(name: str, value: object, least: int) -> None:
+def whole_number(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
+    return value
+
+
+def _optional_number(name: str, value: object, least: int) -> int | None:
+    return None if value is None else whole_number(name, value, least)
 
 
 def amount(name: str, value: object) -> None:
@@ -46,9 +52,10 @@ def amount(name: str, value: object) -> None:
         raise ValueError(f"{name} must be 0 or more, not {value}")
 
 
-def flag(name: str, value: object) -> None:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
 
 
 def optional_path(name: str, value: object) -> str | None:
@@ -62,7 +69,8 @@ def optional_path(name: str, value: object) -> str | None:
 
 
 def patterns(name: str, value: object) -> tuple[str, ...]:
-    items = (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else (None,)
+    is_several = isinstance(value, Iterable) and not isinstance(value, str)
+    items = tuple(cast("Iterable[object]", value)) if is_several else (value,)
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"{name} must hold module names or globs, not {value!r}")
     return tuple(map(str, items))
@@ -74,69 +82,80 @@ def stage_name(name: str, value: object) -> Stage:
     return cast("Stage", value)
 
 
-def stage_names(value: object) -> tuple[Stage, ...]:
+def _stage_names(name: str, value: object) -> tuple[Stage, ...]:
     if not isinstance(value, Iterable):
-        raise TypeError(f"stages must be names such as ('train', 'validate'), not {value!r}")
-    names = [stage_name("each of stages", each) for each in ([value] if isinstance(value, str) else value)]
-    if not names:
-        raise ValueError("stages must name at least one stage")
-    return tuple(dict.fromkeys(names))
+        raise TypeError(f"{name} must be names such as ('train', 'validate'), not {value!r}")
+    given = [value] if isinstance(value, str) else value
+    stages = [stage_name(f"each of {name}", each) for each in given]
+    if not stages:
+        raise ValueError(f"{name} must name at least one stage")
+    return tuple(dict.fromkeys(stages))
 
 
-def rank_numbers(value: object) -> tuple[int, ...] | None:
-    """None stands for all ranks."""
+def _rank_numbers(name: str, value: object) -> tuple[int, ...] | Literal["all"]:
     if isinstance(value, str) and value == "all":
-        return None
+        return "all"
     if isinstance(value, str) or not isinstance(value, Iterable):
-        raise TypeError(f"ranks must be 'all' or rank numbers such as (0,), not {value!r}")
-    ranks = tuple(value)
+        raise TypeError(f"{name} must be 'all' or rank numbers such as (0,), not {value!r}")
+    ranks = {whole_number(f"each of {name}", rank, 0) for rank in value}
     if not ranks:
-        raise ValueError("ranks must name at least one rank")
-    for rank in ranks:
-        whole_number("each of ranks", rank, 0)
-    return tuple(sorted(set(ranks)))
+        raise ValueError(f"{name} must name at least one rank")
+    return tuple(sorted(ranks))
+
+
+def _option(default: object, check: Callable[..., object], **limits: int) -> Any:
+    """`check` takes the name and what the user gave, and returns that in the field's type."""
+    return field(default=default, metadata={"check": partial(check, **limits)})
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordingOptions:
-    """When and what to record. The arguments of `ModuleProfiler` and `profile` have the same names."""
+class Options:
+    """`ModuleProfiler` explains them. It and `profile` spell out their arguments, with these defaults."""
 
-    wait: int
-    warmup: int
-    active: int
-    every_n_train_steps: int | None
-    ranks: tuple[int, ...] | None
-    keep_last: int | None
-    record_shapes: bool
-    profile_memory: bool
-    with_stack: bool
-    with_flops: bool
-    dataloader_workers: bool
-    force_eager: bool
-    every_n_epochs: int | None = None
-    profile_slowdowns: bool = False
+    dirpath: str | None = _option(None, optional_path)
+    wait: int = _option(3, whole_number, least=0)
+    warmup: int = _option(2, whole_number, least=0)
+    active: int = _option(3, whole_number, least=1)
+    top_k: int = _option(10, whole_number, least=1)
+    every_n_epochs: int | None = _option(None, _optional_number, least=1)
+    every_n_train_steps: int | None = _option(None, _optional_number, least=1)
+    watch: tuple[str, ...] = _option((), patterns)
+    ranks: tuple[int, ...] | Literal["all"] = _option((0,), _rank_numbers)
+    keep_last: int | None = _option(5, _optional_number, least=0)
+    record_shapes: bool = _option(False, flag)
+    profile_memory: bool = _option(False, flag)
+    with_stack: bool = _option(False, flag)
+    with_flops: bool = _option(False, flag)
+    dataloader_workers: bool = _option(False, flag)
+    force_eager: bool = _option(False, flag)
+    profile_slowdowns: bool = _option(False, flag)
+    stages: tuple[Stage, ...] = _option(("train",), _stage_names)
 
-    def __post_init__(self) -> None:
-        whole_number("wait", self.wait, 0)
-        whole_number("warmup", self.warmup, 0)
-        whole_number("active", self.active, 1)
-        if self.every_n_train_steps is not None:
-            whole_number("every_n_train_steps", self.every_n_train_steps, 1)
-        if self.every_n_epochs is not None:
-            whole_number("every_n_epochs", self.every_n_epochs, 1)
-        if self.every_n_train_steps is not None and self.every_n_epochs not in (None, 1):
+    @classmethod
+    def checked(cls, arguments: Mapping[str, object]) -> "Options":
+        """From a function's arguments, as `locals()` gives them. It passes over any that is no option."""
+        given = [each for each in fields(cls) if each.name in arguments]
+        options = cls(
+            **{each.name: each.metadata["check"](each.name, arguments[each.name]) for each in given}
+        )
+        if options.every_n_train_steps is not None and options.every_n_epochs not in (None, 1):
             raise ValueError("every_n_epochs and every_n_train_steps exclude each other")
-        timeout_s()
+        timeout_s()  # so that a bad environment variable is an error now too, and not a warning later
         max_window_mib()
-        if self.keep_last is not None:
-            whole_number("keep_last", self.keep_last, 0)
-        for field in fields(self):
-            if field.type is bool:
-                flag(field.name, getattr(self, field.name))
+        return options
+
+    def for_stage(self, stage: Stage) -> "Options":
+        if stage not in self.stages:  # training that is only timed, around a validation that is profiled
+            return replace(self, dataloader_workers=False, profile_slowdowns=False)
+        if stage != "train":  # the session chooses the passes, and each gets one window
+            return replace(self, every_n_epochs=1, every_n_train_steps=None, profile_slowdowns=False)
+        return self
 
     def check_ranks(self, world_size: int) -> None:
-        if self.ranks and self.ranks[0] >= world_size:
+        if not self.recording_ranks(world_size):
             raise ValueError(f"ranks={self.ranks} names no rank of this run, which has {world_size}")
 
-    def recording_ranks(self, world_size: int) -> list[int]:
-        return [rank for rank in self.ranks or range(world_size) if rank < world_size]
+    def recording_ranks(self, world_size: int) -> tuple[int, ...]:
+        if self.ranks == "all":
+            return tuple(range(world_size))
+        return tuple(rank for rank in self.ranks if rank < world_size)

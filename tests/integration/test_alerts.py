@@ -6,6 +6,7 @@ import lightning
 import pytest
 import torch
 from built_windows import window
+from internals import pending_windows
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 from training import WIDTH, Model, export_instead, fit, loader, new_trainer, our_warnings, scalars
 
 from lt_modprof import Alert, ModuleProfiler, load
-from lt_modprof.recording.timing import clock
+from lt_modprof.integrations import this_machine
 from lt_modprof.regression.slowdown import SlowdownWatch
 
 GOOD, SLOW = window(), window(backward={"attn": 1.5})
@@ -125,11 +126,11 @@ class FakeTime(lightning.Callback):
 
     def __init__(self, monkeypatch, slow):
         self.now, self.slow = 0.0, slow
-        monkeypatch.setattr(clock, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(this_machine, "perf_counter", lambda: self.now)
 
     def on_train_batch_start(self, trainer, model, batch, batch_idx):
         self.now += 0.15 if batch_idx in self.slow else 0.1
-        for ended in trainer.callbacks[0]._run.recorders["train"].publisher.pending:
+        for ended in pending_windows(trainer.callbacks[0]):
             ended.merged.result(120)  # so that the worker's speed plays no part
 
 

@@ -220,7 +220,7 @@ def test_hooks_still_run_once_every_cuda_call_fails(failing):
             raise RuntimeError("CUDA error: device-side assert triggered")
         return SimpleNamespace(query=lambda: call("query"))
 
-    spent, ran = Budget(), []
+    spent, ran = Budget(time.perf_counter), []
     spent.clock.gpu = SimpleNamespace(is_capturing=bool, mark=lambda: call("mark"))
     with spent.activity("callback", "Notifier"):
         ran.append("on_exception")

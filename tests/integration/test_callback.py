@@ -15,9 +15,8 @@ from torch import nn
 from training import WIDTH, At, Model, Planted, export_instead, fit, loader, our_warnings, rows, scalars
 
 from lt_modprof import Alert, ModuleProfiler, load, profile
-from lt_modprof.profiles.schema import BudgetKind, Clock
-from lt_modprof.recording.pipeline.results import WindowResult
-from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window
+from lt_modprof.profiles.schema import BudgetKind
+from lt_modprof.recording.plan import Plan, UpcomingBatches, plan_window
 
 STEP_KEYS = ["wall", "forward", "backward", "optimizer", "communication", "data_wait", "other"]
 
@@ -247,8 +246,3 @@ def test_ranks_that_do_not_exist_and_a_model_that_is_none(tmp_path):
 def test_the_printed_command_covers_curves_and_windows_in_different_places(tmp_path, capsys):
     fit(tmp_path, dirpath=tmp_path / "traces", trainer={"logger": TensorBoardLogger(tmp_path / "curves")})
     assert f"--logdir_spec {tmp_path}/curves/lightning_logs,{tmp_path}/traces " in capsys.readouterr().out
-
-
-def test_quick_profiled_steps_do_not_cancel_our_own_cost():
-    window = WindowResult("", own_ms=30, profiled_ms=[10.0] * 5)
-    assert window.timing(Clock(steps=9, wall_ms=50)).overhead_ms == 30

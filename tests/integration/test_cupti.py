@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from recorded import recorded_profile
 
 from lt_modprof.capture import cupti
-from lt_modprof.recording.timing.clock import Sample, StepClock
-from lt_modprof.recording.timing.lasting_cost import LastingCost, cost_per_step_ms
+from lt_modprof.capture.cupti_cost import CuptiCost, cost_per_step_ms
 
 
 @pytest.fixture(autouse=True)
@@ -32,10 +31,9 @@ def profile():
     return recorded_profile("h100_vgg13")
 
 
-def host_bound():
-    clock = StepClock()
-    clock.recent.append(Sample(1000.0, 0.0))  # the trace's GPU is busy for 346 ms
-    return LastingCost(clock, None)
+class HostBound(CuptiCost):
+    def weigh(self, profile):
+        return super().weigh(profile, step_ms=1000.0)  # the trace's GPU is busy for 346 ms
 
 
 @pytest.mark.parametrize(("idle_ms", "share_paid"), [(-5, 0), (0, 0), (0.25, 0.25), (1, 1), (50, 1)])
@@ -66,18 +64,18 @@ def test_they_hide_behind_a_slower_worker(profile):
 def test_what_keeps_it_attached(monkeypatch, profile, attached, change, reason):
     change(monkeypatch)
     with pytest.warns(UserWarning, match=reason):
-        host_bound().weigh(profile)
+        HostBound().weigh(profile)
     assert not attached
 
 
 def test_so_does_a_graph_that_only_the_trace_shows(profile, attached):
     with pytest.warns(UserWarning, match="CUDA graphs"):
-        host_bound().weigh(replace(profile, totals=replace(profile.totals, graph_cuda_ms=1)))
+        HostBound().weigh(replace(profile, totals=replace(profile.totals, graph_cuda_ms=1)))
     assert not attached
 
 
 def test_a_window_without_kernels_ends_the_detaching(profile, attached):
-    cost = host_bound()
+    cost = HostBound()
     cost.weigh(profile)
     cost.weigh(None)
     assert len(attached) == 2
@@ -89,20 +87,5 @@ def test_a_window_without_kernels_ends_the_detaching(profile, attached):
 
 def test_never_beside_the_users_profiler(profile, attached):
     with torch.profiler.profile():
-        host_bound().weigh(profile)
+        HostBound().weigh(profile)
     assert not attached
-
-
-def test_steps_cost_nothing_once_another_stage_has_detached_it(monkeypatch, profile):
-    monkeypatch.setattr(cupti._state, "added_launch_ms", 1 / profile.totals.launches)
-    clock = StepClock()
-    clock.recent.append(Sample(1000.0, 0.0))
-    cost = LastingCost(clock, None)
-    cost.weigh(replace(profile, batches_from_workers=False))
-    for step in range(10):
-        clock.count += 1
-        if step == 3:
-            cupti._state.gpu = None
-        cost.end_if_detached()
-    cost.count()
-    assert cost.take_ms() == pytest.approx(4)

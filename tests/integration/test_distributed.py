@@ -11,8 +11,8 @@ from processes import run_script
 from training import fit, owners_of, rows, saved_profiles
 
 from lt_modprof import load
-from lt_modprof.recording.distributed import ranks
-from lt_modprof.recording.states import TRANSITIONS, State
+from lt_modprof.integrations import this_machine
+from lt_modprof.recording.window import TRANSITIONS, State
 from lt_modprof.reporters.text import module_report
 
 pytestmark = pytest.mark.xdist_group("two ranks")
@@ -43,10 +43,10 @@ SCENARIOS = [
     *["timed_validation", "timed_validation:validate"] * HAS_TIMED_VALIDATION,
     "fsdp2",
 ]
-TRANSITION_NAMES = [f"{a.name}-{b.name}" for a, targets in TRANSITIONS.items() for b in State if b in targets]
-# Only an exception closes the recorder in another state than IDLE, and that ends the run anyway.
-PLACES = [name for name in TRANSITION_NAMES if name == "IDLE-CLOSED" or "CLOSED" not in name]
-PLACES += ["__init__", "_begin_epoch", "_end_step", "export", "_settle"]
+PLACES = [f"{a.name}-{b.name}" for a, targets in TRANSITIONS.items() for b in State if b in targets]
+# A window is dropped only on a rank that is far behind, which tests/unit/test_session_ranks.py covers.
+PLACES = [name for name in PLACES if "DROPPED" not in name]
+PLACES += ["__init__", "_begin_epoch", "end_step", "export", "settle", "close"]
 FAULTS = [f"fault:{rank}:{place}" for rank in (0, 1) for place in PLACES]
 
 
@@ -254,7 +254,7 @@ def test_fsdp2(outcomes):
 def test_a_fault_on_one_rank_hangs_no_one(faults, fault):
     first, second = faults[fault].seen(0), faults[fault].seen(1)
     assert first["steps"] == second["steps"] > 0
-    if fault.endswith(("-WAITING", "-WARMING_UP", "-RECORDING", "-CLOSED", "export")):  # it costs one window
+    if fault.endswith(("-WAITING", "-WARMING_UP", "-RECORDING", "close", "export")):  # it costs one window
         assert first == second
 
 
@@ -269,7 +269,7 @@ def test_ddp_spawn_with_an_alert_that_stops_both_and_a_profile_in_the_parent(tmp
 
 
 def test_a_trainer_of_its_own_never_uses_a_process_group_that_happens_to_exist(tmp_path, monkeypatch):
-    monkeypatch.setattr(ranks, "rank_and_world_size", lambda: (1, 2))
-    monkeypatch.setattr(ranks, "connect_to_store", pytest.fail)
+    monkeypatch.setattr(this_machine, "rank_and_world_size", lambda: (1, 2))
+    monkeypatch.setattr(this_machine, "connect_to_store", pytest.fail)
     run_alone = fit(tmp_path)[0].last_profile.run
     assert (run_alone.rank, run_alone.world_size) == (0, 1)

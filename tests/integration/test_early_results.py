@@ -3,22 +3,23 @@
 import time
 
 import pytest
+from internals import pending_windows
 from lightning.pytorch.callbacks import LambdaCallback
 from training import At, Rows, fit, loader
 
-from lt_modprof.recording import publisher
+from lt_modprof.recording import delivery
 
 KEY = "modprof/cpu_ms/net.N.fc"
 
 
 def await_analysis(trainer, model):
-    (window,) = trainer.callbacks[0]._run.recorder.publisher.pending
+    (window,) = pending_windows(trainer.callbacks[0])
     window.merged.result(120)
 
 
 def await_early_log(trainer, model):
     await_analysis(trainer, model)
-    time.sleep(publisher._EARLY_LOG_AFTER_S)
+    time.sleep(delivery._EARLY_LOG_AFTER_S)
 
 
 def fail_at(step, error):

@@ -16,14 +16,15 @@ import fsspec
 import pytest
 import torch
 from builder import training_trace
+from internals import worker_process
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from processes import until
 from training import At, Model, export_instead, fit, loader, new_trainer, our_warnings
 
 from lt_modprof import ModuleProfiler, load
-from lt_modprof.integrations.lightning.fit_loop import TrainerLoop
+from lt_modprof.integrations.lightning.fit_loop import FitLoop
 from lt_modprof.profiles.schema import ProfileData
-from lt_modprof.recording.pipeline import results, worker
+from lt_modprof.recording.pipeline import worker
 from lt_modprof.recording.publisher import Publisher
 from lt_modprof.storage import filesystem
 
@@ -88,7 +89,7 @@ def test_a_worker_that_is_killed_leaves_the_raw_trace(tmp_path, monkeypatch):
     sabotage(
         monkeypatch,
         "import os, lt_modprof.recording.pipeline.worker_main as w; "
-        "w.analyse = lambda _: os.kill(os.getpid(), 9)",
+        "w.TraceJobs.analyse = lambda *_: os.kill(os.getpid(), 9)",
     )
     assert survives(tmp_path, "ended with status -9") is None
     assert files(tmp_path) == ["pt.trace.json"]
@@ -99,7 +100,7 @@ def test_one_worker_serves_the_run_and_a_dead_one_is_replaced(tmp_path):
     seen = []
 
     def look(trainer, model):
-        process = trainer.callbacks[0]._run.recorders["train"].results.worker.process
+        process = worker_process(trainer.callbacks[0])
         seen.append(process and process.pid)
         if trainer.current_epoch == 2:
             until(lambda: len(files(tmp_path)) == 4)  # it has nothing left to do
@@ -168,7 +169,7 @@ def test_a_frozen_application_is_not_launched_again(tmp_path, monkeypatch):
 
 def test_the_worker_has_low_priority_and_leaves_signals_to_the_trainer(tmp_path):
     def look(trainer, model):
-        pid = until(lambda: trainer.callbacks[0]._run.recorders["train"].results.worker.process).pid
+        pid = until(lambda: worker_process(trainer.callbacks[0])).pid
         assert os.getsid(pid) == os.getsid(0)  # or Linux gives it a share of its own, whatever its niceness
         assert os.getpriority(os.PRIO_PROCESS, pid) == min(os.nice(0) + 10, 19)
         for name in ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP"):
@@ -198,7 +199,7 @@ def test_a_profiler_that_raises(tmp_path, monkeypatch, method):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(TrainerLoop, "upcoming"), (TrainerLoop, "end_batch"), (Publisher, "_publish")]
+    ("owner", "method"), [(FitLoop, "upcoming"), (FitLoop, "end_batch"), (Publisher, "publish")]
 )
 def test_a_bug_of_ours(tmp_path, monkeypatch, owner, method):
     monkeypatch.setattr(owner, method, lambda *_, **__: 1 / 0)
@@ -303,7 +304,7 @@ def test_200_epochs_stay_flat(tmp_path, request):
             gc.collect()
             # When the baseline fills, and whether suspects' windows are held, depends on the load.
             assert sum(type(each) is ProfileData for each in gc.get_objects()) - others < 30
-            trainer.callbacks[0]._monitors["train"].forget()
+            trainer.callbacks[0]._state.monitors["train"].forget()
             gc.collect()
             traces = len(list(tmp_path.glob("modprof/*/*.pt.trace.json.gz")))
             readings[trainer.current_epoch] = (
@@ -369,9 +370,9 @@ def test_a_monitored_key_outlives_a_window_without_kernels_and_a_mistyped_one_is
 
 
 def test_an_answer_that_cannot_be_read_spoils_no_later_window(tmp_path, monkeypatch):
-    answers, decode = [], results.decode_profile
+    answers, decode = [], worker.decode_profile
     monkeypatch.setattr(
-        results,
+        worker,
         "decode_profile",
         lambda text: answers.append(text) or decode(text[: -1 if len(answers) == 1 else None]),
     )

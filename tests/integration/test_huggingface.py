@@ -11,6 +11,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from fake_time import FakeTime
+from internals import pending_windows
 from lora import BLOCKS, collate, lora_trainer, texts
 from processes import script
 from spending import Account, budget
@@ -21,7 +22,6 @@ from transformers.trainer_callback import ExportableState
 
 from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.huggingface import ModuleProfilerCallback
-from lt_modprof.integrations.huggingface import trainer_run
 
 LORA = f"{BLOCKS}.0.attn.c_attn.lora_A.default"
 
@@ -126,7 +126,7 @@ def test_an_exception_after_the_window_does_not_cost_its_metrics(tmp_path, faili
     class Failing(TrainerCallback):
         def on_step_begin(self, args, state, *_, **__):
             if state.global_step == 8:
-                profiler._run.recorder.publisher.pending[0].merged.result(120)
+                pending_windows(profiler)[0].merged.result(120)
                 time.sleep(1)
             if state.global_step == failing_step:
                 raise KeyError
@@ -193,7 +193,7 @@ def test_a_resumed_run_keeps_its_place_and_its_state(tmp_path):
         lora_trainer(tmp_path, resumed, **arguments).train(str(tmp_path / "checkpoint-30"))
     assert not warned
     assert (resumed.last_profile.run.epoch, resumed.last_profile.run.step) == (1, 35)
-    assert "from_the_checkpoint" in resumed._state()["logged"]
+    assert "from_the_checkpoint" in resumed._state.state_dict()["logged"]
 
 
 def test_evaluation_inside_training_and_alone(tmp_path):
@@ -343,15 +343,12 @@ def test_a_loop_that_ends_with_no_hook_does_not_swallow_the_next(tmp_path):
 
 
 @pytest.mark.parametrize("place", ["optimizer", "lr_scheduler"])
-def test_an_exception_in_a_step_that_no_method_lies_around(tmp_path, monkeypatch, place):
+def test_an_exception_in_a_step_that_no_method_lies_around(tmp_path, place):
     def fail_in_the_window(*_):
         if torch.autograd._profiler_enabled():
             raise KeyError(place)
         return 1.0
 
-    # As before transformers 5.
-    monkeypatch.setattr(trainer_run, "_EPOCH", "missing")
-    monkeypatch.setattr(trainer_run, "_OUTERMOST", set(trainer_run._OUTERMOST) - {"_run_epoch"})
     trainer = lora_trainer(tmp_path, ModuleProfilerCallback())
     optimizer = trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
     if place == "optimizer":
@@ -375,3 +372,56 @@ def test_a_lone_evaluation_of_one_batch_says_why_nothing_was_recorded(tmp_path):
         trainer.evaluate(texts(4))
     assert not [text for text in warned if "nothing was recorded" in text]
     assert profiler.last_profile.steps == 1
+
+
+def test_resuming_from_the_newest_checkpoint_restores_the_state(tmp_path):
+    arguments = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 20}
+    lora_trainer(tmp_path, ModuleProfilerCallback(), **arguments).train()
+    path = max(tmp_path.glob("checkpoint-*/modprof_state.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"logged": ["from_the_checkpoint"]}))
+    resumed = ModuleProfilerCallback(tmp_path / "again")
+    with our_warnings():
+        lora_trainer(tmp_path, resumed, **arguments).train(resume_from_checkpoint=True)
+    assert "from_the_checkpoint" in resumed._state.state_dict()["logged"]
+
+
+def test_a_subclasss_own_predict_is_a_prediction(tmp_path):
+    trainer = lora_trainer(tmp_path, ModuleProfilerCallback(stages=("validate", "predict")))
+    trainer.evaluation_loop(trainer.get_test_dataloader(texts(24)), description="Prediction")
+    assert load(tmp_path).run.stage == "predict"
+    assert "prediction_step" not in vars(trainer)
+
+
+def test_a_training_that_bypasses_train_goes_on_with_a_warning(tmp_path):
+    trainer = lora_trainer(tmp_path, profiler := ModuleProfilerCallback())
+    with our_warnings() as warned:
+        inspect.unwrap(type(trainer).train)(trainer)
+    assert ["did not begin in transformers' Trainer.train()" in text for text in warned] == [True]
+    assert (trainer.state.global_step, profiler.last_profile) == (12, None)
+
+
+def test_a_hook_may_evaluate_with_another_trainer(tmp_path):
+    class Judging(TrainerCallback):
+        def on_step_end(self, args, state, *_, **__):
+            if state.global_step == 2:
+                judge.evaluate()
+
+    judge = lora_trainer(tmp_path / "judge", ModuleProfilerCallback(stages="validate"))
+    with our_warnings() as warned:
+        lora_trainer(tmp_path / "main", ModuleProfilerCallback(), Judging()).train()
+    assert not warned
+    assert [load(tmp_path / name).run.stage for name in ("main", "judge")] == ["train", "validate"]
+
+
+def test_a_search_for_the_batch_size_begins_again_after_running_out_of_memory(tmp_path, capsys):
+    def fail_once(*_):
+        if torch.autograd._profiler_enabled() and not failed:
+            failed.append(True)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    failed, profiler = [], ModuleProfilerCallback()
+    trainer = lora_trainer(tmp_path, profiler, auto_find_batch_size=True)
+    trainer.model.register_forward_hook(fail_once)
+    trainer.train()
+    assert failed and "lt_modprof: out of memory" in capsys.readouterr().err
+    assert profiler.last_profile.steps == 3

@@ -34,7 +34,7 @@ from training import (
 
 from lt_modprof import ModuleProfiler, profile
 from lt_modprof.capture import dynamo, torch_internals
-from lt_modprof.integrations.lightning import fit_loop
+from lt_modprof.integrations.lightning import lightning_loop
 
 EVERYTHING = dict.fromkeys(
     ["record_shapes", "profile_memory", "with_stack", "with_flops", "dataloader_workers"], True
@@ -173,7 +173,7 @@ def test_stochastic_weight_averaging(tmp_path):
 
 
 def test_without_lightnings_private_names(tmp_path, monkeypatch):
-    monkeypatch.setattr(fit_loop, "_epoch_loop", lambda trainer: None)
+    monkeypatch.setattr(lightning_loop, "epoch_loop_of", lambda trainer: None)
     result = fit(tmp_path, validation=loader(2), trainer={"val_check_interval": 6})[0].last_profile
     assert (result.steps, rows(result)["net"].calls) == (3, 1)
 

@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from training import Model, blocks, fit, loader, our_warnings
 
 from lt_modprof import load, profile
+from lt_modprof.capture import oom_facts, size_limit
 from lt_modprof.huggingface import ModuleProfilerCallback
-from lt_modprof.recording import out_of_memory, size_limit
+from lt_modprof.recording import out_of_memory
 
 
 class Greedy(nn.Module):
@@ -118,7 +119,7 @@ def test_without_time_for_the_analysis_the_raw_trace_is_kept(tmp_path, capsys, m
 
 
 def test_a_failure_of_ours_leaves_the_exception_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(out_of_memory, "measure_state", None)
+    monkeypatch.setattr(oom_facts, "measure_state", None)
     net = blocks().append(Greedy(7))
     with our_warnings() as warned, pytest.raises(RuntimeError) as caught:
         loop(net, profile(net, tmp_path))

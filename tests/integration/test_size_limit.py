@@ -9,8 +9,7 @@ from torch import nn
 from training import WIDTH, At, Model, fit, loader, our_warnings, rows
 
 from lt_modprof import ModuleProfiler
-from lt_modprof.capture import native
-from lt_modprof.recording import size_limit
+from lt_modprof.capture import native, size_limit
 
 
 class Repeated(nn.Sequential):

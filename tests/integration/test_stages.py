@@ -29,6 +29,7 @@ from training import (
 from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.cli import main
 from lt_modprof.integrations.lightning.evaluation_loop import EvaluationLoop
+from lt_modprof.recording import delivery
 from lt_modprof.recording.pipeline import worker
 from lt_modprof.reporters.metrics import key_in, key_names
 from lt_modprof.reporters.tensorboard.catalog import Catalog, roots
@@ -55,7 +56,8 @@ def windows(folder):
     return sorted(path.name for path in folder.glob("**/*-rank0*"))
 
 
-def test_validation_inside_fit_stays_apart_from_training(tmp_path, capsys):
+def test_validation_inside_fit_stays_apart_from_training(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(delivery, "_EARLY_LOG_AFTER_S", 1e9)  # which a busy machine reaches
     logger = TensorBoardLogger(tmp_path)
     options = {"logger": logger, "max_epochs": 2, "val_check_interval": 0.5, "num_sanity_val_steps": 2}
     with our_warnings() as warned:

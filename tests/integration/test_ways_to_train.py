@@ -34,8 +34,8 @@ from training import (
 )
 
 from lt_modprof import ModuleProfiler, load, profile
-from lt_modprof.recording import publisher
-from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window, step_weights
+from lt_modprof.recording import delivery
+from lt_modprof.recording.plan import Plan, UpcomingBatches, plan_window, step_weights
 
 LINEARS = {"net.0.fc", "net.1.fc"}
 
@@ -394,7 +394,7 @@ def test_manual_accumulation_is_learned(tmp_path):
 
 
 def test_an_epoch_that_may_never_end_still_logs(tmp_path, monkeypatch):
-    monkeypatch.setattr(publisher, "_EARLY_LOG_AFTER_S", 1e9)  # which may or may not come first
+    monkeypatch.setattr(delivery, "_EARLY_LOG_AFTER_S", 1e9)  # which may or may not come first
     logger = TensorBoardLogger(tmp_path)
     fit(tmp_path, data=DataLoader(Stream(), batch_size=2), trainer={"max_steps": 1050, "logger": logger})
     assert [step for step, _ in scalars(logger.log_dir)["modprof/step/wall_ms"]] == [7 + 1000]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import lightning
 import torch
+from processes import until
 from torch import nn
 from training import WIDTH, At, Model, blocks, fit, loader
 
@@ -39,12 +40,16 @@ def stall_in_mid_copy():
 
 
 def stall_in_analysis():
-    code = (
-        "import time, lt_modprof.recording.pipeline.worker_main as w; w.analyse = lambda _: time.sleep(600)"
-    )
+    code = "import time, lt_modprof.recording.pipeline.worker_main as w; "
+    code += "w.summarise = lambda _: time.sleep(600)"
     worker._PROGRAM = worker._PROGRAM.replace("from lt_", f"{code}; from lt_")
-    send = worker._send
-    worker._send = lambda *args: (send(*args), ready.set())
+    ask = worker.Worker._ask
+
+    def asking(self, job, path):
+        threading.Thread(target=lambda: until(lambda: not Path(path).exists()) and ready.set()).start()
+        return ask(self, job, path)
+
+    worker.Worker._ask = asking
 
 
 def stall_in_export():

@@ -1,18 +1,9 @@
 """A clock for the schedule, the budget and the step times, which moves only when it is told to."""
 
-import sys
-
 import lightning
 import torch
 
-_READERS = (
-    "integrations.lightning.module_profiler",
-    "integrations.huggingface.trainer_run",
-    "recording.timing.budget",
-    "recording.timing.clock",
-    "recording.pacer",
-    "recording.recorded_run",
-)
+from lt_modprof.integrations import this_machine
 
 
 class FakeTime:
@@ -27,9 +18,7 @@ class FakeTime:
             export(profiler, path)
 
         monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", costly_export)
-        for name in _READERS:
-            if module := sys.modules.get(f"lt_modprof.{name}"):
-                monkeypatch.setattr(module, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(this_machine, "perf_counter", lambda: self.now)
 
     def steps(self, seconds):
         """A callback by which a training step takes `seconds(epoch)`."""

@@ -59,9 +59,6 @@ class SlowData(lightning.LightningDataModule):
         super().__init__()
         self.account = account
 
-    def setup(self, stage):
-        self.account.spend(0.5, "start_up", "setup")
-
     def train_dataloader(self):
         def collate(items):
             self.account.spend(0.025, "data")
@@ -77,6 +74,9 @@ class SlowModel(Model):
     def __init__(self, account):
         super().__init__()
         self.account = account
+
+    def setup(self, stage):
+        self.account.spend(0.5, "start_up", "setup")
 
     def training_step(self, batch):
         self.account.spend(0.05, "train")

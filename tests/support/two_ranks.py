@@ -12,15 +12,19 @@ from unittest import mock
 
 import lightning
 import torch
+from internals import recorder_of, session_of
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from training import WIDTH, At, Block, Model, Planted, loader, new_trainer
 
 from lt_modprof import Alert, ModuleProfiler
-from lt_modprof.capture.profiler_run import ProfilerBusy
+from lt_modprof.capture.stage_capture import StageCapture
+from lt_modprof.errors import ProfilerBusy
 from lt_modprof.recording import pacer, recorder
-from lt_modprof.recording.pipeline import exporter
+from lt_modprof.recording.delivery import Delivery
+from lt_modprof.recording.window import Window
+from lt_modprof.recording.window_runner import WindowRunner
 
 KEY = "modprof/cpu_ms/net.N.fc"
 STOP = [Alert(step="wall", above_ms=0, action="stop")]
@@ -172,9 +176,9 @@ def stop_in_mid_epoch(folder):
 def failure_after_an_agreed_stop(folder, broken_rank):
     class Saboteur(lightning.Callback):
         def on_train_batch_start(self, trainer, *_):
-            ours = trainer.callbacks[0]._run.recorder
-            for votes in list(ours.publisher.agreement._voted.values()):
-                channel, key = ours.results.channel, f"outcome/{votes[0][0]}"
+            ours = recorder_of(trainer.callbacks[0])
+            for votes in list(ours.parts.agreement._voted.values()):
+                channel, key = ours.parts.pipeline.channel, f"outcome/{votes[0][0]}"
                 if rank() == int(broken_rank) and channel.get(key) == b"yes":  # it waits for the last vote
                     ours.loop.end_batch = lambda: 1 / 0
 
@@ -229,7 +233,7 @@ def costly_windows(folder):
     export = torch.profiler.profile.export_chrome_trace
 
     def note_cost(trainer, _):
-        costs.append(trainer.callbacks[0]._run.budget.own_seconds)
+        costs.append(session_of(trainer.callbacks[0]).budget.own_seconds)
 
     def slow_export(*arguments):
         time.sleep(0.5)
@@ -246,7 +250,7 @@ def monitors_on_a_broken_rank(folder, broken_rank, method):
     original = getattr(recorder.Recorder, method)
 
     def raising(self, *arguments):
-        if rank() == int(broken_rank) and (method == "__init__" or self.loop.step):
+        if rank() == int(broken_rank) and (method == "__init__" or self.step):
             raise ZeroDivisionError
         return original(self, *arguments)
 
@@ -287,13 +291,14 @@ def restarted(folder):
 
 
 def fault(folder, broken_rank, place):
-    """Raises once on one rank: at a transition ("WAITING-WARMING_UP"), or in a method of the recorder's."""
-    name = "_enter" if "-" in place else place
-    owner = exporter.Exporter if name == "export" else recorder.Recorder
+    """Raises once on one rank: at a transition ("WAITING-WARMING_UP"), or in a method."""
+    name = "move_to" if "-" in place else place
+    owners = {"move_to": Window, "end_step": WindowRunner, "settle": Delivery}
+    owner = (owners | {"export": StageCapture, "close": StageCapture}).get(name, recorder.Recorder)
     original, raised = getattr(owner, name), []
 
     def raising(self, *args, **kwargs):
-        here = name != "_enter" or place == f"{self.state.name}-{args[0].name}"
+        here = name != "move_to" or place == f"{self.state.name}-{args[0].name}"
         if here and rank() == int(broken_rank) and not raised:
             raised.append(place)
             raise ZeroDivisionError(place)
@@ -305,22 +310,21 @@ def fault(folder, broken_rank, place):
 
     class Disturber(lightning.Callback):
         def on_train_batch_start(self, trainer, model, _, batch_idx):
-            ours = trainer.callbacks[0]._run.recorder
             if batch_idx == batch and after == "WAITING":
-                ours.pause()
+                session_of(trainer.callbacks[0]).pause()
             elif batch_idx == batch and after == "SKIPPING" and batch:
                 with torch.profiler.profile():
                     pass
             elif batch_idx == batch and after == "SKIPPING":
-                ours._give_up(ProfilerBusy())
-            elif batch_idx == batch and after == "IDLE" and before != "RECORDING":
+                recorder_of(trainer.callbacks[0]).parts.runner.skip(ProfilerBusy())
+            elif batch_idx == batch and after == "ENDED" and before != "RECORDING":
                 trainer.should_stop = True
 
-    ranks = [1 - int(broken_rank)] if "SKIPPING" in place and "IDLE" in place else "all"
+    ranks = [1 - int(broken_rank)] if place in ("REQUESTED-SKIPPING", "SKIPPING-ENDED") else "all"
     profiler = ModuleProfiler(
         ranks=ranks,
-        wait=2 if place == "WAITING-IDLE" else 1,
-        warmup=1 + (place == "WARMING_UP-IDLE"),
+        wait=2 if place == "WAITING-ENDED" else 1,
+        warmup=1 + (place == "WARMING_UP-ENDED"),
         active=2,
     )
     monitors = [EarlyStopping("modprof/step/wall_ms", patience=99), Disturber()]

@@ -6,12 +6,11 @@ from lt_modprof.recording.timing import clock
 
 
 @pytest.fixture
-def run(monkeypatch):
+def run():
     def summary(steps_ms, cycle=1):
         """Half of each step is spent waiting for data."""
         now = [0.0]
-        monkeypatch.setattr(clock, "perf_counter", lambda: now[0])
-        timer = clock.StepClock()
+        timer = clock.StepClock(lambda: now[0])
         timer.start()
         for number, ms in enumerate(steps_ms):
             timer.begin_fetch()

@@ -8,7 +8,7 @@ from built_windows import BASE, at_length, made
 from lt_modprof.analysis.findings import with_findings
 from lt_modprof.profiles.schema import Clock, Repeat
 from lt_modprof.recording.placement import Placement
-from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window, step_weights
+from lt_modprof.recording.plan import Plan, UpcomingBatches, plan_window, step_weights
 from lt_modprof.recording.timing.rhythm import find_repeat, find_typical_step
 from lt_modprof.reporters.text import summary
 

@@ -7,7 +7,7 @@ import pytest
 from lt_modprof.recording import pacer
 from lt_modprof.recording.distributed.ranks import Rank
 from lt_modprof.recording.pacer import Grant, Pacer
-from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.recording.timing.budget import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:lt_modprof. epochs are short")
 
@@ -15,12 +15,13 @@ QUESTION_S, WINDOW_S, STEP_S = 0.001, 0.1, 0.004
 
 
 class Ranks:
-    def __init__(self, monkeypatch):
+    def __init__(self):
         self.now, self.epoch, self.store, self.unanswered = 1.0, 0, {}, set()
-        for name in ("pacer", "timing.budget"):
-            monkeypatch.setattr(f"lt_modprof.recording.{name}.perf_counter", lambda: self.now)
-        self.loops = [TrainingLoop(None, Rank(number, 2), "") for number in range(2)]
-        self.pacers = [Pacer(loop, self.verdicts(loop.rank.number)) for loop in self.loops]
+        self.budgets = [Budget(lambda: self.now) for _ in range(2)]
+        self.pacers = [
+            Pacer(budget, Rank(number, 2), self.verdicts(number), batches_left=lambda: None)
+            for number, budget in enumerate(self.budgets)
+        ]
         self.windows = [[], []]
 
     def verdicts(self, rank):
@@ -33,8 +34,8 @@ class Ranks:
 
     def spend(self, seconds):
         self.now += seconds
-        for loop in self.loops:
-            loop.budget.profiler.seconds += seconds
+        for budget in self.budgets:
+            budget.profiler.seconds += seconds
 
     def ask(self, question):
         asked = len(self.store)
@@ -57,24 +58,24 @@ class Ranks:
 
 
 @pytest.mark.parametrize("batches", [1, 10])
-def test_agreeing_leaves_room_for_windows_within_the_share(monkeypatch, batches):
-    ranks = Ranks(monkeypatch)
+def test_agreeing_leaves_room_for_windows_within_the_share(batches):
+    ranks = Ranks()
     ranks.train(10_000 // batches, batches)
-    budget = ranks.loops[0].budget
+    budget = ranks.budgets[0]
     assert 0.04 < budget.own_seconds / (ranks.now - budget.began) <= pacer.MAX_SHARE
     assert len(ranks.windows[0]) > 15
     assert ranks.windows[0] == ranks.windows[1]
 
 
-def test_a_long_epoch_among_tiny_ones_gets_its_window(monkeypatch):
-    ranks = Ranks(monkeypatch)
+def test_a_long_epoch_among_tiny_ones_gets_its_window():
+    ranks = Ranks()
     ranks.train(10, batches=1)
     ranks.train(2, batches=2000)
     assert ranks.windows == [[0, 1, 2, 3, 4, 10, 11]] * 2
 
 
-def test_a_rank_that_missed_a_verdict_falls_in_again(monkeypatch):
-    ranks = Ranks(monkeypatch)
+def test_a_rank_that_missed_a_verdict_falls_in_again():
+    ranks = Ranks()
     ranks.unanswered = {(1, epoch) for epoch in range(100)}
     ranks.pacers[1]._rest_after = lambda *_: pacer._Rest(ranks.epoch + 4)
     ranks.train(100, batches=1)

@@ -51,7 +51,7 @@ def in_chunks(monkeypatch):
 def outcome(data):
     """The profile and both written traces, or the error."""
     try:
-        trace = OpenTrace.from_bytes(data)
+        trace = OpenTrace(TraceSource(data))
         profile = summarise(trace.attribution)
     except InputError as error:
         return type(error), str(error)
@@ -145,7 +145,7 @@ def test_stamps_since_1970_keep_their_nanoseconds(in_chunks, size):
     offsets = [f"{10 * index}.{index:03}" if index % 7 == 6 else f"{10 * index}" for index in range(10, 40)]
     event = '{"ph": "X", "cat": "cpu_op", "name": "a", "pid": 1, "tid": 1, "ts": 1700000000000%s, "dur": 1}'
     in_chunks(size)
-    trace = OpenTrace.from_bytes(f"[{', '.join(event % each for each in offsets)}]".encode())
+    trace = OpenTrace(TraceSource(f"[{', '.join(event % each for each in offsets)}]".encode()))
     expected = [round(float(each) * 1000) - 100_000 for each in offsets]
     assert [span.start for span in trace.attribution.spans] == expected
 

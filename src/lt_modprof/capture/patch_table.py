@@ -96,26 +96,27 @@ class Patch(Enum):
 
     # Hugging Face.
 
+    TRAINER_ENTRIES = Declaration(
+        targets=("Trainer.train", "Trainer.evaluate", "Trainer.predict", "Trainer.evaluation_loop"),
+        lifetime="process",  # from the first ModuleProfilerCallback on
+        reason="Callbacks are not told which Trainer calls them, and hear of no exception.",
+        fallback="A warning, and nothing is profiled.",
+    )
     TRAINER_METHODS = Declaration(
         targets=(
-            "trainer._run_epoch",
-            "trainer._maybe_log_save_evaluate",
             "trainer.get_batch_samples",
             "trainer._prepare_input*",
             "trainer.training_step",
             "trainer.prediction_step",
             "trainer.compute_loss",
-            "trainer.compute_metrics",
             "trainer.evaluation_loop",
             "trainer._save_checkpoint",
             "trainer.log",
             "accelerator.backward",
             "accelerator.clip_grad_norm_",
-            "callback_handler.call_event",
-            "optimizer.step",
         ),
         lifetime="run",
-        reason="Callbacks hear nothing of fetches, forward, backward, an evaluation's start or an exception.",
+        reason="Callbacks hear nothing of fetches, forward, backward or an evaluation's start.",
         fallback="That part of the step has no name.",
     )
     CALLBACK_HOOKS = Declaration(

@@ -27,8 +27,8 @@ from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.pipeline_stages import PipelineStages
 from lt_modprof.capture.ranges import Ranges
 from lt_modprof.capture.step_facts import StepFactsLog
-from lt_modprof.errors import InputError
-from lt_modprof.options import RecordingOptions
+from lt_modprof.errors import ProfilerBusy
+from lt_modprof.options import Options
 from lt_modprof.profiles.schema import Run
 from lt_modprof.trace import metadata, names
 
@@ -43,11 +43,6 @@ def any_profiler_is_open() -> bool:
     return bool(_open_runs) or other_profilers.another_profiler_is_open()
 
 
-class ProfilerBusy(InputError):
-    def __init__(self) -> None:
-        super().__init__("another torch profiler is running, and two at once would crash the process")
-
-
 class ProfilerRun:
     """Warms up from the moment it is made."""
 
@@ -58,7 +53,7 @@ class ProfilerRun:
         holders: Sequence[object],
         device: torch.device | None,
         marks_root: bool,
-        options: RecordingOptions,
+        options: Options,
         give_up: Callable[[Exception], None],
         check_size: Callable[[], None],
     ) -> None:

@@ -28,11 +28,6 @@ class OpenTrace:
         with reading(path):
             return cls(TraceSource(path, max_bytes))
 
-    @classmethod
-    def from_bytes(cls, file_content: bytes) -> "OpenTrace":
-        with without_gc():
-            return cls(TraceSource(file_content))
-
     def write_for_tensorboard(self, file: IO[bytes]) -> None:
         with without_gc():
             write_trace(file, self._file, self._outline, self.attribution)

@@ -1,26 +1,22 @@
 """What the callbacks for Lightning and for Hugging Face share: arguments, baselines and the last profile."""
 
 import os
-import shlex
-import sys
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal
 
-from lt_modprof import options
-from lt_modprof.api import Profile, as_profile, load
+from lt_modprof.api import Profile, load
 from lt_modprof.errors import InputError, warn, warn_on_failure
+from lt_modprof.integrations import closing_words
+from lt_modprof.integrations.patterns import unsure_patterns
 from lt_modprof.integrations.spawn_result import SpawnResult
-from lt_modprof.options import RecordingOptions
-from lt_modprof.profiles.schema import ProfileData, Stage
-from lt_modprof.recording.distributed.run_identity import RunIdentity
-from lt_modprof.recording.monitor import Monitor
-from lt_modprof.recording.patterns import UnsurePattern, unsure_patterns, warn_of_idle_patterns
-from lt_modprof.recording.recorder import Recorder
-from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.integrations.this_machine import this_machine
+from lt_modprof.options import Options, optional_path
+from lt_modprof.profiles.schema import Stage
+from lt_modprof.recording.job import Job
+from lt_modprof.recording.protocols import Loop, Sink
+from lt_modprof.recording.run_state import RunState
+from lt_modprof.recording.session import Session
 from lt_modprof.regression.alerts import Alert, as_rules
-from lt_modprof.reporters import text
-from lt_modprof.storage import filesystem
 
 if TYPE_CHECKING:
     from torch import nn
@@ -31,25 +27,25 @@ class CallbackBase:
         self,
         dirpath: str | os.PathLike | None = None,  # type: ignore[type-arg]
         *,
-        wait: int = 3,
-        warmup: int = 2,
-        active: int = 3,
-        top_k: int = 10,
-        every_n_epochs: int | None = None,
-        every_n_train_steps: int | None = None,
-        watch: str | Sequence[str] = (),
-        ranks: Literal["all"] | Sequence[int] = (0,),
-        keep_last: int | None = 5,
-        record_shapes: bool = False,
-        profile_memory: bool = False,
-        with_stack: bool = False,
-        with_flops: bool = False,
-        dataloader_workers: bool = False,
-        force_eager: bool = False,
+        wait: int = Options.wait,
+        warmup: int = Options.warmup,
+        active: int = Options.active,
+        top_k: int = Options.top_k,
+        every_n_epochs: int | None = Options.every_n_epochs,
+        every_n_train_steps: int | None = Options.every_n_train_steps,
+        watch: str | Sequence[str] = Options.watch,
+        ranks: Literal["all"] | Sequence[int] = Options.ranks,
+        keep_last: int | None = Options.keep_last,
+        record_shapes: bool = Options.record_shapes,
+        profile_memory: bool = Options.profile_memory,
+        with_stack: bool = Options.with_stack,
+        with_flops: bool = Options.with_flops,
+        dataloader_workers: bool = Options.dataloader_workers,
+        force_eager: bool = Options.force_eager,
         alerts: Sequence[Alert] = (),
         baseline: str | os.PathLike | Profile | None = None,  # type: ignore[type-arg]
-        profile_slowdowns: bool = False,
-        stages: str | Sequence[str] = ("train",),
+        profile_slowdowns: bool = Options.profile_slowdowns,
+        stages: str | Sequence[str] = Options.stages,
     ) -> None:
         """
         Args:
@@ -75,146 +71,67 @@ class CallbackBase:
             profile_slowdowns: Open an extra window when steps become lastingly slower, and name the culprit.
             stages: The loops to profile, of "train", "validate", "test" and "predict".
         """
-        self._dirpath = options.optional_path("dirpath", dirpath)
-        self._options = RecordingOptions(
-            wait=wait,
-            warmup=warmup,
-            active=active,
-            every_n_train_steps=every_n_train_steps,
-            ranks=options.rank_numbers(ranks),
-            keep_last=keep_last,
-            record_shapes=record_shapes,
-            profile_memory=profile_memory,
-            with_stack=with_stack,
-            with_flops=with_flops,
-            dataloader_workers=dataloader_workers,
-            force_eager=force_eager,
-            every_n_epochs=every_n_epochs,
-            profile_slowdowns=profile_slowdowns,
-        )
-        options.whole_number("top_k", top_k, 1)
-        self._top_k = top_k
-        self._stages = options.stage_names(stages)
-        watched = options.patterns("watch", watch)
-        self._monitors: dict[Stage, Monitor] = {
-            "train": Monitor(top_k, watched, as_rules(alerts), _load_baseline(baseline))
-        }
-        for stage in set(self._stages) - {"train"}:
-            self._monitors[stage] = Monitor(top_k, watched, (), None)
-        if "train" not in self._stages and (alerts or baseline is not None or profile_slowdowns):
+        options = self._options = Options.checked(locals())
+        self._state = RunState(options, as_rules(alerts), _load_baseline(baseline))
+        if "train" not in options.stages and (alerts or baseline is not None or profile_slowdowns):
             raise ValueError("alerts, baseline and profile_slowdowns are for training: add 'train' to stages")
-        self._last_profile: Profile | None = None
         self._spawn_result = SpawnResult()
-        self._identity = RunIdentity()
-        self._model_ids: dict[Stage, int] = {}
-        self._unsure_patterns: list[UnsurePattern] = []  # still to be checked against a profile
-        self._knows_of_stages = self._stages != ("train",)  # or has trained, or has been told
+        self._knows_of_stages = options.stages != ("train",)  # or has trained, or has been told
+        self._was_made()
 
     @property
     def last_profile(self) -> Profile | None:
         """Training's newest window if there is one, else the newest of any stage, with all ranks merged."""
         self._receive_spawned()
-        return self._last_profile
+        return self._state.last_profile
+
+    def _was_made(self) -> None:
+        """For a subclass, which would have to spell out all arguments again to extend `__init__`."""
 
     def _receive_spawned(self, also_in_child: bool = False) -> None:
         with warn_on_failure("read the spawned processes' profile"):
             if spawned := self._spawn_result.receive(also_in_child):
-                self._keep(spawned)
+                self._state.keep(spawned)
 
-    def _keep(self, profile: ProfileData) -> None:
-        last = self._last_profile
-        if profile.run.stage == "train" or last is None or last.run.stage != "train":
-            self._last_profile = as_profile(profile)
-        warn_of_idle_patterns(self._unsure_patterns, profile)
-        self._unsure_patterns = []
-
-    def _begin_call(self, model: "nn.Module", stage: Stage, rank: int, world_size: int) -> None:
+    def _begin_call(self, model: "nn.Module", stage: Stage, rank: int, world_size: int) -> list[Stage]:
+        """Returns the loops to follow. Training is timed even if only its validation is profiled."""
         self._receive_spawned(also_in_child=True)  # an earlier call's must not pass for newer than this one's
-        if stage != "train" and not (self._knows_of_stages or self._last_profile) and rank == 0:
+        if stage != "train" and not (self._knows_of_stages or self._state.last_profile) and rank == 0:
             warn(f"only training is profiled. To profile this loop too, pass stages=('train', {stage!r}).")
         self._knows_of_stages = True
-        if not (stages := self._stages_in(stage)):
-            return
+        followed: list[Stage] = [stage]
+        if stage == "train" and "validate" in self._options.stages:
+            followed.append("validate")
+        elif stage not in self._options.stages:
+            return []
         self._options.check_ranks(world_size)
-        for each in stages:  # testing a copy of the model must not cost training its baseline
-            if self._model_ids.get(each) != id(model):
-                self._model_ids[each] = id(model)
-                self._monitors[each].forget()
-                if each == "train":
-                    self._identity = RunIdentity()
+        for each in followed:
+            self._state.follow_model(each, model)
+        return followed
 
-    def _stages_in(self, call: Stage) -> list[Stage]:
-        """The loops to follow in one call. Training is timed even if only validation is profiled."""
-        if call == "train" and "validate" in self._stages:
-            return ["train", "validate"]
-        return [call] if call in self._stages else []
+    def _new_session(self, job: Job, stages: Sequence[tuple[Loop, Sink]]) -> Session:
+        return Session(job, stages, self._options, self._state, this_machine())
 
-    def _new_recorder(self, loop: TrainingLoop) -> Recorder:
-        chosen = self._options
-        loop.identity = self._identity
-        loop.identity.writes_to(loop.dirpath)
-        if loop.stage != "train":  # its adapter chooses the passes, and each gets one window
-            chosen = replace(chosen, every_n_epochs=1, every_n_train_steps=None, profile_slowdowns=False)
-        loop.is_profiled = loop.stage in self._stages
-        if not loop.is_profiled:
-            return Recorder(loop, replace(chosen, dataloader_workers=False, profile_slowdowns=False))
-        return Recorder(loop, chosen, self._monitors[loop.stage])
-
-    def _check_patterns(self, loop: TrainingLoop) -> None:
+    def _check_patterns(self, loop: Loop) -> None:
         with warn_on_failure("check the module names"):
-            monitor, force_eager = self._monitors["train"], self._options.force_eager
-            self._unsure_patterns = unsure_patterns(monitor, loop, force_eager)
+            monitor = self._state.monitors["train"]
+            self._state.pattern_warnings = unsure_patterns(monitor, loop.target(), self._options.force_eager)
 
-    def _conclude(self, loops: Sequence[TrainingLoop]) -> None:
-        """Prints the summary of the first loop that has a profile."""
-        profiled = [(loop, loop.last_profile) for loop in loops if loop.last_profile]
-        if not profiled or loops[0].rank.number != 0:
+    def _conclude(self, session: Session, log_folders: Callable[[], Sequence[str]]) -> None:
+        """After the session has closed."""
+        if session.job.rank.number != 0:
             return
-        with warn_on_failure("print the summary"):
-            self._spawn_result.send(self._last_profile or profiled[0][1])
-            folder = shlex.quote(filesystem.shortest(loops[0].dirpath))
-            flags = ["" if loop.stage == "train" else f" --stage {loop.stage}" for loop, _ in profiled]
-            lines = [f"Details: lt-modprof report {folder}{flag}" for flag in flags]
-            lines.append(
-                f"Charts:  {_tensorboard_command(loops[0].tensorboard_folders())}  # the Modules tab"
-            )
-            report = "\n".join(["", text.summary(profiled[0][1], self._top_k), "", *lines])
-            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            print(report.encode(encoding, "backslashreplace").decode(encoding))
-
-    def _state(self) -> dict[str, Any]:
-        with warn_on_failure("save the baseline in the checkpoint"):
-            states = {stage: monitor.state_dict() for stage, monitor in self._monitors.items()}
-            return (
-                states.pop("train") | {"run": self._identity.state()} | ({"stages": states} if states else {})
-            )
-        return {}
-
-    def _load_state(self, state: dict[str, Any]) -> None:
-        with warn_on_failure("tell from the checkpoint which traces are this run's"):
-            if "run" in state:
-                self._identity.restore(state["run"])
-        with warn_on_failure("restore the baseline from the checkpoint"):
-            for stage, stored in {"train": state, **state.get("stages", {})}.items():
-                if stage in self._monitors:
-                    self._monitors[stage].load_state_dict(stored)
-
-
-def _tensorboard_command(folders: Sequence[str]) -> str:
-    outermost = [
-        filesystem.shortest(folder)
-        for folder in dict.fromkeys(folders)
-        if not any(folder.startswith(filesystem.join(other, "")) and folder != other for other in folders)
-    ]
-    if len(outermost) == 1:
-        return f"tensorboard --logdir {shlex.quote(outermost[0])}"
-    return f"tensorboard --logdir_spec {shlex.quote(','.join(outermost))}"
+        closing_words.warn_of_unrecorded_stages(session)
+        if session.last_profiles() and self._state.last_profile:
+            with warn_on_failure("print the summary"):
+                self._spawn_result.send(self._state.last_profile)
+                closing_words.print_summary(session, self._options.top_k, log_folders())
 
 
 def _load_baseline(baseline: object) -> Profile | None:
     if isinstance(baseline, Profile):
         return baseline
-    path = options.optional_path("baseline", baseline)
+    path = optional_path("baseline", baseline)
     try:
         return None if path is None else load(path)
     except InputError as error:

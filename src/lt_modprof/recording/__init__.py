@@ -1,1 +1,1 @@
-"""One training run, knowing no framework: its windows, step clock, ranks and worker process."""
+"""One run, knowing neither a framework nor torch. docs/development.md follows a window through it."""

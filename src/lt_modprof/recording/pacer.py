@@ -1,15 +1,15 @@
 """Chooses the epochs that get a window under the default schedule, so that short ones cost little."""
 
+from collections.abc import Callable
 from enum import Enum
-from time import perf_counter
 
 import msgspec
 from msgspec import Struct
 
 from lt_modprof.errors import warn
-from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S
+from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S, Rank
 from lt_modprof.recording.distributed.verdicts import Verdicts
-from lt_modprof.recording.training_loop import TrainingLoop
+from lt_modprof.recording.timing.budget import Budget
 
 FIRST_EPOCHS = 5  # get their window whatever it costs
 MAX_SHARE = 0.05  # of the run's time
@@ -41,10 +41,14 @@ class _Verdict(Struct, frozen=True):
 class Pacer:
     """Each rank goes by its own clock, and the first to ask decides for all."""
 
-    def __init__(self, loop: TrainingLoop, verdicts: Verdicts) -> None:
+    def __init__(
+        self, budget: Budget, rank: Rank, verdicts: Verdicts, batches_left: Callable[[], int | None]
+    ) -> None:
         self.grants = 0
         self.has_granted_this_epoch = True
-        self._loop = loop
+        self._budget = budget
+        self._rank = rank
+        self._batches_left = batches_left
         self._verdicts = verdicts
         self._epochs = 0  # begun in this call
         self._batches = 0  # finished in this epoch
@@ -65,7 +69,7 @@ class Pacer:
         if has_window:
             return Grant.NONE
         if self._spent_at_grant_s is not None:
-            self._window_cost_s = self._loop.budget.own_seconds - self._spent_at_grant_s
+            self._window_cost_s = self._budget.own_seconds - self._spent_at_grant_s
             self._spent_at_grant_s = None
         if self._epochs <= FIRST_EPOCHS:
             return self._give(Grant.IN_THIS_EPOCH)
@@ -90,12 +94,12 @@ class Pacer:
 
     def _users_time_s(self) -> float:
         """A clock that stands still while we work, lest a window make its own epoch long."""
-        return perf_counter() - self._loop.budget.own_seconds
+        return self._budget.now() - self._budget.own_seconds
 
     def _can_afford_a_window(self, epoch_s: float) -> bool:
         """By the end of this epoch, if it and its window take as long as the last ones."""
-        budget = self._loop.budget
-        run_s = perf_counter() - budget.began + epoch_s + self._window_cost_s
+        budget = self._budget
+        run_s = self._budget.now() - budget.began + epoch_s + self._window_cost_s
         return budget.own_seconds + self._window_cost_s <= MAX_SHARE * run_s
 
     def _will_be_long(self) -> bool:
@@ -104,14 +108,14 @@ class Pacer:
         if so_far_s < _LEAST_TO_PROJECT_S:
             return False
         step_s = (now_s - self._first_batch_ended_s) / (self._batches - 1)
-        left = self._loop.upcoming(within_epoch=True).left
+        left = self._batches_left()
         if left is None or left <= 0:  # its length is not known, and the next look is as far off again
             left = self._batches
         return so_far_s + left * step_s >= LONG_EPOCH_S
 
     def _rest_after(self, epoch_s: float, batches: int) -> _Rest | None:
         """It ends at a multiple of a power of two, so that a rank that missed it meets the others again."""
-        if self._loop.rank.world_size == 1 or epoch_s >= _REST_S:
+        if self._rank.world_size == 1 or epoch_s >= _REST_S:
             return None
         epochs = _MOST_EPOCHS_OF_REST
         while epochs * epoch_s > _REST_S:
@@ -120,7 +124,7 @@ class Pacer:
 
     def _decide(self, own: _Verdict) -> Grant:
         question = f"{self._epochs}/{self._batches}"
-        with self._loop.budget.profiler:
+        with self._budget.profiler:
             answer = self._verdicts.settle(question, msgspec.json.encode(own), SHORT_WAIT_S)
         verdict = own if answer is None else msgspec.json.decode(answer, type=_Verdict)
         self._rest = verdict.rest or _Rest()
@@ -135,11 +139,11 @@ class Pacer:
     def _give(self, grant: Grant) -> Grant:
         self.grants += 1
         self.has_granted_this_epoch, self._next_look = True, None
-        self._spent_at_grant_s = self._loop.budget.own_seconds
+        self._spent_at_grant_s = self._budget.own_seconds
         return grant
 
     def _tell_once(self) -> None:
-        if self._loop.rank.number == 0 and not self._has_told:
+        if self._rank.number == 0 and not self._has_told:
             self._has_told = True
             warn(
                 f"epochs are short, so from now on windows are skipped as needed to stay within "

@@ -6,7 +6,7 @@ import msgspec
 
 from lt_modprof.analysis.step.coverage import is_untypical
 from lt_modprof.profiles.schema import ProfileData, Repeat
-from lt_modprof.recording.schedule import Plan, UpcomingBatches, plan_window
+from lt_modprof.recording.plan import Plan, UpcomingBatches, plan_window
 from lt_modprof.recording.timing.rhythm import MIN_CYCLES
 
 _MISSES_BEFORE_FORGETTING = 2  # a noisy clock can hide periodic work once

@@ -1,115 +1,133 @@
-"""Decides which batches a window covers. Pure, so that every rank comes to the same plan."""
+"""Decides when the next window is due, and makes its plan."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
-from math import ceil, lcm
+from dataclasses import replace
 
-from lt_modprof.profiles.schema import Repeat
-
-_SEARCH = 1000  # batches to look ahead for a better place
-_RAKING_ROUNDS = 50
-
-
-@dataclass(frozen=True)
-class Plan:
-    wait: int
-    warmup: int
-    active: int
-
-    @property
-    def first_active(self) -> int:
-        return self.wait + self.warmup
-
-    @property
-    def length(self) -> int:
-        return self.first_active + self.active
+from lt_modprof.options import Options
+from lt_modprof.profiles.schema import ProfileData
+from lt_modprof.recording.monitor import CONFIRMING_STEPS
+from lt_modprof.recording.pacer import Grant, Pacer
+from lt_modprof.recording.placement import Placement
+from lt_modprof.recording.plan import Plan, UpcomingBatches
+from lt_modprof.recording.protocols import Loop
+from lt_modprof.recording.window import Request, Window
 
 
-@dataclass(frozen=True)
-class UpcomingBatches:
-    """What is known of the coming batches. Offsets count from the next one."""
+class Schedule:
+    """Holds at most one requested window."""
 
-    left: int | None = None  # how many the window may use
-    index: int = 0  # of the next batch in its epoch
-    epoch_length: int | None = None
-    validate_every: int | None = None
-    since_validation: int | None = None  # if validation counts batches across epochs
-    accumulate: int = 1
-    spans_epochs: bool = False  # the profiler stays open from one epoch to the next
+    def __init__(self, loop: Loop, options: Options, pacer: Pacer) -> None:
+        self.requested: Window | None = None  # is planned as soon as no other is open
+        self._loop = loop
+        self._options = options
+        self._period = options.every_n_train_steps
+        self._pacer = pacer
+        self._placement = Placement()
+        self._epochs_begun = 0
+        self._epoch_label = ""
 
     @property
-    def cycle(self) -> int:
-        """Batches per optimizer step."""
-        return min(self.accumulate, self.epoch_length or self.accumulate)
+    def spares_this_epoch(self) -> bool:
+        """It is too short to get a window."""
+        return not self._pacer.has_granted_this_epoch
 
-    def _done_in_epoch(self, offset: int) -> int:
-        position = self.index + offset
-        return (position % self.epoch_length if self.epoch_length else position) + 1
+    def turn(self, epoch: int, step: int) -> int:
+        """Of the validations inside training, the first of each turn is profiled."""
+        if self._period:
+            return max(step - 1, 0) // self._period
+        if self._options.every_n_epochs:
+            return epoch // self._options.every_n_epochs
+        return self._pacer.grants
 
-    def steps_optimizer(self, offset: int) -> bool:
-        done = self._done_in_epoch(offset)
-        return done % self.accumulate == 0 or done == self.epoch_length
+    def request(self, request: Request, label: str) -> None:
+        """Every reason to record comes through here."""
+        if self._loop.stage not in self._options.stages:  # training is timed even if it is not profiled
+            return
+        self.requested = self.requested or Window(label)
+        self.requested.add(request)
+        if request.reason == "schedule":
+            self.requested.label = label
 
-    def pauses_after(self, offset: int) -> bool:
-        done = self._done_in_epoch(offset)
-        counted = done if self.since_validation is None else self.since_validation + offset + 1
-        if done == self.epoch_length and not self.spans_epochs:
-            return True
-        return bool(self.validate_every and counted % self.validate_every == 0)
+    def run_began(self, step: int) -> None:
+        if self._period:
+            self.request(Request("schedule", may_span_epochs=True), f"period {step // self._period}")
 
+    def epoch_began(self, epoch: int | None, has_window: bool) -> None:
+        """`has_window` tells that one from an earlier epoch goes on."""
+        if self._period:
+            return
+        self._epochs_begun += 1
+        # One epoch of training may hold several validations.
+        self._epoch_label = f"epoch {epoch if self._loop.stage == 'train' else self._epochs_begun}"
+        if self._options.every_n_epochs is None:
+            self._request_if_granted(self._pacer.begin_epoch(has_window))
+        elif (epoch or 0) % self._options.every_n_epochs == 0:
+            self.request(Request("schedule"), self._epoch_label)
 
-def plan_window(wanted: Plan, upcoming: UpcomingBatches, repeat: Repeat | None = None) -> Plan:
-    """The recorded batches hold no validation and end with an optimizer step.
+    def batch_ended(self, step: int) -> None:
+        if self._period and step % self._period == 0:
+            self.run_began(step)
 
-    If they can, they hold batches both with and without `repeat`, whose steps count from the next batch.
-    Where there are too few batches, wait shrinks first, then warmup, then active.
-    """
-    # Whole cycles if they are short. A long one would make a huge trace, and weights stand in for it.
-    cycles = (lcm(upcoming.cycle, repeat.period if repeat else 1), upcoming.cycle)
-    cycle = next((each for each in cycles if each <= 2 * wanted.active), None)
-    active = max(cycle * ceil(wanted.active / cycle) if cycle else wanted.active, 2 if cycles[0] > 1 else 1)
-    reach = wanted.first_active + upcoming.cycle + _SEARCH
-    left = reach + active if upcoming.left is None else max(upcoming.left, 1)
-    active = min(active, left)
+    def epoch_goes_on(self) -> None:
+        """Call after each batch but an epoch's last."""
+        self._request_if_granted(self._pacer.end_batch())
 
-    def fits(start: int, count: int) -> bool:
-        last = start + count - 1
-        return (
-            upcoming.steps_optimizer(last)
-            and not any(map(upcoming.pauses_after, range(start, last)))
-            and (repeat is None or len(set(map(repeat.comes_in, range(start, last + 1)))) == 2)
+    def take_request(self) -> Window | None:
+        """None also for a confirmation that has no room left. The schedule's next window will do that."""
+        window, self.requested = self.requested, None
+        if window is None:
+            return None
+        window.upcoming = self._upcoming(within_epoch=not self._period)
+        left = window.upcoming.left
+        if window.only_confirms and left is not None and left < self._options.warmup + self._confirming_steps:
+            return None
+        return window
+
+    def plan(self, window: Window, step: int, is_confirming: bool) -> None:
+        """`step` is the next batch's number. Plans depend on earlier windows, so publish those first."""
+        options = self._options
+        wanted = Plan(
+            options.wait, options.warmup, self._confirming_steps if is_confirming else options.active
+        )
+        if window.may_span_epochs and _needs_more_epochs(wanted, window.upcoming):
+            window.upcoming = replace(self._upcoming(within_epoch=False), spans_epochs=True)
+        window.is_confirming = is_confirming
+        window.plan, window.repeat = self._placement.plan(
+            wanted, window.upcoming, step, is_extra=not window.is_scheduled
         )
 
-    for count in range(active, 0, -1):
-        latest = min(left - count, reach)
-        preferred = min(wanted.first_active, latest)
-        for start in chain(range(preferred, latest + 1), range(preferred - 1, -1, -1)):
-            # Periodic work is no reason to begin before `wait` is over.
-            if fits(start, count) and (repeat is None or start >= wanted.first_active):
-                warmup = min(wanted.warmup, start)
-                return Plan(start - warmup, warmup, count)
-    if repeat is not None:
-        return plan_window(wanted, upcoming)
-    warmup = min(wanted.warmup, left - active)  # no optimizer step is within reach
-    return Plan(min(wanted.wait, left - active - warmup), warmup, active)
+    def shrink_to_last_batch(self, window: Window) -> bool:
+        """An epoch may turn out only at its last batch to be too short. Returns whether it did."""
+        if self._period or window.upcoming.spans_epochs or window.position >= window.plan.first_active:
+            return False
+        upcoming = self._loop.upcoming(within_epoch=True)
+        window.upcoming = replace(upcoming, epoch_length=upcoming.index + 1)
+        window.plan = Plan(wait=0, warmup=0, active=1)
+        window.position = 0
+        return True
+
+    def learn(self, profile: ProfileData) -> None:
+        """Where the next window should lie."""
+        self._placement.learn(profile)
+
+    @property
+    def _confirming_steps(self) -> int:
+        return max(self._options.active, CONFIRMING_STEPS)
+
+    def _upcoming(self, within_epoch: bool) -> UpcomingBatches:
+        upcoming = self._loop.upcoming(within_epoch)
+        if self._period and (upcoming.left is None or upcoming.left > self._period):
+            return replace(upcoming, left=self._period)
+        return upcoming
+
+    def _request_if_granted(self, grant: Grant) -> None:
+        if grant is not Grant.NONE:
+            request = Request("schedule", may_span_epochs=grant is Grant.FROM_THIS_EPOCH)
+            self.request(request, self._epoch_label)
 
 
-def step_weights(
-    stepped: Sequence[bool], cycle: int, repeat: Repeat | None = None, first: int = 0
-) -> list[float]:
-    """Each recorded batch's share in a mean, the first being step `first`.
-
-    One batch in `cycle` runs the optimizer, and `repeat` has its true share. Meeting each of these aims in
-    turn comes ever closer to meeting both (raking).
-    """
-    aims = [(stepped, 1 / cycle)]
-    if repeat is not None:
-        aims.append(([repeat.comes_in(first + index) for index in range(len(stepped))], repeat.share))
-    aims = [(flags, share) for flags, share in aims if share < 1 and len(set(flags)) == 2]
-    weights = [1 / len(stepped)] * len(stepped)
-    for flags, share in aims * (_RAKING_ROUNDS if len(aims) > 1 else 1):
-        held = sum(weight for weight, flag in zip(weights, flags, strict=True) if flag)
-        factors = {True: share / held, False: (1 - share) / (1 - held)}
-        weights = [weight * factors[flag] for weight, flag in zip(weights, flags, strict=True)]
-    return weights
+def _needs_more_epochs(wanted: Plan, upcoming: UpcomingBatches) -> bool:
+    """More are of no use if a validation follows each, since that ends a window."""
+    length = upcoming.epoch_length
+    if length is None or length >= wanted.active:
+        return False
+    return upcoming.validate_every is None or upcoming.validate_every > length

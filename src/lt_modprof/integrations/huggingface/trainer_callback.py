@@ -1,27 +1,24 @@
-"""The callback for Hugging Face's `Trainer`. It turns the Trainer's events into calls of a `Recorder`."""
+"""The callback for Hugging Face's `Trainer`. It turns the Trainer's events into calls of a `Session`."""
 
-import atexit
 import json
 import os
-import sys
-from types import FrameType
+from functools import partial
 from typing import Any
 
 try:
     from transformers import Trainer, TrainerCallback
+    from transformers.trainer_utils import get_last_checkpoint
 except ImportError as error:
     raise ImportError(f"lt_modprof.huggingface needs the package transformers ({error})") from error
 
-from lt_modprof.errors import warn_on_failure
+from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.integrations.callback_base import CallbackBase
-from lt_modprof.integrations.huggingface.trainer_logs import TrainerLogs
-from lt_modprof.integrations.huggingface.trainer_loop import TrainerLoop
-from lt_modprof.integrations.huggingface.trainer_run import TrainerRun
+from lt_modprof.integrations.huggingface.running_calls import RunningCall, calls_with, follow_calls
+from lt_modprof.integrations.huggingface.trainer_call import TrainerCall
 from lt_modprof.profiles.schema import Stage
 from lt_modprof.storage import filesystem
 from lt_modprof.trace import names
 
-__all__ = ["ModuleProfilerCallback"]
 _STATE_FILE = "modprof_state.json"
 
 
@@ -32,51 +29,50 @@ class ModuleProfilerCallback(CallbackBase, TrainerCallback):
     The stage "validate" is `Trainer.evaluate`, and "predict" is `Trainer.predict`.
     """
 
-    _run: TrainerRun | None = None  # for the length of a call of the Trainer
+    _call: TrainerCall | None = None
     _is_unfollowed = False  # a lone evaluation runs, and we have found that it is not for us
     _optimizer_range: object = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if "test" in self._stages:
+        follow_calls(Trainer)  # for a copy that was unpickled in this process
+        if "test" in self._options.stages:
             raise ValueError(
                 "Hugging Face's Trainer has no test loop: its stages are train, validate and predict"
             )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.on_init_end(args, state, control)
-        if frames := _trainers_frames():
-            self._begin("train", frames[0].f_locals["self"])
-            if checkpoint := frames[0].f_locals.get("resume_from_checkpoint"):
-                with warn_on_failure("restore the baseline from the checkpoint"):
-                    if os.path.exists(path := os.path.join(checkpoint, _STATE_FILE)):
-                        with open(path, "rb") as file:
-                            self._load_state(json.load(file))
+        calls = [call for call in calls_with(self) if call.method == "train"]
+        if not calls:
+            warn("nothing is profiled, since this training did not begin in transformers' Trainer.train().")
+            return
+        self._begin("train", calls[-1])
+        with warn_on_failure("restore the baseline from the checkpoint"):
+            self._restore(calls[-1].arguments.get("resume_from_checkpoint"), args.output_dir)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if run := self._running:
+        if call := self._open_call:
             with warn_on_failure("time the epoch"):
-                run.begin_epoch()
+                call.begin_epoch()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._run and self._run.recorder:
-            self._optimizer_range = self._run.recorder.begin_range(names.OPTIMIZER_RANGE)
+        if self._call:
+            self._optimizer_range = self._call.session.begin_range(names.OPTIMIZER_RANGE)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._run and self._run.recorder:
-            self._run.recorder.end_range(self._optimizer_range)
+        if self._call:
+            self._call.session.end_range(self._optimizer_range)
         self._optimizer_range = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._run:
-            self._run.end_batch()
+        if self._call:
+            self._call.end_batch()
 
     on_substep_end = on_step_end
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if run := self._running:
-            run.epoch_ended()
-            if run.recorder:
-                run.recorder.epoch_ended()
+        if call := self._open_call:
+            call.session.epoch_ended()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         folder = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
@@ -85,79 +81,86 @@ class ModuleProfilerCallback(CallbackBase, TrainerCallback):
                 warn_on_failure("save the baseline in the checkpoint"),
                 filesystem.write_whole(os.path.join(folder, _STATE_FILE)) as file,
             ):
-                file.write(json.dumps(self._state()).encode())
+                file.write(json.dumps(self._state.state_dict()).encode())
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if run := self._running:
-            run.end_batch()
-        elif not self._is_unfollowed and (frames := _trainers_frames()):
+        if call := self._open_call:
+            call.end_batch()
+        elif not self._is_unfollowed and (calls := calls_with(self)):
             # Of an evaluation outside training, the end of its first batch is the first that we hear.
-            is_prediction = any(frame.f_code.co_name == "predict" for frame in frames)
-            if not (trainer := frames[0].f_locals["self"]).is_in_train:
-                self._begin("predict" if is_prediction else "validate", trainer)
-            self._is_unfollowed = self._running is None
+            if not calls[0].trainer.is_in_train:
+                self._begin("predict" if any(map(_is_prediction, calls)) else "validate", calls[0])
+            self._is_unfollowed = self._open_call is None
+            calls[0].on_exit.callback(setattr, self, "_is_unfollowed", False)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, *metrics: Any, **kwargs: Any) -> None:
-        self._is_unfollowed = False
-        if self._run and self._run.loops[0].stage != "train":
+        if self._call and not self._call.is_training:
             self._end()
 
     on_predict = on_evaluate
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in a running call."""
-        return {**vars(self), "_run": None, "_optimizer_range": None}
+        return {**vars(self), "_call": None, "_optimizer_range": None}
+
+    def _was_made(self) -> None:
+        follow_calls(Trainer)
 
     @property
-    def _running(self) -> TrainerRun | None:
-        return None if self._run is None or self._run.is_closed else self._run
+    def _open_call(self) -> TrainerCall | None:
+        return None if self._call is None or self._call.session.is_closed else self._call
 
-    def _begin(self, call: Stage, trainer: Any) -> None:
-        self._abandon()
-        callbacks = trainer.callback_handler.callbacks
-        if sum(isinstance(each, ModuleProfilerCallback) for each in callbacks) > 1:
+    def _begin(self, stage: Stage, running: RunningCall) -> None:
+        trainer = running.trainer
+        if self._call:  # `auto_find_batch_size` begins again inside one call
+            self._call.close(hurried=True)
+            self._call = None
+        others = [each for each in trainer.callback_handler.callbacks if each is not self]
+        if any(isinstance(each, ModuleProfilerCallback) for each in others):
             raise ValueError(
                 "a Trainer can have only one ModuleProfilerCallback: two profilers at once crash torch"
             )
-        self._begin_call(trainer.model, call, trainer.args.process_index, trainer.args.world_size)
-        if not (stages := self._stages_in(call)):
+        stages = self._begin_call(trainer.model, stage, trainer.args.process_index, trainer.args.world_size)
+        if not stages:
             return
         with warn_on_failure("set up the profiler"):
-            logs = TrainerLogs(trainer)
-            loops = [TrainerLoop(trainer, logs, stage, self._dirpath, self._keep) for stage in stages]
-            run = self._run = TrainerRun(trainer, logs, loops, self._new_recorder)
-            atexit.register(self._abandon)  # an exception may pass none of the methods that we wrap
-            run.attach([each for each in callbacks if each is not self])
-            if call != "train":
-                loops[0].begin_pass(trainer.callback_handler.eval_dataloader, loops[0].epoch)
-                loops[0].end_batch()
-                run.evaluation_started(loops[0].epoch)
-            elif trainer.args.process_index == 0:
-                self._check_patterns(loops[0])
+            call = self._call = TrainerCall(trainer, stages, self._options.dirpath, self._new_session)
+            running.on_exit.push(partial(self._exit, call))
+            call.start(others)
+            if stage == "train" and trainer.args.process_index == 0:
+                self._check_patterns(call.loops[0])
 
-    def _end(self) -> None:
-        if run := self._running:
-            run.finish()
-            run.close(hurried=False)
-            self._conclude(run.loops)
-        self._abandon()
+    def _restore(self, checkpoint: Any, output_dir: str) -> None:
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(output_dir)  # type: ignore[no-untyped-call]
+        if checkpoint and os.path.exists(path := os.path.join(checkpoint, _STATE_FILE)):
+            with open(path, "rb") as file:
+                self._state.load_state_dict(json.load(file))
 
-    def _abandon(self) -> None:
-        run, self._run = self._run, None
-        atexit.unregister(self._abandon)
-        if run:
-            run.close(hurried=True)
+    def _exit(self, call: TrainerCall, kind: object, error: BaseException | None, traceback: object) -> None:
+        """The Trainer's call is over, perhaps with no hook."""
+        if call is self._call:
+            self._end(error)
+
+    def _end(self, error: BaseException | None = None) -> None:
+        call, self._call = self._open_call, None
+        if call is None:
+            return
+        if error is not None:
+            call.close(error)
+            return
+        try:
+            call.finish()
+        except BaseException as interruption:  # Ctrl-C, while we wait for an analysis
+            call.close(interruption)
+            raise
+        call.close()
+        self._conclude(call.session, lambda: [filesystem.absolute(call.trainer.args.output_dir)])
 
 
-def _trainers_frames() -> list[FrameType]:
-    """Innermost first. Callbacks are not told which Trainer calls them."""
-    frames = []
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
-            frames.append(frame)
-        frame = frame.f_back
-    return frames
+def _is_prediction(call: RunningCall) -> bool:
+    """A subclass's own `predict` shows only in what it tells the evaluation loop."""
+    return call.method == "predict" or call.arguments.get("description") == "Prediction"

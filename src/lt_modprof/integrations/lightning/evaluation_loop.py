@@ -3,21 +3,13 @@
 import math
 from typing import Any
 
-from lt_modprof.integrations.lightning.fit_loop import TrainerLoop
-from lt_modprof.recording.schedule import UpcomingBatches
+from lt_modprof.integrations.lightning.lightning_loop import LightningLoop
+from lt_modprof.recording.plan import UpcomingBatches
 
 _LENGTHS = {"validate": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
 
 
-class EvaluationLoop(TrainerLoop):
-    def start(self) -> None:
-        super().start()
-        self.step, self.in_batch = 0, True
-
-    @property
-    def cycle(self) -> int:
-        return 1
-
+class EvaluationLoop(LightningLoop):
     @property
     def is_last_batch(self) -> bool:
         """Known when the batch has been fetched."""
@@ -34,12 +26,12 @@ class EvaluationLoop(TrainerLoop):
         return self._trainer.current_epoch
 
     def end_batch(self) -> None:
-        self.step += 1
         self._index += 1
 
     def upcoming(self, within_epoch: bool) -> UpcomingBatches:
         length = self._epoch_length
-        return UpcomingBatches(left=length and length - self._index, index=self._index, epoch_length=length)
+        left = length - self._index if length else length
+        return UpcomingBatches(left=left, index=self._index, epoch_length=length)
 
     @property
     def _epoch_length(self) -> int | None:

@@ -1,6 +1,5 @@
-"""The Lightning callback. It turns the Trainer's hooks into calls of a `Recorder`."""
+"""The Lightning callback. It turns the Trainer's hooks into calls of a `Session`."""
 
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,9 +7,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.integrations.callback_base import CallbackBase
 from lt_modprof.integrations.class_names import class_names
-from lt_modprof.integrations.lightning.evaluation_loop import EvaluationLoop
-from lt_modprof.integrations.lightning.fit_loop import TrainerLoop, check_budget_monitors
-from lt_modprof.integrations.lightning.lightning_run import TrainerRun
+from lt_modprof.integrations.lightning import trackers
+from lt_modprof.integrations.lightning.lightning_call import LightningCall
+from lt_modprof.integrations.lightning.monitor_gate import check_budget_monitors
 from lt_modprof.profiles.schema import Stage
 
 if TYPE_CHECKING:
@@ -39,85 +38,73 @@ class ModuleProfiler(CallbackBase, _Callback):
     - `modprof/overhead_ms`, `modprof/max_regression_pct`
     """
 
-    _run: TrainerRun | None = None  # for the length of a call of the Trainer
-    _outer_runs: tuple[TrainerRun, ...] = ()  # suspended, while one of their hooks has called the Trainer
-    _call_began: float | None = None
+    _call: LightningCall | None = None
+    _outer_calls: tuple[LightningCall, ...] = ()  # suspended, while one of their hooks has called the Trainer
     _only_evaluates = False  # in the newest call
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         asked = cast("Stage", "train" if stage == "fit" else getattr(stage, "value", stage))
-        began, self._call_began = self._call_began or perf_counter(), None
         self._only_evaluates = asked != "train"
-        if self._run and asked != "train":
-            self._run.suspend()
-            self._outer_runs += (self._run,)
-            self._run = None
-        while asked == "train" and (self._run or self._outer_runs):  # a call that ended with no hook
+        if self._call and asked != "train":
+            self._call.session.suspend()
+            self._outer_calls += (self._call,)
+            self._call = None
+        while asked == "train" and (self._call or self._outer_calls):  # a call that ended with no hook
             self._close(hurried=True)
-        self._begin_call(pl_module, asked, trainer.global_rank, trainer.world_size)
-        if not (stages := self._stages_in(asked)):
+        stages = self._begin_call(pl_module, asked, trainer.global_rank, trainer.world_size)
+        if not stages:
             return
         _refuse_other_profilers(trainer)
         if asked == "train":
             check_budget_monitors(trainer)
         with warn_on_failure("set up the profiler"):  # Lightning holds a barrier before it runs a batch
-            loops = [
-                (TrainerLoop if each == "train" else EvaluationLoop)(trainer, each, self._dirpath, self._keep)
-                for each in stages
-            ]
-            self._run = TrainerRun(trainer, self, loops, self._new_recorder, began)
+            self._call = LightningCall(trainer, self, stages, self._options, self._new_session)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.before_validation()
+        if self._call:
+            self._call.session.before_validation()
 
     def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run and not self._run.has_started:
-            self._run.budget.switch(self._run.budget.setup)
+        if self._call and not self._call.has_started:
+            budget = self._call.session.budget
+            budget.switch(budget.setup)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start(trainer)
+        if self._call and not self._call.has_started:
+            self._call.start()
+            if trainer.is_global_zero:
+                self._check_patterns(self._call.loops[0])
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._run and (recorder := self._run.recorder):
-            recorder.batch_started(batch, trainer.is_last_batch)
+        if self._call:
+            self._call.training_batch_started(batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._run and (recorder := self._run.recorder):
-            self._run.loops[0].in_batch = True
-            recorder.batch_ended(trainer.is_last_batch)
+        if self._call:
+            self._call.training_batch_ended()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.loops[0].in_batch = False
-            if self._run.recorder:
-                self._run.recorder.epoch_ended()
-            self._run.show_monitored_budget()
+        if self._call:
+            self._call.epoch_ended()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.finish()
-            self._run.log_budget()
+        if self._call:
+            self._call.session.finish()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.teardown(
-            trainer, pl_module, "fit"
-        )  # before the LightningModule's hook, which may read the result
+        """Before the LightningModule's hook, which may read the result."""
+        self.teardown(trainer, pl_module, "fit")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (run := self._run):
+        if self._call is None:
             return
-        if run.loops[0].stage != "train":
-            self._start(trainer)
-            if run.starts_workers(getattr(trainer, "_active_loop", None)):  # private
-                run.budget.switch(run.budget.worker_start)
-        # A callback may run any loop at any time, the sanity check too.
-        is_wanted = run.has_started and run.loops[-1].is_running()
-        run.evaluation_started(trainer.current_epoch if is_wanted else None)
+        if not (self._call.is_fit or self._call.has_started):
+            self._call.start()
+        self._call.evaluation_started()
 
     def on_validation_batch_start(
         self,
@@ -127,8 +114,8 @@ class ModuleProfiler(CallbackBase, _Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._run and (recorder := self._run.recorder):
-            recorder.batch_started(batch, self._run.is_last_evaluation_batch)
+        if self._call:
+            self._call.evaluation_batch_started(batch)
 
     def on_validation_batch_end(
         self,
@@ -139,14 +126,12 @@ class ModuleProfiler(CallbackBase, _Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._run and (recorder := self._run.recorder):
-            recorder.batch_ended(self._run.is_last_evaluation_batch)
+        if self._call:
+            self._call.evaluation_batch_ended()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (run := self._run) and run.has_started:
-            run.evaluation_finished(more_batches=not trainer.is_last_batch)
-            if trainer.is_last_batch:
-                run.show_monitored_budget()
+        if self._call and self._call.has_started:
+            self._call.evaluation_finished()
 
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
@@ -154,13 +139,14 @@ class ModuleProfiler(CallbackBase, _Callback):
     on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        run, self._run = self._run, None
-        if run:
-            run.close_after(exception)
+        call, self._call = self._call, None
+        if call:
+            call.session.close_after(exception)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if run := self._close(hurried=trainer.received_sigterm):
-            self._conclude(run.loops)  # only now is the progress bar out of the way
+        if call := self._close(hurried=trainer.received_sigterm):
+            # Only now is the progress bar out of the way.
+            self._conclude(call.session, lambda: trackers.tensorboard_roots(trainer))
 
     def on_init_end(self, *arguments: object, **named: object) -> None:
         """Not Lightning's hook, but the first that Hugging Face's Trainer calls."""
@@ -172,39 +158,27 @@ class ModuleProfiler(CallbackBase, _Callback):
     on_train_begin = on_init_end
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state()
+        return self._state.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._only_evaluates:  # that resumes no run, so its traces are not ours to remove
             state_dict = {key: value for key, value in state_dict.items() if key != "run"}
-        self._load_state(state_dict)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        # Lightning sets this first thing in a call. Our first hook comes only after the data module's setup.
-        if name == "log":
-            self._call_began = perf_counter()
-        super().__setattr__(name, value)
+        self._state.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in a running fit."""
-        return {**vars(self), "_run": None, "_outer_runs": (), "_call_began": None}
+        return {**vars(self), "_call": None, "_outer_calls": ()}
 
-    def _start(self, trainer: Trainer) -> None:
-        if self._run and not self._run.has_started:
-            self._run.start()
-            if trainer.is_global_zero and self._run.loops[0].stage == "train":
-                self._check_patterns(self._run.loops[0])
-
-    def _close(self, hurried: bool) -> TrainerRun | None:
-        run, self._run = self._run, None
+    def _close(self, hurried: bool) -> LightningCall | None:
+        call, self._call = self._call, None
         try:
-            if run:
-                run.close(hurried)
+            if call:
+                call.session.close(hurried)
         finally:
-            if self._outer_runs:
-                self._run, self._outer_runs = self._outer_runs[-1], self._outer_runs[:-1]
-                self._run.resume()
-        return run
+            if self._outer_calls:
+                self._call, self._outer_calls = self._outer_calls[-1], self._outer_calls[:-1]
+                self._call.session.unsuspend()
+        return call
 
 
 def _refuse_other_profilers(trainer: Any) -> None:

@@ -13,13 +13,12 @@ import msgspec
 from msgspec import Struct
 
 from lt_modprof.capture.patch_table import Patch
-from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.tensors import as_tensors
 from lt_modprof.capture.wrapped_methods import intercept
 from lt_modprof.errors import warn, warn_on_failure
-from lt_modprof.integrations.lightning.fit_loop import TrainerLoop
-from lt_modprof.recording.distributed.verdicts import Verdicts
-from lt_modprof.recording.recorder import Recorder
+from lt_modprof.integrations.lightning.logger_sink import LoggerSink, monitors_by_key
+from lt_modprof.recording.session import Session
+from lt_modprof.reporters.metrics import BUDGET_PREFIX
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -39,23 +38,25 @@ _NO_READING = msgspec.json.encode(_Reading())
 class MonitorGate:
     """For one callback. Its check issues collectives, so all ranks must get the same reading, or none."""
 
-    def __init__(self, monitor: Any, name: str, loop: TrainerLoop, recorder: Recorder | None) -> None:
+    def __init__(self, monitor: Any, name: str, sink: LoggerSink, session: Session) -> None:
         """`name` is the same on all ranks."""
         self._monitor = monitor
         self._key: str = monitor.monitor
-        self._loop = loop
-        self._recorder = recorder
-        self._verdicts: Verdicts | None = recorder.results.verdicts(name) if recorder else None
+        self._sink = sink
+        self._session = session
+        self._verdicts = session.verdicts(sink.stage, name)
         self._looks = 0
         self._seen_window: str | None = None
         self._has_warned = False
 
-    def install(self, patches: Patches) -> None:
-        intercept(
-            patches, Patch.MONITOR_CHECKS, self._monitor, "_run_early_stopping_check", self._check_for_stop
-        )
-        intercept(patches, Patch.MONITOR_CHECKS, self._monitor, "_monitor_candidates", self._candidates)
-        intercept(patches, Patch.MONITOR_CHECKS, self._monitor, "_save_topk_checkpoint", self._save_if_best)
+    def install(self) -> None:
+        handlers: dict[str, Callable[..., Any]] = {
+            "_run_early_stopping_check": self._check_for_stop,
+            "_monitor_candidates": self._candidates,
+            "_save_topk_checkpoint": self._save_if_best,
+        }
+        for name, handler in handlers.items():
+            intercept(self._session.patches, Patch.MONITOR_CHECKS, self._monitor, name, handler)
         if self._verdicts:
             self._verdicts.enrol()
 
@@ -102,7 +103,7 @@ class MonitorGate:
         if self._verdicts is None:
             return _Reading()
         own = _Reading()
-        with self._loop.budget.profiler:
+        with self._session.budget.profiler:
             with warn_on_failure(f"read {self._key}"):
                 own = self._own_reading(epoch)
             settle = partial(self._verdicts.settle, str(self._looks), unless_all_enrolled=_NO_READING)
@@ -113,17 +114,29 @@ class MonitorGate:
         return reading
 
     def _own_reading(self, epoch: int | None) -> _Reading:
-        loop, recorder = self._loop, self._recorder
-        if recorder is not None and recorder.publisher.has_unshown_window:
-            recorder.preview()
-        if loop.never_has(self._key):
+        self._session.preview(self._sink.stage, unless_shown=True)
+        if self._sink.never_has(self._key):
             return _Reading(is_mistyped=True)
-        newest = loop.measurement
+        newest = self._sink.measurement
         if newest is None or newest.window == self._seen_window or epoch not in (None, newest.epoch):
             return _Reading()
         return _Reading(newest.metrics.get(self._key), newest.window)
 
     def _warn_once(self, message: str) -> None:
-        if self._loop.rank.number == 0 and not self._has_warned:
+        if self._session.job.rank.number == 0 and not self._has_warned:
             self._has_warned = True
             warn(message)
+
+
+def check_budget_monitors(trainer: "Trainer") -> None:
+    keys = monitors_by_key(trainer, BUDGET_PREFIX)
+    if not keys:
+        return
+    interval = getattr(trainer, "val_check_interval", None)  # absent if it is a time
+    if trainer.world_size > 1:
+        reason = "on several ranks, since each has a budget of its own"
+    elif not (isinstance(interval, float) and interval == 1):
+        reason = "with val_check_interval, since it is known only when an epoch ends"
+    else:
+        return
+    raise ValueError(f"{min(keys)} cannot be monitored {reason}. Monitor modprof/step/wall_ms instead")

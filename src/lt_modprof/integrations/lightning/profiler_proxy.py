@@ -16,7 +16,7 @@ from lt_modprof.trace import names
 if TYPE_CHECKING:
     from lightning.pytorch.profilers import Profiler
 
-    from lt_modprof.integrations.lightning.lightning_run import TrainerRun
+    from lt_modprof.integrations.lightning.lightning_call import LightningCall
 
 _FETCHES = (".train_dataloader_next", ".val_next", ".test_next", ".predict_next")
 _MANUAL_STEP = "optimizer_step"
@@ -42,14 +42,13 @@ class _Action:
     prepares_in: str | None = None  # a hook of the user's that makes the batch ready
 
 
-def stand_in(users_profiler: "Profiler", run: "TrainerRun") -> "Profiler":
+def stand_in(users_profiler: "Profiler", call: "LightningCall") -> "Profiler":
     """Of a subclass of the user's profiler, and with the same attributes. A copy of it is the user's.
 
     An object that only claims that class, by `__class__`, makes dynamo fail when it builds its guards.
     """
-    proxy, kind = _Proxy(users_profiler, run), type(users_profiler)
+    proxy, kind = _Proxy(users_profiler, call), type(users_profiler)
     methods = {
-        # Plain functions: a bound method as a staticmethod makes torch 2.6's dynamo raise in training.
         "profile": lambda _, action_name: proxy.profile(action_name),
         "start": lambda _, action_name: proxy.start(action_name),
         "stop": lambda _, action_name: proxy.stop(action_name),
@@ -69,9 +68,10 @@ def _is_overridden(owner: object, hook: str) -> bool:
 class _Proxy:
     """Passes everything on to the user's own profiler."""
 
-    def __init__(self, users_profiler: "Profiler", run: "TrainerRun") -> None:
+    def __init__(self, users_profiler: "Profiler", call: "LightningCall") -> None:
         self.users_profiler = users_profiler
-        self._run = run
+        self._call = call
+        self._session = call.session
         # The user has none, and Lightning's stand-in would only cost time.
         self._is_idle = type(users_profiler).__name__ == "PassThroughProfiler"
         self._thread = get_ident()
@@ -90,9 +90,8 @@ class _Proxy:
             return self.users_profiler.profile(action_name)
         if action.prepares_in:
             return self._preparing(action.prepares_in, self.users_profiler.profile(action_name))
-        if self._is_idle and not (
-            action.before or action.after or (action.range_name and self._run.is_recording)
-        ):
+        needs_range = action.range_name and self._session.is_recording
+        if self._is_idle and not (needs_range or action.before or action.after):
             return action.activity or _NOTHING
         return self._in_full(action, self.users_profiler.profile(action_name))
 
@@ -108,13 +107,13 @@ class _Proxy:
 
     def _started(self, action_name: str) -> None:
         if action_name.endswith(_FETCHES):
-            self._run.fetch_started()
+            self._call.fetch_started()
         elif action_name == _MANUAL_STEP:
             self._begin(names.OPTIMIZER_RANGE)
 
     def _stopped(self, action_name: str) -> None:
         if action_name.endswith(_FETCHES):
-            self._run.fetch_ended()
+            self._session.fetch_ended()
         elif action_name == _MANUAL_STEP:
             self._end(names.OPTIMIZER_RANGE)
 
@@ -122,14 +121,14 @@ class _Proxy:
     def _in_full(self, action: _Action, users: AbstractContextManager[Any]) -> Iterator[Any]:
         if action.before:
             action.before()
-        with self._run.doing(action.activity, action.range_name), users as given:
+        with self._session.doing(action.activity, action.range_name), users as given:
             yield given
         if action.after:
             action.after()
 
     @contextmanager
     def _preparing(self, hook: str, users: AbstractContextManager[Any]) -> Iterator[Any]:
-        with self._run.preparing(hook), users as given:
+        with self._session.preparing(hook), users as given:
             yield given
 
     def _learn(self, action_name: str) -> _Action | None:
@@ -142,47 +141,45 @@ class _Proxy:
         return action
 
     def _describe(self, action: _Action, action_name: str) -> None:
-        run, budget = self._run, self._run.budget
+        call, budget = self._call, self._session.budget
         kind, _, rest = action_name.partition("]")
         owner, _, hook = rest.rpartition(".")
         action.range_name = _RANGES.get((kind, hook))
         if action_name == "run_training_epoch":
-            action.before, action.after = run.before_epoch, run.after_epoch
+            action.before, action.after = call.before_epoch, call.after_epochs_batches
         elif action_name == "save_checkpoint":
             action.activity = budget.activity("checkpoint")
         elif hook in names.BATCH_HOOKS:
-            holder = run.trainer.lightning_module if kind == "[LightningModule" else run.trainer.datamodule  # type: ignore[attr-defined]
+            holder = call.trainer.lightning_module if kind == "[LightningModule" else call.trainer.datamodule  # type: ignore[attr-defined]
             action.prepares_in = hook if _is_overridden(holder, hook) else None
         elif hook == "on_validation_model_zero_grad":  # the first sign, before validation starts its workers
-            action.before = run.before_validation
-        elif kind == "[LightningModule" and not run.trainer.lightning_module.automatic_optimization:
+            action.before = self._session.before_validation
+        elif kind == "[LightningModule" and not call.trainer.lightning_module.automatic_optimization:
             # `manual_backward` is no action of its own, but it lies between these two.
             if hook == "on_before_backward":
                 action.after = lambda: self._begin(names.BACKWARD_RANGE)
             elif hook == "on_after_backward":
                 action.after = lambda: self._end(names.BACKWARD_RANGE)
         if kind == "[Callback":
-            self._describe_hook(action, run.callback_named(owner), hook)
+            self._describe_hook(action, call.callback_named(owner), hook)
         elif kind == "[LightningModule" and hook.startswith(_MODULES_CALLBACK_HOOKS):
-            self._describe_hook(action, run.trainer.lightning_module, hook)
+            self._describe_hook(action, call.trainer.lightning_module, hook)
 
     def _describe_hook(self, action: _Action, owner: object, hook: str) -> None:
         if not _is_overridden(owner, hook):
             return
         kinds, name = class_names(owner), type(owner).__name__
         if "ModuleProfiler" in kinds:
-            action.activity = self._run.budget.profiler
+            action.activity = self._session.budget.profiler
             return
-        budget = self._run.budget
+        budget = self._session.budget
         action.activity = (
             budget.activity("checkpoint") if "Checkpoint" in kinds else budget.activity("callback", name)
         )
         action.range_name = names.CALLBACK_PREFIX + names.escape(name)
 
     def _begin(self, name: str) -> None:
-        if recorder := self._run.recorder:
-            self._open[name] = recorder.begin_range(name)
+        self._open[name] = self._session.begin_range(name)
 
     def _end(self, name: str) -> None:
-        if recorder := self._run.recorder:
-            recorder.end_range(self._open.pop(name, None))
+        self._session.end_range(self._open.pop(name, None))

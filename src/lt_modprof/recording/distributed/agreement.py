@@ -15,7 +15,8 @@ import msgspec
 from msgspec import Struct
 
 from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S, Channel
-from lt_modprof.recording.pipeline.background import Background, Deadline
+from lt_modprof.recording.pipeline.background import Background, WaitTimer
+from lt_modprof.recording.window import Request
 
 _YES, _NO = b"yes", b"no"
 _LEAD_MS = 600  # three of the other ranks' polls
@@ -28,18 +29,7 @@ class Stop(Struct, frozen=True, tag=True):
     """End training."""
 
 
-class ExtraWindow(Struct, frozen=True, tag=True):
-    """Record a window now, since steps have slowed from one length to another."""
-
-    usual_ms: float
-    slow_ms: float
-
-
-class ConfirmingWindow(Struct, frozen=True, tag=True):
-    """Record a window now, since the last one makes a module look slower."""
-
-
-Action = Stop | ExtraWindow | ConfirmingWindow
+Action = Stop | Request
 
 
 class _Proposal(Struct, frozen=True):
@@ -107,7 +97,7 @@ class Agreement:
         def decide() -> bool:
             if wait_s:
                 _vote(channel, name)
-                channel.arrives(f"outcome/{name}", Deadline().start(), lambda: wait_s)
+                channel.arrives(f"outcome/{name}", WaitTimer().start(), lambda: wait_s)
             return channel.settle(f"outcome/{name}", _NO) == _YES
 
         return bool(self._background.call("agree with the other ranks", decide, wait_s + _STORE_WAIT_S))

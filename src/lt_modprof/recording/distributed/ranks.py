@@ -4,22 +4,26 @@ Profiles are added up along a tree of the recording ranks, so no rank receives m
 posts the result. Only background tasks touch the store, and none of them blocks on it.
 """
 
+from __future__ import annotations
+
 import os
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from lt_modprof.capture.distributed import Store, connect_to_store, rank_and_world_size
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.merging import RankSum, highest, mean_clock, most_recompiles
 from lt_modprof.profiles.schema import Clock, ProfileData, Recompiles
-from lt_modprof.recording.pipeline.background import Background, Deadline, finishes
+from lt_modprof.recording.pipeline.background import Background, WaitTimer, finishes
+
+if TYPE_CHECKING:
+    from lt_modprof.capture.distributed import Store
 
 SHORT_WAIT_S = 2.0  # for a rank that has not come to the same point
 _CLOCK_WAIT_S = 0.25
@@ -46,12 +50,6 @@ class Rank:
     world_size: int = 1
     connect: Callable[[], Store] | None = None  # None if this process exchanges nothing
 
-    @classmethod
-    def in_trainer(cls, number: int, world_size: int) -> "Rank":
-        """A trainer that works alone may still be in a process group."""
-        is_connected = rank_and_world_size()[1] == world_size > 1
-        return cls(number, world_size, connect_to_store if is_connected else None)
-
 
 class Channel:
     """One run's keys in the store. The other ranks wait in the background until rank 0 has made its own.
@@ -62,7 +60,7 @@ class Channel:
 
     def __init__(self, rank: Rank, stage: str, folder: str, background: Background) -> None:
         self.rank = rank
-        self.closed = Deadline()
+        self.closed = WaitTimer()
         self._folder = folder
         self._background = background
         self._greeting = f"modprof/{stage}/greeting"
@@ -70,7 +68,7 @@ class Channel:
         self._answered = f"modprof/{stage}/answered"  # the last ticket that a living rank 0 has seen
         self._prefix = ""
         self._old_keys: deque[str] = deque()
-        self._opened = Deadline()
+        self._opened = WaitTimer()
         self._store = background.start("reach the other ranks", self._connect)
         if rank.number == 0:
             background.start("greet the other ranks", self._answer_tickets)
@@ -114,11 +112,11 @@ class Channel:
         """The first value that any rank gives stands for all."""
         return self._connection().compare_set(self._prefix + key, b"", value)
 
-    def arrives(self, key: str, deadline: Deadline, seconds: Callable[[], float]) -> bool:
+    def arrives(self, key: str, timer: WaitTimer, seconds: Callable[[], float]) -> bool:
         while not self.has(key):
-            if deadline.passed(seconds()) or self.closed.cancelled:
+            if timer.passed(seconds()) or self.closed.cancelled:
                 return False
-            deadline.pause()
+            timer.pause()
         return True
 
     def delete_later(self, *keys: str) -> None:
@@ -161,7 +159,7 @@ class Channel:
     def _answer_tickets(self) -> None:
         """Until all ranks have joined, and a last time when this one leaves."""
         store, answered = self._store.result(), None
-        since_news = Deadline()
+        since_news = WaitTimer()
         if store is None:
             return
         while store.add(self._prefix + "joined", 0) < self.rank.world_size - 1:
@@ -169,7 +167,7 @@ class Channel:
             last_ticket = store.add(self._tickets, 0)
             if last_ticket != answered:
                 store.set(self._answered, str(last_ticket).encode())
-                answered, since_news = last_ticket, Deadline().start()
+                answered, since_news = last_ticket, WaitTimer().start()
             if is_leaving:
                 return
             since_news.pause(_GREETING_POLL_S)
@@ -204,10 +202,10 @@ class Exchange:
             self._channel.put(f"due/{label}")
         return self._patience_s(label, self._root)
 
-    def merge(self, label: str, own: ProfileData | None, deadline: Deadline) -> ProfileData | None:
+    def merge(self, label: str, own: ProfileData | None, timer: WaitTimer) -> ProfileData | None:
         channel, result = self._channel, f"profile/{label}"
         if self._records:
-            total = RankSum.of_all(self._parts(label, own, deadline))
+            total = RankSum.of_all(self._parts(label, own, timer))
             if self._rank == self._root:
                 merged = total and total.mean()
                 channel.put(result, message := _pack(merged) or _pack(total and total.slim().mean()))
@@ -215,7 +213,7 @@ class Exchange:
                 return _unpack(message, ProfileData)
             channel.put(f"part/{label}/{self._rank}", _pack(total) or _pack(total and total.slim()))
             channel.delete_later(f"part/{label}/{self._rank}", f"ended/{label}/{self._rank}")
-        if not channel.arrives(result, deadline, lambda: float("inf")):
+        if not channel.arrives(result, timer, lambda: float("inf")):
             return None
         return _unpack(channel.get(result), ProfileData)
 
@@ -226,7 +224,7 @@ class Exchange:
         if not channel.has(agreed):
             channel.append(each, msgspec.json.encode(own) + b"\n")
             is_last = channel.is_last_of_all_ranks(counted)
-            if is_last or not channel.arrives(agreed, Deadline().start(), lambda: _CLOCK_WAIT_S):
+            if is_last or not channel.arrives(agreed, WaitTimer().start(), lambda: _CLOCK_WAIT_S):
                 timings = msgspec.json.Decoder(Timing).decode_lines(channel.get(each))
                 mean = Timing(
                     mean_clock([t.clock for t in timings]),
@@ -238,23 +236,21 @@ class Exchange:
                     channel.delete_later(each, counted, agreed)
         return msgspec.json.decode(channel.get(agreed), type=Timing)
 
-    def _parts(self, label: str, own: ProfileData | None, deadline: Deadline) -> Iterator[RankSum]:
+    def _parts(self, label: str, own: ProfileData | None, timer: WaitTimer) -> Iterator[RankSum]:
         if own is not None:
             yield RankSum.of(own)
         for child in self._children:
             key = f"part/{label}/{child}"
-            if self._channel.arrives(
-                key, deadline, partial(self._patience_for_part_s, label, child, deadline)
-            ):
+            if self._channel.arrives(key, timer, partial(self._patience_for_part_s, label, child, timer)):
                 part = _unpack(self._channel.get(key), RankSum)
                 self._channel.delete(key)
                 if part is not None:
                     yield part
 
-    def _patience_for_part_s(self, label: str, child: int, deadline: Deadline) -> float:
+    def _patience_for_part_s(self, label: str, child: int, timer: WaitTimer) -> float:
         """The time runs once any rank waits: the child may be waiting for that one in a collective."""
-        if not deadline.passed(0) and self._channel.has(f"due/{label}"):
-            deadline.start()
+        if not timer.passed(0) and self._channel.has(f"due/{label}"):
+            timer.start()
         return self._patience_s(label, child)
 
     def _patience_s(self, label: str, rank: int) -> float:

@@ -1,4 +1,4 @@
-"""Work off the training thread, and the deadlines that bound every wait for it."""
+"""Work off the training thread, and the timers that bound every wait for it."""
 
 import threading
 import time
@@ -70,7 +70,7 @@ def finishes(future: "Future[Any]", seconds: float) -> bool:
     return not wait([future], max(seconds, 0)).not_done
 
 
-class Deadline:
+class WaitTimer:
     """Time that runs only from when a result is needed. Until then, the work on it may take its time."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class Deadline:
         self._started = threading.Event()
         self._ended = threading.Event()
 
-    def start(self) -> "Deadline":
+    def start(self) -> "WaitTimer":
         if self._since is None:
             self._since = time.monotonic()
             self._started.set()

@@ -1,5 +1,6 @@
 """Writes each window's trace and profile into the log folder, in order, off the training thread."""
 
+import glob
 import os
 import shutil
 from collections import deque
@@ -8,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
-from tempfile import gettempdir
+from tempfile import gettempdir, mkdtemp
 from typing import IO
 
 from lt_modprof.profiles.schema import ProfileData, Run
@@ -17,8 +18,13 @@ from lt_modprof.recording.pipeline.background import Background
 from lt_modprof.storage import filesystem, layout
 from lt_modprof.trace.document import encode_profile
 
-_MAX_WAITING_TRACES = 4  # they wait in memory
+_MAX_WAITING_TRACES = 4  # they wait in the temporary folder, which may be memory
 _CHUNK = 1 << 20
+
+
+def discard(temporary_path: str) -> None:
+    """A file that is open stays readable, and no kill can leave it behind."""
+    shutil.rmtree(os.path.dirname(temporary_path), ignore_errors=True)
 
 
 class _CancelledError(Exception):
@@ -39,7 +45,7 @@ class WindowFiles:
         self._background = background
         self._identity = cache(identity)
         self._token = os.urandom(8).hex()
-        self._scratch = os.path.join(gettempdir(), f"lt_modprof-{self._token}")
+        self._scratch_prefix = os.path.join(gettempdir(), f"lt_modprof-{self._token}-")
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._writer: Future[None] | None = None
         self._stems: dict[Run, str] = {}
@@ -48,18 +54,22 @@ class WindowFiles:
         self._cancelled = False
 
     def leftovers(self) -> list[str]:
-        """The local paths that exist only while something is being written."""
-        return [self._scratch, *filter(None, [filesystem.local_path(self._partial())])]
+        """Globs of the local paths that exist only while a window is on its way."""
+        patterns = [glob.escape(self._scratch_prefix) + "*"]
+        if partial_file := filesystem.local_path(self._partial()):
+            patterns.append(glob.escape(partial_file))
+        return patterns
 
-    def export(self, write: Callable[[str], None]) -> IO[bytes]:
-        """What `write` puts at a temporary path, as a file with no name, which no kill can leave behind."""
-        shutil.rmtree(self._scratch, ignore_errors=True)  # Windows keeps a file while it is open
-        os.mkdir(self._scratch, 0o700)
+    @contextmanager
+    def temporary_path(self) -> Iterator[str]:
+        """For a trace, in a private folder of its own. If the block fails, that is removed."""
+        parent, prefix = os.path.split(self._scratch_prefix)
+        path = os.path.join(mkdtemp(prefix=prefix, dir=parent), "trace.json")
         try:
-            write(path := os.path.join(self._scratch, "raw.json"))
-            return open(path, "rb")
-        finally:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            yield path
+        except BaseException:
+            discard(path)
+            raise
 
     def add_trace(self, run: Run, trace: IO[bytes], is_raw: bool) -> None:
         """Closes `trace` when it is done."""
@@ -91,12 +101,15 @@ class WindowFiles:
         for job in iter(self._jobs.get, None):
             with self._background.noting_failure(f"write to {self.dirpath()}"), suppress(_CancelledError):
                 job()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._remove_scratch()
+
+    def _remove_scratch(self) -> None:
+        for folder in glob.glob(glob.escape(self._scratch_prefix) + "*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _write_trace(self, run: Run, trace: IO[bytes], is_raw: bool) -> None:
         suffix = layout.RAW_TRACE_SUFFIX if is_raw else layout.TRACE_SUFFIX
         try:
-            trace.seek(0)
             with self._writing(run, suffix) as file:
                 while not self._cancelled and (chunk := trace.read(_CHUNK)):
                     file.write(chunk)
@@ -144,5 +157,6 @@ class WindowFiles:
         return filesystem.join(self.dirpath(), f".{self._token}.partial")
 
     def _remove_partial(self) -> None:
+        self._remove_scratch()
         with suppress(OSError):
             filesystem.remove(self._partial())

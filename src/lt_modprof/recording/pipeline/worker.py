@@ -1,4 +1,4 @@
-"""Starts the worker process and passes it traces. Only `serve` and `kill` are for the training thread."""
+"""The worker process, as the trainer sees it: it takes a raw trace's path and returns a profile."""
 
 import json
 import os
@@ -6,112 +6,123 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import IO
 
 from lt_modprof.errors import InputError
+from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.recording.pipeline import worker_main
-from lt_modprof.recording.pipeline.window_files import WindowFiles
+from lt_modprof.recording.pipeline.background import Background
+from lt_modprof.trace.document import decode_profile
 
-if sys.platform == "linux":
-    import fcntl
-
+TRAINING_ENDED = "training ended before the worker process did"
 # Not multiprocessing, which would import the user's script again.
 _PROGRAM = (
     "import gc; gc.disable(); import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
     "from lt_modprof.recording.pipeline.worker_main import main; main(*arguments)"
 )
-_ENDED = "training ended before the worker process did"
 _NICENESS = 10  # training has first claim on the cores
-_PIPE_BYTES = 1 << 20  # the most that Linux grants by default
-_CHUNK = 8 << 20  # large, since this thread has to win the GIL back after each
+_LONGEST_END_S = 0.3  # a killed process first gives its memory back
 # Ctrl-C, a scheduler's notice and the like go to every process of a job, and are meant for the trainer.
 _TRAINERS_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 class Worker:
-    """One process for all stages of a run. If it dies, the next trace starts another.
+    """One process for all stages of a session. If it dies, the next trace starts another.
 
-    A stage is known by its files, whose leftovers the process removes if the trainer is killed.
+    Only `clean_up_if_killed`, `kill` and `close` are for the training thread. The others may block.
     """
 
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
-        self._stages: set[WindowFiles] = set()
+        self._leftovers: list[Callable[[], list[str]]] = []
+        self._in_this_process = worker_main.TraceJobs() if _is_frozen() else None
         self._lock = threading.RLock()
         self._is_ready = False
+        self._is_closed = False
         self._why_killed: str | None = None
 
-    def serve(self, stage: WindowFiles) -> None:
-        self._stages.add(stage)
+    def clean_up_if_killed(self, leftovers: Callable[[], list[str]]) -> None:
+        """`leftovers` gives globs of what the process removes if the trainer is killed."""
+        self._leftovers.append(leftovers)
 
-    def start(self) -> None:
-        with self._lock:
-            if not self._stages or _is_frozen() or (self.process is not None and self.process.poll() is None):
-                return
-            self._reap()
-            self._is_ready, self._why_killed = False, None
-            self.process = _launch([path for stage in list(self._stages) for path in stage.leftovers()])
-            if not self._stages:  # the last has left meanwhile
-                self._reap()
+    def warm_up(self) -> None:
+        """If the process does not start, the analysis says so."""
+        if self.process is None and self._in_this_process is None:
+            with self._lock, suppress(InputError):
+                self._start()
 
-    def try_to_start(self) -> None:
-        with suppress(OSError):
-            self.start()
+    def turn(self) -> AbstractContextManager[object]:
+        """Hold it from `analyse` to `finish_trace`."""
+        return self._lock
 
-    def analyse(self, stage: WindowFiles, raw_trace: IO[bytes]) -> Generator[bytes, None, None]:
-        """Yields the profile as JSON, and then the finished trace."""
-        if _is_frozen():
-            yield from worker_main.analyse(raw_trace.read())
-            return
-        with self._lock:
-            if stage not in self._stages:
-                raise InputError(_ENDED)
-            try:
-                self.start()
-            except OSError as error:
-                raise InputError(f"the worker process did not start: {error}") from None
-            process = self.process
-            if process is None or process.stdin is None or process.stdout is None:
-                raise InputError(_ENDED)
-            last_words = b""
-            with suppress(EOFError, OSError):
-                while not self._is_ready and (line := process.stdout.readline()):
-                    self._is_ready = line.endswith(worker_main.READY)
-                    last_words = b"" if self._is_ready else line
-                _send(raw_trace, process.stdin.fileno())
-                for _ in range(2):
-                    failed, answer = worker_main.read_message(process.stdout)
-                    if failed:
-                        raise InputError(answer.decode())
-                    try:
-                        yield answer
-                    except GeneratorExit:  # an answer left in the pipe would be taken for the next trace's
-                        self._reap()
-                        raise
-                return
-            self._reap()
-            ending = f"the worker process ended with status {process.returncode}"
-            raise InputError(self._why_killed or f"{ending}. {last_words.decode(errors='replace')}".strip())
+    def analyse(self, raw_trace: str) -> ProfileData:
+        if self._in_this_process:
+            return decode_profile(self._in_this_process.analyse(raw_trace))
+        self._start()
+        return decode_profile(self._ask("analyse", raw_trace))
+
+    def finish_trace(self, target: str | None) -> None:
+        """Writes the trace that was analysed last for TensorBoard, if there is a `target`, and forgets it."""
+        if self._in_this_process:
+            self._in_this_process.finish_trace(target)
+        else:
+            self._ask("finish_trace", target)
 
     def kill(self, reason: str) -> None:
-        if (process := self.process) is not None and process.poll() is None:
+        process = self.process
+        if process is not None and process.poll() is None:
             self._why_killed = reason
             process.kill()
 
-    def leave(self, stage: WindowFiles, has_traces_left: bool) -> None:
-        """The process ends with the last stage, or sooner so that this one gets its raw traces back."""
-        self._stages.discard(stage)
-        if has_traces_left or not self._stages:
-            self.kill(_ENDED)
-        if not self._stages:
-            with self._lock:
-                self._reap()
+    def close(self) -> None:
+        self._is_closed = True
+        if self.process is None:
+            return
+        self.kill(TRAINING_ENDED)
+        background = Background()
+        background.start("end the worker process", self._reap)
+        background.join(_LONGEST_END_S)
+
+    def _start(self) -> None:
+        if self.process is not None and self.process.poll() is None:
+            return
+        self._reap()
+        self._is_ready, self._why_killed = False, None
+        if not self._is_closed:
+            try:
+                self.process = _launch([pattern for each in self._leftovers for pattern in each()])
+            except OSError as error:
+                raise InputError(f"the worker process did not start: {error}") from None
+        if self._is_closed:  # perhaps only meanwhile
+            self._reap()
+
+    def _ask(self, job: str, path: str | None) -> bytes:
+        process = self.process
+        if process is None or process.stdin is None or process.stdout is None:
+            raise InputError(TRAINING_ENDED)
+        last_words = b""
+        with suppress(EOFError, OSError):
+            while not self._is_ready and (line := process.stdout.readline()):
+                self._is_ready = line.endswith(worker_main.READY)
+                last_words = b"" if self._is_ready else line
+            # Unbuffered: a process that is forked meanwhile would inherit a buffer, and flush it again.
+            os.write(process.stdin.fileno(), json.dumps([job, path]).encode() + b"\n")
+            failed, length = worker_main.HEADER.unpack(_read(process.stdout, worker_main.HEADER.size))
+            answer = _read(process.stdout, length)
+            if failed:
+                raise InputError(answer.decode())
+            return answer
+        self._reap()
+        ending = f"the worker process ended with status {process.returncode}"
+        raise InputError(self._why_killed or f"{ending}. {last_words.decode(errors='replace')}".strip())
 
     def _reap(self) -> None:
-        process, self.process = self.process, None
-        if process is not None:
+        with self._lock:
+            process, self.process = self.process, None
+            if process is None:
+                return
             process.kill()
             process.wait()
             for pipe in filter(None, (process.stdin, process.stdout)):
@@ -119,19 +130,11 @@ class Worker:
                     pipe.close()
 
 
-def _send(file: IO[bytes], pipe: int) -> None:
-    """Unbuffered: a process that is forked meanwhile would inherit a buffer, and flush it again."""
-    size, sent = os.fstat(file.fileno()).st_size, 0
-    os.write(pipe, worker_main.HEADER.pack(False, size))
-    if sys.platform == "linux":
-        with suppress(OSError):  # some file systems refuse
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-            while count := os.sendfile(pipe, file.fileno(), sent, size - sent):  # with no copy and no GIL
-                sent += count
-    file.seek(sent)
-    chunk = memoryview(file.read(_CHUNK))
-    while chunk:
-        chunk = chunk[os.write(pipe, chunk) :] or memoryview(file.read(_CHUNK))
+def _read(stream: IO[bytes], length: int) -> bytes:
+    content = stream.read(length)
+    if len(content) < length:
+        raise EOFError
+    return content
 
 
 def _is_frozen() -> bool:

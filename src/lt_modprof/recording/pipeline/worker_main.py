@@ -1,73 +1,85 @@
 """The process that analyses windows while training goes on. A thread would not do: decoding holds the GIL.
 
-It reads traces from its standard input, and answers each with a profile and then a finished trace.
+Each line of its standard input names a method of `TraceJobs` and a path, and gets one answer.
 """
 
 import gc
-import io
+import glob
+import json
 import os
 import shutil
 import struct
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, NoReturn
 
 import msgspec
 
-from lt_modprof.analysis.summary import summarise
+from lt_modprof.analysis.summary import summarise, without_gc
 from lt_modprof.errors import describe
 from lt_modprof.export.open_trace import OpenTrace
+from lt_modprof.trace.content import TraceSource
 
 READY = b"modprof: ready\n"
-HEADER = struct.Struct("!?Q")  # before each message: whether it tells of a failure, and its length
+HEADER = struct.Struct("!?Q")  # before each answer: whether it tells of a failure, and its length
 
 
-def analyse(raw_trace: bytes) -> Iterator[bytes]:
-    trace = OpenTrace.from_bytes(raw_trace)
-    yield msgspec.json.encode(summarise(trace.attribution))  # metrics need not wait for the rest
-    finished = io.BytesIO()
-    trace.write_for_tensorboard(finished)
-    yield finished.getvalue()
+class TraceJobs:
+    """Holds one trace between the two jobs, which share its attribution."""
 
+    def __init__(self) -> None:
+        self._trace: OpenTrace | None = None
 
-def read_message(stream: IO[bytes]) -> tuple[bool, bytes]:
-    header = stream.read(HEADER.size)
-    if len(header) == HEADER.size:
-        failed, length = HEADER.unpack(header)
-        if len(content := stream.read(length)) == length:
-            return failed, content
-    raise EOFError
+    def analyse(self, raw_trace: str) -> bytes:
+        """Returns the profile as JSON. It removes the trace's folder at once, so that no kill leaves it."""
+        self._trace = None
+        content = Path(raw_trace).read_bytes()
+        shutil.rmtree(os.path.dirname(raw_trace), ignore_errors=True)
+        with without_gc():
+            trace = OpenTrace(TraceSource(content))
+        profile = summarise(trace.attribution)
+        self._trace = trace
+        return msgspec.json.encode(profile)
+
+    def finish_trace(self, target: str | None) -> bytes:
+        trace, self._trace = self._trace, None
+        if trace is not None and target is not None:
+            with open(target, "wb") as file:
+                trace.write_for_tensorboard(file)
+        return b""
 
 
 def main(parent: int, leftovers: Sequence[str]) -> None:
-    """`leftovers` are the paths to remove if the training process dies with no chance to do so."""
+    """`leftovers` are globs of what to remove if the training process dies with no chance to do so."""
     gc.freeze()  # automatic collection is off, and those after each trace need not look at the modules
     answers = os.fdopen(os.dup(1), "wb")
     for descriptor in (1, 2):  # a stray print must not get among the answers
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     threading.Thread(target=_watch, args=(parent, leftovers), daemon=True).start()
-    with suppress(EOFError, OSError):
+    jobs = TraceJobs()
+    with suppress(OSError):
         answers.write(READY)
         answers.flush()
-        while True:
-            _answer(read_message(sys.stdin.buffer)[1], answers)
-            gc.collect()
+        for line in sys.stdin.buffer:
+            job, path = json.loads(line)
+            _answer(jobs, job, path, answers)
+            if job == "finish_trace":
+                gc.collect()
     _clean_up_and_exit(leftovers)
 
 
-def _answer(raw_trace: bytes, answers: IO[bytes]) -> None:
-    def send(content: bytes, failed: bool = False) -> None:
-        answers.writelines([HEADER.pack(failed, len(content)), content])
-        answers.flush()
-
+def _answer(jobs: TraceJobs, job: str, path: str | None, answers: IO[bytes]) -> None:
+    failed = False
     try:
-        for answer in analyse(raw_trace):
-            send(answer)
+        content = getattr(jobs, job)(path)
     except Exception as error:
-        send(describe(error).encode(errors="backslashreplace"), failed=True)
+        failed, content = True, describe(error).encode(errors="backslashreplace")
+    answers.writelines([HEADER.pack(failed, len(content)), content])
+    answers.flush()
 
 
 def _watch(parent: int, leftovers: Sequence[str]) -> None:
@@ -79,8 +91,9 @@ def _watch(parent: int, leftovers: Sequence[str]) -> None:
 
 
 def _clean_up_and_exit(leftovers: Sequence[str]) -> NoReturn:
-    for path in leftovers:
-        shutil.rmtree(path, ignore_errors=True)
-        with suppress(OSError):
-            os.remove(path)
+    for pattern in leftovers:
+        for path in glob.glob(pattern):
+            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                os.remove(path)
     os._exit(0)  # skips freeing millions of objects

@@ -5,16 +5,21 @@ take. There it costs the time between two marks in the GPU's queue: its own kern
 it causes. Marks take some microseconds, so a quick activity gets them only now and then.
 """
 
+from __future__ import annotations
+
 from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from time import perf_counter, sleep
-from typing import get_args
+from time import monotonic, sleep
+from typing import TYPE_CHECKING, get_args
 
-from lt_modprof.capture.gpu_stream import Mark
 from lt_modprof.profiles.schema import BudgetKind, BudgetRow
 from lt_modprof.recording.timing.clock import StepClock
 from lt_modprof.reporters.metrics import BUDGET_PREFIX
+
+if TYPE_CHECKING:
+    from lt_modprof.capture.gpu_stream import Mark
 
 _SLOW_S = 0.0005
 _IDLE_MARK_S = 0.05
@@ -26,7 +31,7 @@ _SLOW_S_PER_MARKED_CALL = 0.002  # so the marks cost about a hundredth of the ca
 class Activity:
     """Use it in `with`. Activities inside it are not counted as its own."""
 
-    budget: "Budget"
+    budget: Budget
     kind: BudgetKind
     name: str
     seconds: float = 0.0
@@ -46,11 +51,12 @@ class Activity:
 
 
 class Budget:
-    def __init__(self, began: float | None = None) -> None:
-        self.clock = StepClock()  # the recorder puts its own here
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.now = now
+        self.clock = StepClock(now)  # the recorder puts its own here
         self.marks_everything = False  # in a window, to notice a quick activity that queues long kernels
         self.steps = self._worker_starts = 0
-        self.began = began or perf_counter()
+        self.began = now()
         # Of other activities, what we caused: a logger takes our metrics, a step waits for rank 0's export.
         self.caused_seconds = 0.0
         self._activities: dict[tuple[BudgetKind, str], Activity] = {}
@@ -85,6 +91,11 @@ class Budget:
         if phase is not self.train:
             self.begin_rare(phase)
 
+    def leave_epoch(self) -> None:
+        """Its batches have run."""
+        if self.phase.kind != "other":
+            self.switch(self.activity("other"))
+
     def begin_rare(self, activity: Activity) -> None:
         """Always gets marks, since any call may meet the GPU's backlog."""
         activity.marked_calls = _MARKED_CALLS
@@ -108,7 +119,7 @@ class Budget:
 
     def begin(self, activity: Activity) -> None:
         is_marked = self.clock.gpu is not None and (activity.marked_calls or self.marks_everything)
-        self._open.append((activity, perf_counter(), self._mark(activity) if is_marked else None))
+        self._open.append((activity, self.now(), self._mark(activity) if is_marked else None))
 
     def end(self, activity: Activity, outermost: bool = False) -> None:
         """Also ends what was begun inside it. Does nothing if a switch has ended it."""
@@ -120,7 +131,7 @@ class Budget:
             while len(opened) - 1 > places[0 if outermost else -1]:
                 self.end(opened[-1][0])
         _, began, start = opened.pop()
-        seconds, around = perf_counter() - began, opened[-1][0] if opened else self.train
+        seconds, around = self.now() - began, opened[-1][0] if opened else self.train
         if self.clock.gpu is not None and activity is not self.compilation:
             if start is not None and (finish := self._mark(activity)) is not None:
                 self._queued.append((activity, around, seconds, start, finish))
@@ -137,7 +148,7 @@ class Budget:
     def rows(self) -> tuple[BudgetRow, ...]:
         """The run so far, the largest part first."""
         self._read_finished()
-        now, around = perf_counter(), self.train
+        now, around = self.now(), self.train
         seconds = {activity: activity.seconds for activity in self._activities.values()}
         for activity, began, start in self._open:
             so_far = now - began if start is None else self._seconds_since(start, now - began)
@@ -198,8 +209,8 @@ class Budget:
         if not start.query():
             return 0.0
         if gpu.is_empty():  # so it passes a new mark at once
-            now, deadline = gpu.mark(), perf_counter() + _IDLE_MARK_S
-            while not (is_passed := now.query()) and perf_counter() < deadline:
+            now, deadline = gpu.mark(), monotonic() + _IDLE_MARK_S
+            while not (is_passed := now.query()) and monotonic() < deadline:
                 sleep(0)
             if is_passed:
                 return min(start.elapsed_time(now) / 1e3, host_s)

@@ -4,17 +4,20 @@ The host may run many steps ahead of a GPU. So there a step lasts from one mark 
 the next, and its length is read once the GPU has passed both.
 """
 
+from __future__ import annotations
+
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import lcm
 from statistics import fmean, median, quantiles
-from time import perf_counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from lt_modprof.capture.gpu_stream import GpuStream, Mark
 from lt_modprof.profiles.schema import BatchSize, Clock
 from lt_modprof.recording.timing.rhythm import TimedStep, find_repeat, find_typical_step
+
+if TYPE_CHECKING:
+    from lt_modprof.capture.gpu_stream import GpuStream, Mark
 
 RECENT_STEPS = 20
 _MAX_SAMPLES = 4096
@@ -36,7 +39,7 @@ class _Samples:
         self.first_steps: list[TimedStep] = []
         self.sized_steps, self.elements, self.samples, self.tokens = 0, 0.0, 0.0, 0.0
 
-    def add(self, sample: Sample, step: "_Step") -> None:
+    def add(self, sample: Sample, step: _Step) -> None:
         size = step.size
         if len(self.first_steps) < _MAX_SAMPLES:
             self.first_steps.append((step.number, sample[0] - sample[1], size.elements if size else None))
@@ -74,7 +77,8 @@ class _Step:
 class StepClock:
     """`start`, then `lap` at the end of each step, and `stop` before anything that is no step."""
 
-    def __init__(self, gpu: GpuStream | None = None) -> None:
+    def __init__(self, now: Callable[[], float], gpu: GpuStream | None = None) -> None:
+        self._now = now
         self.gpu = gpu
         self.recent: deque[Sample] = deque(maxlen=RECENT_STEPS)
         self.count = 0  # of all samples so far
@@ -100,7 +104,7 @@ class StepClock:
         return self.gpu is not None and self.gpu.is_capturing()
 
     def start(self) -> None:
-        self._step = _Step(perf_counter(), self.gpu.mark() if self.gpu and not self.is_capturing() else None)
+        self._step = _Step(self._now(), self.gpu.mark() if self.gpu and not self.is_capturing() else None)
 
     def stop(self) -> None:
         self._step = None
@@ -111,14 +115,14 @@ class StepClock:
 
     def begin_fetch(self) -> None:
         self._gpu_was_idle = self.gpu is None or self.is_capturing() or self.gpu.is_empty()
-        self._fetch_began = perf_counter()
+        self._fetch_began = self._now()
 
     def end_fetch(self) -> None:
         """A wait for data counts only as far as the GPU had nothing to do."""
         self._sees_fetches = True
         if (step := self._step) is None:
             return
-        waited_ms = (perf_counter() - self._fetch_began) * 1e3
+        waited_ms = (self._now() - self._fetch_began) * 1e3
         if self.gpu is None or self._gpu_was_idle:
             step.waited_ms += waited_ms
         elif self.gpu.is_empty():
@@ -127,7 +131,7 @@ class StepClock:
     def begin_preparation(self) -> None:
         """On a GPU it lasts from mark to mark: its own kernels, and the time that the GPU waits for it."""
         if (step := self._step) is not None and not self.is_capturing():
-            self._preparation_began = step, perf_counter(), self.gpu.mark() if self.gpu else None
+            self._preparation_began = step, self._now(), self.gpu.mark() if self.gpu else None
 
     def end_preparation(self) -> None:
         self._sees_preparation = True
@@ -136,7 +140,7 @@ class StepClock:
             return
         step, time, mark = began
         if self.gpu is None or mark is None:
-            step.prepared_ms += (perf_counter() - time) * 1e3
+            step.prepared_ms += (self._now() - time) * 1e3
         else:
             step.preparations.append((mark, self.gpu.mark()))
 

@@ -1,8 +1,8 @@
 """Tells what a window cost from stalls that only fell into it, such as a stopped process or a late rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median_low
-from time import perf_counter, process_time
+from time import process_time
 
 _STALL_S = 1.0  # none of our calls is off the CPU for this long by itself
 _MOST_OVER_QUICKEST = 2
@@ -11,13 +11,14 @@ _MOST_OVER_QUICKEST = 2
 class Stopwatch:
     """Times our own work on the training thread."""
 
-    def __init__(self) -> None:
-        self._wall_s = perf_counter()
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._wall_s = now()
         self._cpu_s = process_time()
 
     def read_ms(self, foreign_ms: float = 0.0) -> float:
         """`foreign_ms` is known to have been spent waiting for the user's work."""
-        wall_s = max(perf_counter() - self._wall_s - foreign_ms / 1e3, 0.0)
+        wall_s = max(self._now() - self._wall_s - foreign_ms / 1e3, 0.0)
         cpu_s = process_time() - self._cpu_s
         return 1e3 * (cpu_s if wall_s - cpu_s > _STALL_S else wall_s)
 

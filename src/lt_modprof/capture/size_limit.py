@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lt_modprof.capture.native import recorded_events
 from lt_modprof.errors import InputError, warn
-from lt_modprof.options import MEMORY_VARIABLE, RecordingOptions, max_window_mib
+from lt_modprof.options import MEMORY_VARIABLE, Options, max_window_mib
 
 # A bound on the peaks of the trainer and the worker together, which benchmarks/window_memory.py measures.
 _BYTES_PER_OPERATION = 42_000
@@ -29,7 +29,7 @@ _PROC = Path("/proc")
 class SizeLimit:
     """Judges each step by the one before. `count` is a running count of operations."""
 
-    def __init__(self, options: RecordingOptions, recording_ranks: int) -> None:
+    def __init__(self, options: Options, recording_ranks: int) -> None:
         extra = sum(factor - 1 for option, factor in _FACTORS.items() if getattr(options, option))
         self._operation_bytes = _BYTES_PER_OPERATION * (1 + extra)
         self._event_bytes = _EVENT_BYTES_PER_OPERATION * (1 + extra)

@@ -1,27 +1,21 @@
-"""Checks the module names in `watch` and in alerts against the model, and against its first profile."""
-
-from typing import NamedTuple
+"""Checks the module names in `watch` and in alerts against the model."""
 
 from lt_modprof.capture.module_names import ModuleNames
-from lt_modprof.errors import warn
-from lt_modprof.profiles.folding import group_names, matches, select
-from lt_modprof.profiles.schema import ProfileData
+from lt_modprof.capture.target import Target
+from lt_modprof.profiles.folding import group_names, matches
 from lt_modprof.recording.monitor import Monitor
-from lt_modprof.recording.training_loop import TrainingLoop
 
 
-class UnsurePattern(NamedTuple):
-    pattern: str
-    warning: str  # if it has no row
+def unsure_patterns(monitor: Monitor, target: Target, force_eager: bool) -> list[tuple[str, str]]:
+    """Each with the warning for if it has no row.
 
-
-def unsure_patterns(monitor: Monitor, loop: TrainingLoop, force_eager: bool) -> list[UnsurePattern]:
-    """Only a profile tells whether we see into a compiled region, and what runs outside the model."""
+    Only a profile tells whether we see into a compiled region, and what runs outside the model.
+    """
     patterns = [("watch", pattern) for pattern in monitor.watch]
     patterns += [("alert", rule.module) for rule in monitor.rules if rule.module is not None]
     if not patterns:
         return []
-    infos = ModuleNames(loop.model, None, loop.holders, loop.marks_root, force_eager).infos.values()
+    infos = ModuleNames(target.model, None, target.holders, target.marks_root, force_eager).infos.values()
     groups = group_names(infos)
     compiled: set[str | None] = set()  # with all below them
     for info in infos:
@@ -36,11 +30,5 @@ def unsure_patterns(monitor: Monitor, loop: TrainingLoop, force_eager: bool) -> 
         if any(matches(name, pattern) for name in (*groups, *groups.values())):
             found = "only modules inside a compiled region, and none of them has a row in the profile"
         warning = f"the {purpose} pattern {pattern!r} matches {found}, so it has no effect."
-        unsure.append(UnsurePattern(pattern, warning))
+        unsure.append((pattern, warning))
     return unsure
-
-
-def warn_of_idle_patterns(unsure: list[UnsurePattern], profile: ProfileData) -> None:
-    for pattern, warning in unsure:
-        if not select(profile.modules, pattern):
-            warn(warning)

@@ -1,0 +1,30 @@
+"""Where a session runs, and what its stages share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from lt_modprof.profiles.schema import Framework
+from lt_modprof.recording.distributed.ranks import Rank
+from lt_modprof.recording.machine import Analyser, Machine
+from lt_modprof.recording.run_state import RunState
+from lt_modprof.recording.timing.budget import Budget
+
+
+@dataclass(frozen=True)
+class Job:
+    dirpath: str
+    rank: Rank = field(default_factory=Rank)
+    framework: Framework | None = None
+    takes_rank_0s_folder: bool = False  # only rank 0 knows `dirpath`, as with a logger's folder
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A session gives these to each of its recorders."""
+
+    job: Job
+    state: RunState
+    machine: Machine
+    budget: Budget
+    analyser: Analyser
+    is_ending: Callable[[], bool]  # the outermost loop has run its last batch

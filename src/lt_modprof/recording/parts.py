@@ -1,0 +1,75 @@
+"""Builds a recorder's parts. Each is given only parts that were built before it, so none calls back."""
+
+from collections.abc import Callable
+
+from lt_modprof.options import Options
+from lt_modprof.profiles.schema import Clock
+from lt_modprof.recording.deadline import Deadline
+from lt_modprof.recording.delivery import Delivery
+from lt_modprof.recording.distributed.agreement import Agreement
+from lt_modprof.recording.ended_windows import EndedWindows
+from lt_modprof.recording.follow_ups import FollowUps
+from lt_modprof.recording.job import Shared
+from lt_modprof.recording.pacer import Pacer
+from lt_modprof.recording.pipeline.window_pipeline import Pipeline
+from lt_modprof.recording.protocols import Loop, Sink
+from lt_modprof.recording.publisher import Publisher
+from lt_modprof.recording.schedule import Schedule
+from lt_modprof.recording.timing.clock import StepClock
+from lt_modprof.recording.timing.lasting_cost import LastingCost
+from lt_modprof.recording.timing.own_work import OwnWork
+from lt_modprof.recording.timing.step_parts import StepParts
+from lt_modprof.recording.window_runner import WindowRunner
+
+
+class Parts:
+    def __init__(
+        self, loop: Loop, sink: Sink | None, options: Options, shared: Shared, is_outermost: bool
+    ) -> None:
+        """`is_outermost` is false for validation inside training, whose batches the budget does not count."""
+        rank = shared.job.rank
+        recording_ranks = options.recording_ranks(rank.world_size)
+        steps_budget = shared.budget if is_outermost else None
+        self.options = options
+        self.budget = shared.budget
+        self.monitor = shared.state.monitors[loop.stage]
+        self.deadline = Deadline(loop.is_interrupted)
+        self._is_outermost = is_outermost
+
+        self.clock = StepClock(shared.machine.now)
+        self.pipeline = Pipeline(loop.stage, options, shared, self.deadline)
+        may_act = options.profile_slowdowns or bool(self.monitor.rules)  # else no rank need poll the store
+        self.agreement = Agreement(self.pipeline.channel if may_act else None, self.pipeline.background)
+        self.capture = shared.machine.new_capture(loop, options, len(recording_ranks))
+        self.step_parts = StepParts(self.clock, steps_budget, self.capture)
+        if is_outermost and sink is not None:
+            self.capture.time_compilation(self.budget.compilation.__enter__, self.budget.compilation.__exit__)
+        own_work = OwnWork(self.clock, self.budget, self.capture)
+
+        def batches_left() -> int | None:
+            return loop.upcoming(within_epoch=True).left
+
+        def clock_so_far() -> Clock | None:
+            return self.clock.summary(loop.upcoming(within_epoch=True).cycle, options.active)
+
+        pacer = Pacer(self.budget, rank, self.pipeline.verdicts("pace"), batches_left)
+        self.schedule = Schedule(loop, options, pacer)
+        records = rank.number in recording_ranks
+        self.runner = WindowRunner(self.capture, self.pipeline, own_work, self.deadline, records)
+        lasting_cost = LastingCost(self.clock, steps_budget, self.capture, own_work, self.deadline)
+        ended = EndedWindows(
+            self.pipeline, self.capture, self.clock, lasting_cost, steps_budget, clock_so_far
+        )
+        self.publisher = Publisher(shared, self.pipeline.files, sink, self.monitor)
+        follow_ups = FollowUps(
+            self.agreement, self.monitor, self.clock, rank.number, options.profile_slowdowns
+        )
+        self.delivery = Delivery(ended, self.publisher, follow_ups, own_work)
+
+    def start(self, batches: Callable[[], int]) -> None:
+        """`batches` tells how many have finished in this session."""
+        self.capture.start(self._is_outermost, batches)
+        self.clock.gpu = self.capture.gpu
+        if self._is_outermost:
+            self.budget.clock = self.clock
+        self.pipeline.start()

@@ -1,0 +1,118 @@
+"""One window, from the request for it to its publication. Ranks that do not record have one too."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from msgspec import Struct
+
+from lt_modprof.profiles.schema import Clock, ProfileData, Repeat, Run
+from lt_modprof.recording.distributed.ranks import Timing
+from lt_modprof.recording.pipeline.background import WaitTimer
+from lt_modprof.recording.plan import Plan, UpcomingBatches
+
+
+class Slowdown(Struct, frozen=True):
+    """Steps have gone from one length to another."""
+
+    usual_ms: float
+    slow_ms: float
+
+
+class Request(Struct, frozen=True, tag=True):
+    """Asks for a window. Ranks can send it to each other."""
+
+    reason: Literal["schedule", "confirmation", "slowdown"]
+    may_span_epochs: bool = False
+    slowdown: Slowdown | None = None
+
+
+class State(Enum):
+    REQUESTED = auto()
+    WAITING = auto()  # for the plan's first profiled batch, or for the end of a validation
+    WARMING_UP = auto()  # the profiler runs, and its events are thrown away
+    RECORDING = auto()
+    SKIPPING = auto()  # the plan runs its course without this process: it does not record, or has failed
+    ENDED = auto()  # it is being analysed, and the unprofiled steps for its clock are still running
+    DUE = auto()  # those have run too
+    READY = auto()  # to be published
+    DROPPED = auto()  # the other ranks have gone on, or the run has ended. It is only saved
+
+
+TRANSITIONS = {
+    State.REQUESTED: {State.WAITING, State.SKIPPING},
+    State.WAITING: {State.WARMING_UP, State.SKIPPING, State.ENDED},
+    State.WARMING_UP: {State.RECORDING, State.WAITING, State.SKIPPING, State.ENDED},
+    State.RECORDING: {State.WAITING, State.SKIPPING, State.ENDED},
+    State.SKIPPING: {State.ENDED},
+    State.ENDED: {State.DUE, State.DROPPED},
+    State.DUE: {State.READY, State.DROPPED},
+}
+
+
+@dataclass(eq=False)
+class Window:
+    """Each part of the recorder fills in its own group of fields, and reads only those above it."""
+
+    label: str  # the same on all ranks
+    state: State = State.REQUESTED
+    own_ms: float = 0.0  # for which our calls held up training. Every part adds to it
+
+    # Schedule. Where a window lies depends on the loop alone, so the ranks agree on it.
+    is_scheduled: bool = False
+    may_span_epochs: bool = False
+    slowdown: Slowdown | None = None  # that it is to explain
+    is_confirming: bool = False  # it is longer, to confirm or clear a suspicion
+    upcoming: UpcomingBatches = field(default_factory=UpcomingBatches)
+    plan: Plan = field(default_factory=lambda: Plan(0, 0, 0))
+    repeat: Repeat | None = None  # the periodic work that it is to cover
+
+    # WindowRunner
+    position: int = 0  # batches since the plan was made
+    stepped: list[bool] = field(default_factory=list)  # for each recorded batch, whether it ran the optimizer
+    profiled_ms: list[float] = field(default_factory=list)  # its steps, warm-up included
+    run: Run | None = None  # None if this rank has no trace of it
+    raw_trace: str | None = None
+
+    # Pipeline
+    own: "Future[ProfileData | None]" = field(default_factory=Future)
+    merged: "Future[ProfileData | None]" = field(default_factory=Future)
+    since_needed: WaitTimer = field(default_factory=WaitTimer)
+    waited_ms: float = 0.0  # for the other ranks
+
+    # EndedWindows
+    since_end: WaitTimer = field(default_factory=WaitTimer)
+    clock: Clock | None = None  # once it is due
+    lasting_ms: float = 0.0  # what CUPTI cost the unprofiled steps since the last window was due
+    agreed_timing: "Future[Timing | None] | None" = None
+
+    # Delivery, for what it may do with a window before that is due.
+    was_examined: bool = False
+    was_shown: bool = False
+    was_logged: bool = False
+
+    def add(self, request: Request) -> None:
+        """One window serves all requests that come before it is planned."""
+        if request.reason == "schedule":
+            self.is_scheduled = True
+            self.may_span_epochs = request.may_span_epochs
+        self.slowdown = request.slowdown or self.slowdown
+
+    def move_to(self, state: State) -> None:
+        assert state in TRANSITIONS[self.state], f"from {self.state} to {state}"
+        self.state = state
+
+    @property
+    def only_confirms(self) -> bool:
+        """It was asked for by a suspicion alone, and so leaves the schedule's clock running."""
+        return not self.is_scheduled and self.slowdown is None
+
+    @property
+    def own_profile(self) -> ProfileData | None:
+        """This rank's, if it is there by now."""
+        return self.own.result() if self.own.done() else None
+
+    @property
+    def merged_profile(self) -> ProfileData | None:
+        return self.merged.result() if self.merged.done() else None
