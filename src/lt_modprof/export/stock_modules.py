@@ -41,7 +41,8 @@ def module_boxes(outline: Outline, attribution: Attribution) -> list[Box]:
         steps[step.thread].append(step)
     boxes: list[Box] = []
     for thread, spans in enumerate(attribution.trace.threads):
-        wanted = list(_boxes_of_thread(outline, [span for span in spans if span.owner is not None]))
+        in_file = [span for span in spans if span.owner is not None and span not in attribution.continuations]
+        wanted = list(_boxes_of_thread(outline, in_file))
         if wanted:
             known = [step.position for step in steps[thread]] + _in_plugin_tree(outline, spans)
             boxes += _that_nest(wanted, known, outline)
