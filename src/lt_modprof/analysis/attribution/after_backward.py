@@ -9,21 +9,34 @@ from lt_modprof.trace.reader import Span, Trace
 
 
 class AfterBackward:
-    """It lasts until the next step, fetch or module call, or the first operator that gets a backward."""
+    """It lasts until the next fetch or module call, or the first operator that gets a backward.
+
+    A step of ours may end right at the optimizer's, so the next begins with the rest of that iteration.
+    Another tool's trace may not show where forward begins, so there each step begins with it.
+    """
 
     def __init__(self, trace: Trace, steps: Steps) -> None:
         nodes = trace.by_kind[Kind.NODE]
-        self._nodes = sorted(map(start_of, nodes))
         signs = [*trace.by_kind[Kind.FETCH], *trace.by_kind[Kind.MODULE]] if nodes else []
-        signs += _operators_with_backward(trace) if nodes else []
-        self._forward_signs = sorted([*map(start_of, signs), *(start for start, _ in steps.bounds)])
+        signs += operators_with_backward(trace) if nodes else []
+        self._backward_signs = list(map(start_of, nodes))
+        self._forward_signs = list(map(start_of, signs))
+        step_starts = [start for start, _ in steps.bounds]
+        if nodes and trace.metadata and trace.by_kind[Kind.MODULE]:
+            self._backward_signs += [start - 1 for start in step_starts]
+        else:
+            self._forward_signs += step_starts
+        self._backward_signs.sort()
+        self._forward_signs.sort()
 
     def holds(self, time: int) -> bool:
-        node, sign = bisect_right(self._nodes, time), bisect_right(self._forward_signs, time)
-        return node > 0 and (sign == 0 or self._nodes[node - 1] >= self._forward_signs[sign - 1])
+        backward, forward = bisect_right(self._backward_signs, time), bisect_right(self._forward_signs, time)
+        if backward == 0:
+            return False
+        return forward == 0 or self._backward_signs[backward - 1] >= self._forward_signs[forward - 1]
 
 
-def _operators_with_backward(trace: Trace) -> list[Span]:
+def operators_with_backward(trace: Trace) -> list[Span]:
     """An optimizer's operators carry the next node's number too, but only the last with a number made it."""
     last: dict[tuple[int, int | None], Span] = {}
     wanted = {node.args.sequence for node in trace.by_kind[Kind.NODE]}

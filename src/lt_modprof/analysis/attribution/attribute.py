@@ -15,6 +15,7 @@ from lt_modprof.analysis.attribution.launches import Launches
 from lt_modprof.analysis.attribution.lost_records import LostRecords, find_lost_records
 from lt_modprof.analysis.attribution.other_threads import OtherThreads
 from lt_modprof.analysis.attribution.owners import Owner, Owners
+from lt_modprof.analysis.attribution.ranges_across_steps import cut_at_steps
 from lt_modprof.analysis.attribution.steps import Steps, find_steps
 from lt_modprof.analysis.attribution.uncalled_modules import modules_by_parameters
 from lt_modprof.analysis.intervals import enclosing, innermost, nest, start_of, union
@@ -47,6 +48,7 @@ class Attribution:
     calls_on_other_threads: dict[str, float]  # per step, by module
     graphs: CompiledGraphs
     lost: LostRecords  # its estimates are among `launched`
+    continuations: set[Span]  # of ranges that began before their step
 
     @property
     def on_gpu(self) -> bool:
@@ -80,6 +82,7 @@ def attribute(trace: Trace) -> Attribution:
     steps = find_steps(trace)
     _trim_closures(trace)
     trim_to_waits(trace)
+    continuations = cut_at_steps(trace, steps)
     for spans in trace.threads:
         nest(spans)
     spans = sorted(chain.from_iterable(trace.threads), key=start_of)
@@ -110,6 +113,7 @@ def attribute(trace: Trace) -> Attribution:
         other_threads.calls,
         graphs,
         lost,
+        continuations,
     )
 
 

@@ -95,8 +95,9 @@ class Owners:
         return self._first_calls.get(module) or self.enter(None, module)
 
     def caller_of(self, module: str) -> Call | None:
+        """A root that only holds several models is never called, so no code is its own."""
         call = self.reenter(module)
-        return call.caller or (self.enter(None, ROOT) if ROOT in self.modules else None)
+        return call.caller or (self.enter(None, ROOT) if ROOT in self._types else None)
 
     def _containers(self, caller: Call | None, module: str) -> list[str]:
         """The ancestors between a module and its caller; none if the caller only borrows it."""

@@ -100,7 +100,7 @@ def _count_calls(attribution: Attribution) -> dict[str, float]:
     calls: dict[str, float] = defaultdict(float)
     for span in attribution.of_kind(Kind.MODULE):
         is_wrapped = span.parent is not None and span.parent.owner is span.owner
-        if span.owner.phase == "forward" and not is_wrapped:
+        if span.owner.phase == "forward" and not is_wrapped and span not in attribution.continuations:
             calls[span.name] += attribution.steps.weights[span.step]
     for name, step in attribution.graphs.module_calls:
         calls[name] += attribution.steps.weights[step]

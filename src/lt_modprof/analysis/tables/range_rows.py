@@ -142,7 +142,8 @@ class UserRanges:
         is_in_node = enclosing(span, Kind.NODE) is not None
         if is_in_node and (earlier := self._as_in_forward(Kind.RANGE, span.name, place, key)):
             return _Place(place.open, _joined(earlier, place.open))
-        self._calls[key] += self._attribution.steps.weights[span.step]
+        is_call = span not in self._attribution.continuations
+        self._calls[key] += self._attribution.steps.weights[span.step] if is_call else 0.0
         place = _Place(_joined(place.open, (key,)), _joined(place.counted, (key,)))
         if not is_in_node:
             self._in_forward[Kind.RANGE, span.name][place.counted] = None
