@@ -14,7 +14,8 @@ PREFIX = "model.base_model.model.model."
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return training_trace([{"a": (2, 4), "b": (1, 3)}] * 3).load(tmp_path_factory.mktemp("plain"))
+    trace = training_trace([{"a": (2, 4), "b": (1, 3)}] * 3, framework="lightning")
+    return trace.load(tmp_path_factory.mktemp("plain"))
 
 
 def with_budget(profile, *rows, stage="train"):

@@ -13,7 +13,7 @@ MIN_SECONDS = 0.2
 MIN_FIXED_COST_SECONDS = 5.0
 _FIXED_COSTS = ("start_up", "profiler", "other")
 
-# By topic: what to call it, and what would cut it.
+# By topic: what to call it, and what would cut it under Lightning.
 _ADVICE = {
     "data": ("Waiting for data", "Raise num_workers or prefetch_factor."),
     "validation": (
@@ -52,6 +52,15 @@ _HUGGING_FACE_ADVICE = {
     "setup": "That is whatever runs between on_train_begin and the first step.",
     "worker start": "Set dataloader_persistent_workers=True.",
     "progress bar": "Set disable_tqdm=True.",
+}
+# For a loop with no trainer. It has no callbacks or loggers that we see.
+_PLAIN_LOOP_ADVICE = {
+    "data": "Load ahead: in a DataLoader, raise num_workers or prefetch_factor.",
+    "validation": "That is all from model.eval() to model.train(). Evaluate less often, or on fewer batches.",
+    "checkpoint": "Call torch.save less often, or use torch.distributed.checkpoint.async_save.",
+    "profiler": "Raise every_n_train_steps or every_n_epochs, or lower active.",
+    "setup": "That is whatever runs before the first step. Under `lt-modprof run` it is all from importing "
+    "torch to the end of the first backward pass, compilation included.",
 }
 # For a validation, test or predict loop on its own, which is a single pass.
 _ONE_PASS_ADVICE = {
@@ -99,6 +108,8 @@ def _advice(row: BudgetRow, profile: ProfileData) -> tuple[str, str] | None:
     subject, advice = _ADVICE[topic]
     if profile.run.framework == "huggingface":
         advice = _HUGGING_FACE_ADVICE.get(topic, advice)
+    elif profile.run.framework is None:
+        advice = _PLAIN_LOOP_ADVICE.get(topic, advice)
     if profile.run.stage != "train":
         advice = _ONE_PASS_ADVICE.get(topic, advice)
     return subject, advice
