@@ -24,6 +24,7 @@ from lt_modprof.analysis.memory.module_memory import with_memory
 from lt_modprof.analysis.step.batch_stretches import BatchStretches
 from lt_modprof.analysis.step.preparation import with_preparation
 from lt_modprof.analysis.step.step_split import gpu_account, host_account
+from lt_modprof.analysis.step.unseen_loading import host_pause
 from lt_modprof.analysis.tables.call_stacks import Stacks
 from lt_modprof.analysis.tables.callback_rows import callback_rows
 from lt_modprof.analysis.tables.loader_rows import loader_ranges
@@ -81,6 +82,12 @@ def summarise(attribution: Attribution) -> ProfileData:
         cpu=_breakdown(cpu, steps.mean),
         cpu_account=host_account(attribution, batch),
     )
+    if batch.pauses:
+        totals = replace(
+            totals,
+            before_forward=host_pause(attribution, batch.pauses.before_forward, timeline),
+            before_backward=host_pause(attribution, batch.pauses.before_backward, timeline),
+        )
     if timeline and evidence:
         gpu = _breakdown(cuda, steps.mean)
         account = gpu_account(attribution, batch, timeline, evidence.idle.rows)

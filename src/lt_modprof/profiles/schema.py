@@ -324,12 +324,22 @@ PART_OF_CAUSE: dict[IdleCause, str] = {
 }
 
 
+class HostPause(Struct, frozen=True, kw_only=True):
+    """The host's time in the loop's own code at one place of the step, without its calls to the GPU."""
+
+    ms: float
+    gpu_idle_ms: float | None = None  # the part of it in which the GPU had nothing to do
+
+
 class Totals(Struct, frozen=True, kw_only=True):
     wall_ms: float
     cuda_ms: float | None = None
     communication_cuda_ms: float | None = None
     no_launch_cuda_ms: float | None = None
     data_wait_ms: float | None = None  # the host's time in fetches, also while the GPU works
+    # Only where no fetch was seen: the places in which a loop usually loads.
+    before_forward: HostPause | None = None  # the step's first
+    before_backward: HostPause | None = None  # the longest pause from each forward pass to its backward
     communication_ms: float = 0.0  # in flight, hidden or not
     exposed_communication_ms: float = 0.0
     host_syncs: float | None = None

@@ -65,6 +65,8 @@ def explain(good: ProfileData, slow: ProfileData, usual_ms: float, slow_ms: floa
     culprit = max(suspects, key=lambda change: change.increase_ms, default=None)
     if culprit is None:
         nothing = f"{opening}, but no module, data loading or communication stands out."
+        if slow.data_wait_ms is None:
+            nothing = f"{opening}, but no module or communication stands out. Loading is not seen."
         return event(slow, step, " ".join([nothing, *conditions]))
     stragglers = [finding.message for finding in slow.findings if finding.code == "straggler"]
     return event(slow, culprit, " ".join([f"{opening}: {culprit}.", *stragglers, *conditions]))

@@ -62,13 +62,23 @@ def records(profile: ProfileData, table: TidyTable) -> tuple[list[str], list[Rec
             asdict(row) | {"fuses": ", ".join(map(label, row.fuses)) or None} for row in profile.operators
         ]
     if table == "steps":
-        steps: list[Record] = [
-            {"step": index, "weight": row.weight, "wall_ms": row.wall_ms, "data_wait_ms": row.data_wait_ms}
-            | {f"{profile.device}_{name}": value for name, value in asdict(row.phases).items()}
-            for index, row in enumerate(profile.step_rows)
-        ]
+        steps = list(_steps(profile))
         return list(steps[0]), steps
     raise InputError(f"table must be 'modules', 'operators' or 'steps', not {table!r}")
+
+
+def _steps(profile: ProfileData) -> Iterator[Record]:
+    for index, row in enumerate(profile.step_rows):
+        phases = asdict(row.phases)
+        if row.data_wait_ms is None and not row.phases.data_ms:  # loading was not seen
+            phases["data_ms"] = None
+        facts = {
+            "step": index,
+            "weight": row.weight,
+            "wall_ms": row.wall_ms,
+            "data_wait_ms": row.data_wait_ms,
+        }
+        yield {**facts, **{f"{profile.device}_{name}": value for name, value in phases.items()}}
 
 
 def _modules(profile: ProfileData) -> Iterator[Record]:

@@ -41,6 +41,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         return
     extra_data = _excess_ms(late, others, "data_wait")
     extra_preparation = _excess_ms(late, others, "preparation")
+    extra_pause = _pauses_ms(late) - median(map(_pauses_ms, others))
     # The mean over ranks includes the late one, which hides part of its excess.
     extra_module = late.slow_module_extra_ms * len(profile.ranks) / len(others)
     module = None
@@ -53,6 +54,11 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         advice = (
             f"It spends {figure(extra_module)} ms more in {profile.label(module)}: check its input "
             "sizes and its device."
+        )
+    elif extra_pause > cost / 4:
+        advice = (
+            f"It spends {figure(extra_pause)} ms more before forward and backward, where it likely loads: "
+            "check its shard and its storage."
         )
     else:
         advice = "No module explains it: check what else runs on its host, such as logging."
@@ -71,6 +77,11 @@ def _excess_ms(late: RankRow, others: list[RankRow], part: str) -> float:
     """On the host's clock: the GPU of a late rank may be busy with the last collective meanwhile."""
     times = [profiled_account(row.totals, "cpu").main_parts[part] for row in (late, *others)]
     return times[0] - median(times[1:])
+
+
+def _pauses_ms(row: RankRow) -> float:
+    """Where it may load unseen."""
+    return sum(pause.ms for pause in (row.totals.before_forward, row.totals.before_backward) if pause)
 
 
 RULE = Rule(code=CODE, find=find)

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.intervals import Interval, subtract, union
+from lt_modprof.analysis.step.unseen_loading import find_pauses
 from lt_modprof.trace.names import PREPARE_PREFIX, Kind
 from lt_modprof.trace.reader import Span
 
@@ -20,6 +21,7 @@ class BatchStretches:
 
         hooks = on_main_thread(Kind.PREPARATION)
         self.fetching = _times(on_main_thread(Kind.FETCH))
+        self.pauses = None if self.fetching else find_pauses(attribution)
         self.preparing = subtract(_times(hooks + on_main_thread(Kind.TRANSFER)), self.fetching)
         self.longest_hook = _longest(hooks)
         # What the host ran meanwhile. A collective stays communication: it may wait for another rank.

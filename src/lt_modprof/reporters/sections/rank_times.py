@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from lt_modprof.profiles.schema import Device, ProfileData, RankRow
-from lt_modprof.reporters.sections.blocks import Table, table_of
+from lt_modprof.reporters.sections.blocks import Table, table_of, without_empty_columns
 from lt_modprof.reporters.sections.step_bar import Bar, step_bar
 from lt_modprof.reporters.sections.values import ms, short
 from lt_modprof.reporters.sections.verdict import slow_rank
@@ -31,7 +31,7 @@ def rank_table(profile: ProfileData) -> Table:
         waits = (totals.communication_ms, totals.exposed_communication_ms, totals.lost_to_fetches_ms)
         rows.append([str(row.rank), *map(ms, times + waits)])
     columns = ["rank", "wall", "forward", "backward", "optimizer", "communication", "exposed", "data wait"]
-    return table_of(columns, rows)
+    return without_empty_columns(table_of(columns, rows))
 
 
 def rank_lines(profile: ProfileData, devices: Sequence[Device]) -> list[RankLine]:

@@ -6,7 +6,7 @@ from lt_modprof.analysis.findings.batch_preparation import preparing_modules
 from lt_modprof.analysis.step.account import data_wait_ms, step_name
 from lt_modprof.analysis.step.profiler_slowdown import slowdown_by_profiler
 from lt_modprof.profiles.labels import figure
-from lt_modprof.profiles.schema import CallbackRow, Device, ProfileData, Totals
+from lt_modprof.profiles.schema import CallbackRow, Device, HostPause, ProfileData, Totals
 from lt_modprof.reporters.sections.flop_rates import step_rate
 from lt_modprof.reporters.sections.lost_time import idle_sentence
 from lt_modprof.reporters.sections.memory_use import run_peak
@@ -15,6 +15,7 @@ from lt_modprof.reporters.sections.values import clipped, ms
 _PARTS = {"data_wait": "data wait", "copy": "batch copy", "host": "host wait"}
 _MIN_PART_SHARE = 0.01
 _MIN_HIDDEN_SHARE = 0.001
+_MIN_PAUSE_SHARE = 0.05
 _NAME_LENGTH = 24
 
 
@@ -24,6 +25,7 @@ def remarks_on_table(profile: ProfileData, callbacks: Sequence[CallbackRow]) -> 
         _host_time_of(callbacks) if profile.device == "cuda" else "",
         _account_sentence(profile),
         clock_summary(profile),
+        _unseen_loading(profile),
         run_peak(profile),
         idle_sentence(profile),
         _not_counted(profile.totals),
@@ -36,6 +38,7 @@ def remarks_on_bar(profile: ProfileData, device: Device) -> list[str]:
     remarks = []
     if profile.clock:
         remarks += [clock_summary(profile), _account_sentence(profile)]
+    remarks.append(_unseen_loading(profile))
     if device == profile.device:
         remarks.append(preparing_modules(profile))
     if device == "cuda":
@@ -59,6 +62,27 @@ def _with_data_wait(wall_ms: float, wait_ms: float | None) -> str:
     if wait_ms is None:
         return f"{wall_ms:,.2f} ms"
     return f"{wall_ms:,.2f} ms (data wait {wait_ms:,.2f})"
+
+
+def _unseen_loading(profile: ProfileData) -> str:
+    if profile.data_wait_ms is not None:
+        return ""
+    totals = profile.totals
+    hint = "" if profile.run.framework else " (p.batches(...) times any loader)"
+    sentence = f"Loading is not seen{hint}."
+    if totals.before_forward is None:
+        return sentence
+    pauses = [_pause(profile, totals.before_forward, "before forward")]
+    if totals.before_backward and totals.before_backward.ms >= _MIN_PAUSE_SHARE * totals.wall_ms:
+        pauses.append(_pause(profile, totals.before_backward, "before backward"))
+    return f"{sentence} The host takes {' and '.join(pauses)}."
+
+
+def _pause(profile: ProfileData, pause: HostPause, place: str) -> str:
+    text = f"{figure(pause.ms)} ms {place}"
+    if pause.gpu_idle_ms is None or profile.idle_is_in_doubt or not pause.ms:
+        return text
+    return f"{text} (GPU idle {figure(pause.gpu_idle_ms)})"
 
 
 def _throughput(profile: ProfileData) -> str:

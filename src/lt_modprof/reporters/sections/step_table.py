@@ -117,7 +117,9 @@ def _other_lines(profile: ProfileData, callbacks: Sequence[CallbackRow]) -> list
         lines.append(_line(profile, "optimizer", phases.optimizer_ms))
     if phases.communication_ms:
         lines.append(_line(profile, "communication", phases.communication_ms))
-    lines.append(_line(profile, "data", max(phases.data_ms - moving, 0.0)))
+    data = max(phases.data_ms - moving, 0.0)
+    if data or profile.totals.data_wait_ms is not None:
+        lines.append(_line(profile, "data", data))
     if preparing:
         lines.append(_line(profile, "preparation", preparing) | {"preparation": ms(preparing)})
     for row in callbacks:
