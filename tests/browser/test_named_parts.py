@@ -21,7 +21,7 @@ def profile(tmp_path):
     ranges = [("scores", "layers.0.fc", 1, 3), ("scores", "layers.1.fc", 1, 5), (MARKUP, None, 9, 1)]
     return with_findings(
         replace(
-            training_trace([MODEL] * 3).load(tmp_path),
+            training_trace([MODEL] * 3, framework="lightning").load(tmp_path),
             budget=tuple(BudgetRow(kind=kind, name=name, seconds=s) for kind, name, s in budget),
             budget_steps=1000,
             ranges=tuple(
