@@ -97,7 +97,7 @@ def replay_all(options):
                 **dict(zip(("Machine", "Lengths", "Model"), path.stem.split("."), strict=True)),
                 "Windows": str(len(pool)),
                 "Waiting": waiting_share(pool),
-                "Disturbed": f"{sum(each.was_disturbed for each in pool) / len(pool):.0%}",
+                "Disturbed": f"{counts['disturbed'] / (counts['windows'] + options.runs):.0%}",
                 "Slowed share": ", ".join(f"{share:.0%}" for _, share in targets(pool)[:2]),
                 "False alarm": str(counts["false alarm"]),
                 "Metric above 0": str(counts["above 0"]),

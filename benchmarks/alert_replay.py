@@ -76,7 +76,7 @@ class Run:
     def __init__(self, pool, seed, jitter=None):
         self.random = random.Random(seed)
         self.monitor = Monitor(10, (), [Alert("*", increase_pct=RULE_PCT)], None)
-        self.confirming_windows = 0
+        self.confirming_windows = self.disturbed_windows = 0
         self._pool, self._jitter = pool, jitter
         # Going on from a CPU's last window to its first would bring its start-up back in the middle of a run.
         self._place = self.random.randrange(len(pool) if jitter else len(pool) - MOST_WINDOWS) - 1
@@ -103,8 +103,8 @@ class Run:
             return self.random.lognormvariate(0, deviation)
 
         if jitter:
-            window = noise(jitter.window)
-            shared = {step: window * noise(jitter.step) for step in steps}
+            of_window = noise(jitter.window)
+            shared = {step: of_window * noise(jitter.step) for step in steps}
             lasting = {row.group: noise(jitter.module_in_window) for row in profile.modules}
 
         def factor(row, phase, step):
@@ -114,7 +114,9 @@ class Run:
             hiccup = 2 if self.random.random() < jitter.doubled else 1
             return planted * shared[step] * lasting[row.group] * noise(jitter.module_in_step) * hiccup
 
-        return rescaled(profile, steps, factor)
+        window = rescaled(profile, steps, factor)
+        self.disturbed_windows += window.was_disturbed  # one wait weighs more in few steps
+        return window
 
 
 def replay(pool, runs, seed, jitter=None):
@@ -139,5 +141,6 @@ def replay(pool, runs, seed, jitter=None):
         counts["above 0"] += any(review.metrics.get(REGRESSION_KEY) for review in reviews)
         counts["windows"] += len(reviews) - 1  # the first has no baseline
         counts["not judged"] += sum(REGRESSION_KEY not in review.metrics for review in reviews[1:])
+        counts["disturbed"] += run.disturbed_windows
         counts["confirming"] += run.confirming_windows
     return counts

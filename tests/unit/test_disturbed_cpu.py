@@ -78,6 +78,23 @@ def test_a_slow_spell_that_shows_no_waits_raises_no_alert(base):
         assert diff(windows[0], windows[-1]).verdict == "inconclusive", seed
 
 
+def in_spell(pace, head, draw):
+    """The head takes `head` times as long, and the other modules `pace` times."""
+    steps = [jittered(at_length(100, head=head / pace), draw, 0.03, pace) for _ in range(9)]
+    return made(steps, "cpu")
+
+
+@pytest.mark.parametrize(("slowdown", "named"), [(1, []), (1.5, ["head"])])
+def test_a_spell_in_the_baseline_says_little_of_the_next(slowdown, named):
+    """The head loses less than the others in the first spell, and more in the second."""
+    for seed in range(4):
+        draw = random.Random(seed)
+        baseline = [in_spell(1.6, 1.4, draw), in_spell(1, 1, draw), in_spell(1, 1, draw)]
+        later = [in_spell(1.45, 1.7 * slowdown, draw) for _ in range(5)]
+        found = reviews([*baseline, *later])
+        assert [event.module for each in found for _, event in each.events] == named, seed
+
+
 @pytest.mark.parametrize("cause", ["first step", "one-off call"])
 def test_start_up_work_is_seen_before_there_are_findings(cause):
     usual = window(device="cuda")

@@ -20,10 +20,12 @@ PACE_DRIFT = 0.07  # of a CPU, between any two windows
 # In a spell, neighbours in the same core or cache slow all code by up to this, with no wait to show for it.
 SLOW_SPELL = log(1.6)
 UNEVEN_SPELL = 2  # the median module loses at most this many times what the steadiest do
-# Modules differ in what a slower core costs them, even beyond their fitted slopes.
-# One may lose far more on a slower core than the median module, but on a quicker core all of them gain.
-UNEVEN_LOSS, UNEVEN_GAIN = 0.25, 0.1
-PACE_LEEWAY = 0.15
+# Modules differ in what a slower pace costs them. On a CPU that also differs from one spell to the next,
+# so little of it is learned as a slope, and the rest is left as noise: the variances add up alike.
+PACE_LEEWAY: dict[Device, float] = {"cuda": 0.15, "cpu": 0.07}
+# One may lose far more at a slower pace than the median module, but at a quicker one all of them gain.
+UNEVEN_LOSS: dict[Device, float] = {"cuda": 0.25, "cpu": 0.283}
+UNEVEN_GAIN: dict[Device, float] = {"cuda": 0.1, "cpu": 0.166}
 ODD_FIRST_WINDOW = 0.12  # a CPU's deviation, until further windows can outvote it
 OWN_CHANGE = 0.1  # a module that leaves the others by more has no say in the pace
 _LEAST_SHARED, _LEAST_UNSETTLED = log(1.05), log(1.1)
@@ -145,10 +147,13 @@ class Conditions:
         largest = np.argsort(-samples.means(steady)[0])[: max(len(steady) // 2, _PACE_SERIES)]
         pace = _median_module(Fit(steady[largest], self.design).unexplained(), samples.is_after)
         pace -= self._change_in_all_modules(pace, spell) * samples.is_after
-        self._add(Covariate(pace, 1, PACE_LEEWAY))
+        self._add(Covariate(pace, 1, PACE_LEEWAY[samples.device]))
         before, after = map(float, samples.means(pace))
-        uneven = UNEVEN_LOSS if after > before else UNEVEN_GAIN
-        self.design = _noisier(self.design, uneven * abs(after - before))
+        usual = before
+        if samples.device == "cpu":  # one earlier window in a spell must not make the next spell look mild
+            usual = float(np.median(np.bincount(samples.windows, samples.weights * pace)[:-1]))
+        uneven = UNEVEN_LOSS if after > usual else UNEVEN_GAIN
+        self.design = _noisier(self.design, uneven[samples.device] * abs(after - usual))
         self.pace_factor = exp(after - before)
         if abs(self.pace_factor - 1) >= _WORTH_A_NOTE:
             self.notes.append(
