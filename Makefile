@@ -85,6 +85,7 @@ bench: setup $(GPUSIM_VENV)/.installed
 	$(ON_GPUSIM) benchmarks/window_cost.py --device cuda
 	$(BIN)/python benchmarks/step_cost.py
 	$(ON_GPUSIM) benchmarks/step_cost.py --device cuda
+	$(BIN)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/window_memory.py
 	$(BIN)/python benchmarks/report_speed.py
 	$(BIN)/python benchmarks/large_trace.py

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lt_modprof.api import Profile, diff, load
     from lt_modprof.integrations.lightning.module_profiler import ModuleProfiler
-    from lt_modprof.integrations.plain import profile
+    from lt_modprof.integrations.plain.profile_block import profile
     from lt_modprof.regression.alerts import Alert
 
 __all__ = ["Alert", "ModuleProfiler", "Profile", "diff", "load", "profile"]
@@ -18,7 +18,7 @@ _HOMES = {
     "Profile": "api",
     "diff": "api",
     "load": "api",
-    "profile": "integrations.plain",
+    "profile": "integrations.plain.profile_block",
 }
 
 

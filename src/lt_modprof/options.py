@@ -7,11 +7,14 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Literal, cast, get_args
 
-from lt_modprof.profiles.schema import Stage
+from lt_modprof.profiles.stage import Stage
 
 Ranks = Iterable[int] | Literal["all"]
 TIMEOUT_VARIABLE = "LT_MODPROF_TIMEOUT_S"
 MEMORY_VARIABLE = "LT_MODPROF_MAX_WINDOW_MIB"
+# The two arguments that hold objects, and so are no options.
+ALERTS_HELP = "Rules to check against every window of training."
+BASELINE_HELP = "A profile, or anything `load` takes, to compare with. Default: the run's first windows."
 
 
 def timeout_s() -> float:
@@ -103,33 +106,63 @@ def _rank_numbers(name: str, value: object) -> tuple[int, ...] | Literal["all"]:
     return tuple(sorted(ranks))
 
 
-def _option(default: object, check: Callable[..., object], **limits: int) -> Any:
+def _option(default: object, check: Callable[..., object], help: str, **limits: int) -> Any:
     """`check` takes the name and what the user gave, and returns that in the field's type."""
-    return field(default=default, metadata={"check": partial(check, **limits)})
+    return field(default=default, metadata={"check": partial(check, **limits), "help": help})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`ModuleProfiler` explains them. It and `profile` spell out their arguments, with these defaults."""
+    """`ModuleProfiler` and `profile` spell out their arguments, with these defaults. The flags follow."""
 
-    dirpath: str | None = _option(None, optional_path)
-    wait: int = _option(3, whole_number, least=0)
-    warmup: int = _option(2, whole_number, least=0)
-    active: int = _option(3, whole_number, least=1)
-    top_k: int = _option(10, whole_number, least=1)
-    every_n_epochs: int | None = _option(None, _optional_number, least=1)
-    every_n_train_steps: int | None = _option(None, _optional_number, least=1)
-    watch: tuple[str, ...] = _option((), patterns)
-    ranks: tuple[int, ...] | Literal["all"] = _option((0,), _rank_numbers)
-    keep_last: int | None = _option(5, _optional_number, least=0)
-    record_shapes: bool = _option(False, flag)
-    profile_memory: bool = _option(False, flag)
-    with_stack: bool = _option(False, flag)
-    with_flops: bool = _option(False, flag)
-    dataloader_workers: bool = _option(False, flag)
-    force_eager: bool = _option(False, flag)
-    profile_slowdowns: bool = _option(False, flag)
-    stages: tuple[Stage, ...] = _option(("train",), _stage_names)
+    dirpath: str | None = _option(
+        None,
+        optional_path,
+        "Folder or fsspec URL for traces and profiles. Default: `modprof/` in the run's folder.",
+    )
+    wait: int = _option(3, whole_number, "Batches to let pass before each window.", least=0)
+    warmup: int = _option(
+        2, whole_number, "Batches for which the profiler runs and its events are thrown away.", least=0
+    )
+    active: int = _option(3, whole_number, "Batches to record.", least=1)
+    top_k: int = _option(10, whole_number, "How many modules to log and print.", least=1)
+    every_n_epochs: int | None = _option(
+        None,
+        _optional_number,
+        "Record in every n-th epoch, beginning with the first. Default: in every epoch, except where "
+        "epochs are so short that this would take over 5% of the run's time.",
+        least=1,
+    )
+    every_n_train_steps: int | None = _option(
+        None,
+        _optional_number,
+        "Record every n training batches instead, and log as soon as possible.",
+        least=1,
+    )
+    watch: tuple[str, ...] = _option(
+        (), patterns, "Module names or globs whose time with children is always logged."
+    )
+    ranks: tuple[int, ...] | Literal["all"] = _option((0,), _rank_numbers, 'The ranks that record, or "all".')
+    keep_last: int | None = _option(
+        5,
+        _optional_number,
+        "How many traces to keep for each rank; None keeps all. Saved profiles are always kept.",
+        least=0,
+    )
+    record_shapes: bool = _option(False, flag, "Record the operators' input shapes.")
+    profile_memory: bool = _option(False, flag, "Record each module's memory, and what the peak consists of.")
+    with_stack: bool = _option(False, flag, "Record Python stacks.")
+    with_flops: bool = _option(False, flag, "Count FLOPs, which records shapes too.")
+    dataloader_workers: bool = _option(False, flag, "Record ranges inside DataLoader workers.")
+    force_eager: bool = _option(
+        False, flag, "Run compiled code eagerly in the window. This can change the numerics."
+    )
+    profile_slowdowns: bool = _option(
+        False, flag, "Open an extra window when steps become lastingly slower, and name the culprit."
+    )
+    stages: tuple[Stage, ...] = _option(
+        ("train",), _stage_names, 'The loops to profile, of "train", "validate", "test" and "predict".'
+    )
 
     @classmethod
     def checked(cls, arguments: Mapping[str, object]) -> "Options":
@@ -159,3 +192,10 @@ class Options:
         if self.ranks == "all":
             return tuple(range(world_size))
         return tuple(rank for rank in self.ranks if rank < world_size)
+
+
+def arguments_doc() -> str:
+    """The `Args` section of a docstring."""
+    texts = {each.name: each.metadata["help"] for each in fields(Options)}
+    texts |= {"alerts": ALERTS_HELP, "baseline": BASELINE_HELP}
+    return "\n".join(["", "Args:", *(f"    {name}: {text}" for name, text in texts.items())])

@@ -159,9 +159,10 @@ def test_an_exception_in_a_callback_goes_on_unchanged(tmp_path):
     assert not warned
 
 
-def test_a_plain_loop_has_no_budget(tmp_path):
+def test_a_plain_loop_has_one_too(tmp_path):
     model = blocks()
-    assert profile_steps(tmp_path, model, lambda: model(torch.ones(WIDTH))).budget == ()
+    result = profile_steps(tmp_path, model, lambda: model(torch.ones(WIDTH)))
+    assert (result.budget_steps, budget(result)["profiler", ""] > 0) == (2, True)
 
 
 def test_throughput_follows_batches_of_varying_size(tmp_path):

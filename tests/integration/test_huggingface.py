@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pickle
 import socket
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from transformers.trainer_callback import ExportableState
 
 from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.huggingface import ModuleProfilerCallback
+from lt_modprof.integrations.huggingface import trainer_callback
 
 LORA = f"{BLOCKS}.0.attn.c_attn.lora_A.default"
 
@@ -370,7 +372,7 @@ def test_a_lone_evaluation_of_one_batch_says_why_nothing_was_recorded(tmp_path):
     assert profiler.last_profile is None
     with our_warnings() as warned:
         trainer.evaluate(texts(4))
-    assert not [text for text in warned if "nothing was recorded" in text]
+    assert not warned and not profiler.last_profile.run.cold
     assert profiler.last_profile.steps == 1
 
 
@@ -413,7 +415,8 @@ def test_a_hook_may_evaluate_with_another_trainer(tmp_path):
     assert [load(tmp_path / name).run.stage for name in ("main", "judge")] == ["train", "validate"]
 
 
-def test_a_search_for_the_batch_size_begins_again_after_running_out_of_memory(tmp_path, capsys):
+@pytest.mark.parametrize("place", ["forward", "optimizer"])
+def test_a_search_for_the_batch_size_begins_again_after_running_out_of_memory(tmp_path, capsys, place):
     def fail_once(*_):
         if torch.autograd._profiler_enabled() and not failed:
             failed.append(True)
@@ -421,7 +424,18 @@ def test_a_search_for_the_batch_size_begins_again_after_running_out_of_memory(tm
 
     failed, profiler = [], ModuleProfilerCallback()
     trainer = lora_trainer(tmp_path, profiler, auto_find_batch_size=True)
-    trainer.model.register_forward_hook(fail_once)
+    if place == "forward":
+        trainer.model.register_forward_hook(fail_once)
+    else:
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+        trainer.optimizer.register_step_pre_hook(fail_once)
     trainer.train()
     assert failed and "lt_modprof: out of memory" in capsys.readouterr().err
     assert profiler.last_profile.steps == 3
+
+
+def test_a_callback_that_is_unpickled_in_a_new_process_follows_the_trainer(monkeypatch):
+    pickled, followed = pickle.dumps(ModuleProfilerCallback()), []
+    monkeypatch.setattr(trainer_callback, "follow_calls", followed.append)
+    pickle.loads(pickled)
+    assert followed == [trainer_callback.Trainer]

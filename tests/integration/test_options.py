@@ -21,13 +21,13 @@ def defaults(function):
 def test_the_callback_has_every_option_and_explains_it():
     arguments = defaults(ModuleProfiler)
     assert {name: value for name, value in arguments.items() if name not in OBJECTS} == DEFAULTS
-    assert re.findall(r"^ +(\w+): ", ModuleProfiler.__init__.__doc__, re.MULTILINE) == list(arguments)
+    assert set(re.findall(r"^ +(\w+): ", ModuleProfiler.__init__.__doc__, re.MULTILINE)) == set(arguments)
 
 
-def test_profile_has_only_options_with_their_defaults():
-    arguments = defaults(profile)
-    del arguments["model"]
-    assert arguments.items() <= DEFAULTS.items()
+def test_profile_has_all_but_the_stages():
+    arguments = defaults(profile) | {"stages": ("train",)}
+    assert {name: arguments.pop(name) for name in DEFAULTS} == DEFAULTS
+    assert set(arguments) == {"model", "log", *OBJECTS}
 
 
 @pytest.mark.parametrize("name", DEFAULTS)

@@ -19,10 +19,12 @@ from lt_modprof.capture.patch_table import Patch
 LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "accelerate", "training", "os", "gc")
 BETWEEN_WINDOWS, IN_THE_WINDOW = 1, 6  # batches
 ABSENT = object()
+# Where two have one target, the one for the process was made before the run.
+BRIEFEST_FIRST = sorted(Patch, key=lambda each: each.value.lifetime == "process")
 
 
 def torch_targets():
-    for patch in Patch:
+    for patch in BRIEFEST_FIRST:
         for target in patch.value.targets:
             if target.startswith("torch."):
                 yield patch, *target.rsplit(".", 1)
@@ -77,9 +79,11 @@ def entry_for(owner, name):
     for patch, path, target in torch_targets():
         if name == target and pkgutil.resolve_name(path) is owner:
             return patch
+    if name == "train" and isinstance(owner, type) and torch.nn.Module in owner.__mro__[1:]:
+        return Patch.MODEL_MODES
     if getattr(owner, "__module__", label(owner, name)).startswith("torch."):
         return None
-    for patch in Patch:
+    for patch in BRIEFEST_FIRST:
         if patch.covers(name) and not patch.value.targets[0].startswith("torch."):
             return patch
     return None

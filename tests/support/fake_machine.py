@@ -67,6 +67,9 @@ class FakeCapture:
     def begin_range(self, name): ...
     def end_range(self, opened): ...
 
+    def step_held_a_pass_without_grad(self):
+        return False
+
     def ran_out_of_memory(self, error):
         return False
 

@@ -82,10 +82,14 @@ def test_names_and_arguments():
 
 
 def test_flags_and_their_choices():
-    (commands,) = (each for each in cli._parser()._actions if isinstance(each, argparse._SubParsersAction))
+    (commands,) = (
+        each
+        for each in cli._parser(list(cli._COMMANDS))._actions
+        if isinstance(each, argparse._SubParsersAction)
+    )
     actions = [each for command in commands.choices.values() for each in command._actions]
     words = {word for each in actions for word in (*each.option_strings, *(each.choices or ()))}
-    assert not missing(words - {"-h", "--help"}, "cli.md")
+    assert not missing(words - {"-h", "--help"}, "cli.md", "run.md")
 
 
 def test_metric_keys():

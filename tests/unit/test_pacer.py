@@ -6,7 +6,7 @@ import pytest
 
 from lt_modprof.recording import pacer
 from lt_modprof.recording.distributed.ranks import Rank
-from lt_modprof.recording.pacer import Grant, Pacer
+from lt_modprof.recording.pacer import DEFAULT_PACE, Grant, Pacer
 from lt_modprof.recording.timing.budget import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:lt_modprof. epochs are short")
@@ -19,7 +19,7 @@ class Ranks:
         self.now, self.epoch, self.store, self.unanswered = 1.0, 0, {}, set()
         self.budgets = [Budget(lambda: self.now) for _ in range(2)]
         self.pacers = [
-            Pacer(budget, Rank(number, 2), self.verdicts(number), batches_left=lambda: None)
+            Pacer(DEFAULT_PACE, budget, Rank(number, 2), self.verdicts(number), batches_left=lambda: None)
             for number, budget in enumerate(self.budgets)
         ]
         self.windows = [[], []]
@@ -52,7 +52,7 @@ class Ranks:
             self.ask(lambda each: each.begin_epoch(has_window=False))
             for _ in range(batches - 1):
                 self.now += STEP_S
-                self.ask(Pacer.end_batch)
+                self.ask(lambda each: each.end_batch(has_window=False))
             self.now += STEP_S
             self.epoch += 1
 
@@ -62,7 +62,7 @@ def test_agreeing_leaves_room_for_windows_within_the_share(batches):
     ranks = Ranks()
     ranks.train(10_000 // batches, batches)
     budget = ranks.budgets[0]
-    assert 0.04 < budget.own_seconds / (ranks.now - budget.began) <= pacer.MAX_SHARE
+    assert 0.04 < budget.own_seconds / (ranks.now - budget.began) <= DEFAULT_PACE.max_share
     assert len(ranks.windows[0]) > 15
     assert ranks.windows[0] == ranks.windows[1]
 

@@ -7,13 +7,17 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from fake_machine import EXPORT_MS, PROFILER_MS, STEP_MS, VALIDATION_MS, FakeRun
+from fake_machine import EXPORT_MS, PROFILER_MS, STEP_MS, VALIDATION_MS, FakeCapture, FakeLoop, FakeRun
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processes import until
 
 from lt_modprof import Alert, load
+from lt_modprof.options import Options
 from lt_modprof.recording import delivery, publisher
+from lt_modprof.recording.pipeline import window_files
 from lt_modprof.recording.pipeline.window_files import WindowFiles
+from lt_modprof.recording.session import Session
 
 WALL, OVERHEAD = "modprof/step/wall_ms", "modprof/overhead_ms"
 
@@ -21,6 +25,7 @@ WALL, OVERHEAD = "modprof/step/wall_ms", "modprof/overhead_ms"
 @pytest.fixture(autouse=True)
 def nothing_depends_on_real_time(monkeypatch):
     monkeypatch.setattr(delivery, "_EARLY_LOG_AFTER_S", 1e9)
+    monkeypatch.setattr(window_files, "_MAX_WAITING_TRACES", 1000)
 
 
 def trained(*arguments, **named):
@@ -54,21 +59,46 @@ def test_a_window_from_its_request_to_its_publication(tmp_path, on_gpu):
 
 
 def test_findings_are_computed_and_profiles_written_once_for_each_window(tmp_path, monkeypatch):
-    def counting(name, function):
-        def counted(*arguments):
-            (profile,) = (each for each in arguments if hasattr(each, "findings"))
-            calls[name, profile.run.step] += 1
-            return function(*arguments)
+    def with_findings(profile):
+        calls["findings", profile.run.step] += 1
+        return find(profile)
 
-        return counted
+    def write_profile(files, run):
+        calls["written", run.step] += 1
+        write(files, run)
 
-    calls = Counter()
-    monkeypatch.setattr(publisher, "with_findings", counting("findings", publisher.with_findings))
-    monkeypatch.setattr(WindowFiles, "add_profile", counting("written", WindowFiles.add_profile))
+    calls, find, write = Counter(), publisher.with_findings, WindowFiles._write_profile
+    monkeypatch.setattr(publisher, "with_findings", with_findings)
+    monkeypatch.setattr(WindowFiles, "_write_profile", write_profile)
+    monkeypatch.setattr(window_files, "_PROFILE_DELAY_S", 60)  # however busy the machine is
     monkeypatch.setattr(delivery, "_EARLY_LOG_AFTER_S", -1)
     run = trained(tmp_path, [20, 20], rules=[Alert("*", increase_pct=20)])
     assert len(run.sinks["train"].early) == 2
     assert calls == {(name, step): 1 for name in ("findings", "written") for step in (5, 25)}
+
+
+def test_the_last_profile_is_on_disk_while_the_run_is_still_ending(tmp_path, monkeypatch):
+    def close(*arguments):
+        until(lambda: list(tmp_path.rglob("*.modprof.json.gz")))
+        seen.append(load(tmp_path).clock.wall_ms)
+        original(*arguments)
+
+    seen, original = [], Session.close
+    monkeypatch.setattr(window_files, "_PROFILE_DELAY_S", 0.01)
+    monkeypatch.setattr(Session, "close", close)
+    trained(tmp_path, [20])
+    assert seen == [pytest.approx(STEP_MS)]
+
+
+def test_ctrl_c_while_an_error_is_looked_at_still_closes_everything(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(FakeCapture, "ran_out_of_memory", interrupt)
+    run = FakeRun(tmp_path, [20], crash_at=6)
+    with pytest.raises(KeyboardInterrupt):
+        run.train()
+    assert [(each.is_open, each.is_closed) for each in run.captures] == [(False, True)]
 
 
 def test_a_window_from_an_earlier_epoch_gets_the_whole_runs_budget(tmp_path):
@@ -85,7 +115,12 @@ def test_a_suspicion_asks_for_a_window_that_confirms_it(tmp_path):
     assert [event.module for event in run.sinks["train"].alerts] == ["varying"]
 
 
-def test_a_slowdown_asks_for_a_window_that_explains_it(tmp_path):
+@pytest.mark.parametrize("is_judged", [True, False])
+def test_a_slowdown_asks_for_a_window_that_explains_it(tmp_path, monkeypatch, is_judged):
+    if not is_judged:
+        monkeypatch.setattr(
+            "lt_modprof.regression.judge.why_not_judged", lambda _: "The machine is too busy."
+        )
     options = {"profile_slowdowns": True, "every_n_train_steps": 1000}
     run = trained(tmp_path, [300], options, step_ms=lambda step: 200 if step >= 150 else STEP_MS)
     _, (first, *_) = run.windows
@@ -134,6 +169,13 @@ def test_steps_pay_for_cupti_until_it_is_detached(tmp_path):
     assert logged(run, OVERHEAD) == [(30, EXPORT_MS + 3 * PROFILER_MS + 7 * 2.0)]
     (row,) = (row for row in run.state.last_profile.budget if row.name == "CUPTI")
     assert row.seconds == pytest.approx(0.014)
+
+
+@pytest.mark.parametrize(("second", "message"), [("train", "of its own"), ("validate", "`stages` lacks")])
+def test_an_integration_hears_of_a_loop_that_has_the_wrong_stage(second, message):
+    stages = [(FakeLoop(None, stage), None) for stage in ("train", second)]
+    with pytest.raises(ValueError, match=message):
+        Session(None, stages, Options(), None, None)
 
 
 def test_the_core_needs_no_torch(tmp_path):

@@ -26,6 +26,7 @@ _MAX_SPANS_IN_TRACE = 50_000
 _OWN_SPANS = (WORKER_BATCH, WORKER_ITEMS, WORKER_COLLATE)
 # Persistent workers outlive a fit, and go on writing into the ring they were started with.
 _rings: "WeakKeyDictionary[DataLoader[Any], SpanRing]" = WeakKeyDictionary()
+_taps_ahead: list["WorkerTap"] = []
 
 
 def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[object, object], None]) -> None:
@@ -50,11 +51,18 @@ def time_fetches(patches: Patches, begin: Callable[[], None], end: Callable[[obj
     patches.set(Patch.LOADER_FETCHES, iterator_class, "__next__", timed_next)
 
 
+def tap_workers_ahead(patches: Patches) -> None:
+    """For a run whose workers start before it does. Its own tap takes over the loaders seen by then."""
+    _taps_ahead.append(WorkerTap(patches, is_wanted=lambda: bool(_taps_ahead)))
+
+
 class WorkerTap:
     """Follows the workers of every loader that is iterated while `is_wanted()`."""
 
     def __init__(self, patches: Patches, is_wanted: Callable[[], bool]) -> None:
         self._loaders: WeakKeyDictionary[DataLoader[Any], None] = WeakKeyDictionary()
+        if _taps_ahead:
+            self._loaders.update(_taps_ahead.pop()._loaders)
         original = DataLoader.__iter__
 
         @wraps(original)

@@ -215,8 +215,3 @@ def batch_shapes(batch: object, depth: int = 0) -> list[torch.Size]:
         else:
             shapes += batch_shapes(item, depth + 1)
     return shapes
-
-
-def check_is_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

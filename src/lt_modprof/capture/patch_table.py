@@ -104,6 +104,7 @@ class Patch(Enum):
     )
     TRAINER_METHODS = Declaration(
         targets=(
+            "trainer._run_epoch",
             "trainer.get_batch_samples",
             "trainer._prepare_input*",
             "trainer.training_step",
@@ -124,6 +125,54 @@ class Patch(Enum):
         lifetime="run",
         reason="No hook lies around another callback's or a tracker's work.",
         fallback="That time counts as other.",
+    )
+
+    # Loops without a trainer.
+
+    MODEL_MODES = Declaration(
+        targets=("model.train",),
+        lifetime="run",
+        reason="A switch to evaluation mode shows that an evaluation begins, which is no part of a step.",
+        fallback="It is public, and always there.",
+    )
+    PLAIN_LOOP_CALLS = Declaration(
+        targets=("torch.save", "torch.distributed.destroy_process_group"),
+        lifetime="run",
+        reason="A checkpoint is no part of a step, and the ranks must exchange their last window in time.",
+        fallback="A build of torch without the second has no other ranks.",
+    )
+
+    # Under `lt-modprof run`.
+
+    NEW_MODULES = Declaration(
+        targets=(
+            "torch.nn.modules.module.register_module_module_registration_hook",
+            "torch.nn.modules.module.register_module_parameter_registration_hook",
+            "torch.nn.Module.__setstate__",
+        ),
+        lifetime="process",
+        reason="The job names no model, so we look for it among the modules that it has made.",
+        fallback="They are public, and always there.",
+    )
+    TRAINING_SIGNS = Declaration(
+        targets=(
+            "torch.autograd._engine_run_backward",
+            "torch.optim.Optimizer.profile_hook_step",
+            "torch.amp.GradScaler.step",
+            "torch.compile",
+            "torch.utils.data.DataLoader.__iter__",
+        ),
+        lifetime="process",
+        reason="The job marks no steps, so we find them from these calls.",
+        fallback="Without the first, each step of an optimizer is a batch.",
+    )
+    LAUNCHED_TRAINERS = Declaration(
+        targets=tuple(
+            f"Trainer.{name}" for name in ("fit", "validate", "test", "train", "evaluate", "predict")
+        ),
+        lifetime="process",
+        reason="A Trainer gets our callback when it is called.",
+        fallback="They are public, and always there.",
     )
 
     # Optimizers and DataLoaders.
@@ -217,6 +266,12 @@ class Patch(Enum):
         lifetime="window",
         reason="torchmetrics' update() and compute() do not go through __call__.",
         fallback="Every class has it.",
+    )
+    USER_RANGES = Declaration(
+        targets=("torch.profiler.record_function.__enter__",),
+        lifetime="window",
+        reason="A range that is open when the profiler stops must be ended, or it can crash the process.",
+        fallback="It is public, and always there.",
     )
     BACKWARD_START = Declaration(
         targets=("torch.autograd._engine_run_backward",),

@@ -21,6 +21,7 @@ from lt_modprof.capture.gpu_lag import GpuLag
 from lt_modprof.capture.library_code import mark_library_code
 from lt_modprof.capture.metric_ranges import MetricRanges
 from lt_modprof.capture.module_names import ModuleNames
+from lt_modprof.capture.open_ranges import OpenRanges
 from lt_modprof.capture.parameter_uses import ParameterUses
 from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
@@ -106,6 +107,8 @@ class ProfilerRun:
             cleanup.callback(_open_runs.discard, self)
             self.facts = StepFactsLog(on_cpu=not gpus)
             other_profilers.before_another_profiler(patches, lambda: give_up(ProfilerBusy()))
+            self._users_ranges = OpenRanges()
+            cleanup.callback(self._users_ranges.end_all)  # after the step's own, as the analysis expects
             cleanup.callback(self.end_step)
             cleanup.callback(self.ranges.remove)
             self.ranges.install()
@@ -126,6 +129,7 @@ class ProfilerRun:
         patches = self._cleanup.enter_context(Patches())
         self._parameter_uses.install(patches)
         self._stages.install(patches)
+        self._users_ranges.install(patches)
         if self.gpus:
             mark_library_code(patches, self.ranges.begin, self.ranges.end)
         mute_after(patches, most_events)

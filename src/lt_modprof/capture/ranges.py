@@ -40,6 +40,7 @@ class Ranges:
         """`check_size` is called every so many calls on the training thread, and may `remove` us."""
         self.recording = False
         self.calls = 0
+        self.calls_without_grad = 0
         self.thread_calls: list[ThreadCall] = []
         self.input_elements: dict[str, list[int]] = defaultdict(list)  # by path, for each recorded call
         self._new = torch_internals.range_class()
@@ -129,6 +130,7 @@ class Ranges:
                 return call(*args, **kwargs)
             called.add(found.path)
             self.calls += 1
+            self.calls_without_grad += not torch.is_grad_enabled()
             if (
                 self.recording
                 and not self.calls % _CALLS_PER_CHECK

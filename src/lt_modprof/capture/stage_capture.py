@@ -1,6 +1,7 @@
 """All that the recording core needs of torch for one stage: the real `Capture` of recording/machine.py."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -27,6 +28,8 @@ from lt_modprof.options import Options
 from lt_modprof.profiles.schema import BatchSize, ProfileData, Recompiles, Run
 from lt_modprof.trace.metadata import Metadata
 
+_WHOLE_PASS = 0.9  # an evaluation may leave out the loss
+
 
 class StageCapture:
     """From the moment it is made it follows compilation, peak memory and DataLoader workers."""
@@ -52,6 +55,8 @@ class StageCapture:
         self._profiler: ProfilerRun | None = None
         self._give_up: Callable[[Exception], None] | None = None
         self._is_recording = False
+        self._windows_target: Target | None = None  # the profiler itself keeps no root alive
+        self._calls_by_step: list[tuple[int, int]] = []  # at each one's start: all, and without grad
         self._windows_batch_shape: str | None = None
         self._earlier_backlog_ms = 0.0
         # Now, since the first epoch's workers start before training does.
@@ -109,7 +114,7 @@ class StageCapture:
 
     def warm_up(self, give_up: Callable[[Exception], None]) -> None:
         """Opens the profiler. `give_up` is called if it has to close at once, and must call `stop`."""
-        target = self._target()
+        target = self._windows_target = self._target()
         self._give_up = give_up
         self._profiler = ProfilerRun(
             target.model,
@@ -137,7 +142,21 @@ class StageCapture:
         """Also for the steps before the recorded ones, by which we judge their size."""
         if self._profiler is not None and self._is_recording:
             self._profiler.begin_step(number)
+        if self._profiler is not None:
+            self._calls_by_step.append(
+                (self._profiler.ranges.calls, self._profiler.ranges.calls_without_grad)
+            )
         self._size.begin_step(self._operations())
+
+    def step_held_a_pass_without_grad(self) -> bool:
+        """The running step has a whole step's worth more such module calls than any earlier one had."""
+        if self._profiler is None or not self._is_recording or len(self._calls_by_step) < 2:
+            return False
+        steps = [(end[0] - start[0], end[1] - start[1]) for start, end in pairwise(self._calls_by_step)]
+        with_grad = max(calls - without for calls, without in steps)
+        most_without = max(without for _, without in steps)
+        without = self._profiler.ranges.calls_without_grad - self._calls_by_step[-1][1]
+        return with_grad > 0 and without - most_without >= _WHOLE_PASS * (with_grad + most_without)
 
     def begin_range(self, name: str) -> object:
         """Does nothing unless it is recording."""
@@ -175,7 +194,7 @@ class StageCapture:
         )
         if self._options.profile_memory:
             with warn_on_failure("measure the parameters and the optimizer's state"):
-                target = self._target()
+                target = self._windows_target or self._target()
                 state = measure_state(
                     target.model, profiler.paths, target.optimizers, "estimate" if hurried else "whole"
                 )
@@ -187,7 +206,8 @@ class StageCapture:
         """Closes the profiler, if it is open. It never waits for the GPU."""
         profiler, self._profiler = self._profiler, None
         self._is_recording = False
-        self._windows_batch_shape = None
+        self._windows_target = self._windows_batch_shape = None
+        self._calls_by_step = []
         if profiler is not None:
             self._earlier_backlog_ms += profiler.backlog_ms
             profiler.close()

@@ -26,8 +26,8 @@ class StepFactsLog:
             self._began = _thread_times()
 
     def note_batch(self, size: BatchSize | None) -> None:
-        """The step's first batch counts."""
-        self._batch = self._batch or size
+        if size is not None:
+            self._batch = size.plus(self._batch)
 
     def end_step(self) -> None:
         load = _load_between(self._began, _thread_times()) if self._began else None

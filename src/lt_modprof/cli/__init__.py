@@ -1,19 +1,21 @@
-"""The `lt-modprof` program. Each command has a file, with NAME, HELP, `add_arguments` and `execute`."""
+"""The `lt-modprof` program. Each command has a file, with `add_arguments` and `execute`."""
 
 import argparse
 import gc
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import NoReturn
 
-from lt_modprof.cli import diff_command, report_command
-from lt_modprof.cli.output import FAILURE
 from lt_modprof.errors import InputError, describe, traceback_of
 from lt_modprof.redaction import remember_secrets, without_secrets
-from lt_modprof.reporters.sections.values import printable
 
-_COMMANDS = (report_command, diff_command)
+_COMMANDS = {
+    "run": "profile a training command as it is",
+    "report": "where the time of a step goes",
+    "diff": "what changed between two runs",
+}
 
 
 def run() -> None:
@@ -25,21 +27,30 @@ def run() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for argument in sys.argv[1:] if argv is None else argv:
+    argv = sys.argv[1:] if argv is None else argv
+    for argument in argv:
         remember_secrets(argument)
-    options = _parser().parse_args(argv)
+    options = _parser(argv[:1]).parse_args(argv)
     try:
         return int(options.execute(options))
     except InputError as error:
         problem = str(error)
     except OSError as error:
-        problem = f"cannot write {options.output or 'standard output'}: {error.strerror or error}"
+        target = getattr(options, "output", None) or "standard output"
+        problem = f"cannot write {target}: {error.strerror or error}"
     except MemoryError:
         problem = "out of memory: reading a trace takes about twice its unpacked size"
     except Exception as error:  # Python would exit with 1, which means a regression
         with suppress(OSError, AttributeError):
             sys.stderr.write(traceback_of(error))
         problem = f"this is a fault of ours ({describe(error)})"
+    return _fail(problem)
+
+
+def _fail(problem: str) -> int:
+    from lt_modprof.cli.output import FAILURE
+    from lt_modprof.reporters.sections.values import printable
+
     with suppress(OSError, AttributeError):  # standard error may be closed too
         sys.stderr.write(f"lt-modprof: {printable(without_secrets(problem))}\n")
     return FAILURE
@@ -50,11 +61,14 @@ class _Parser(argparse.ArgumentParser):
         super().error(without_secrets(message))  # it quotes the arguments that it does not know
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
+    """Only the wanted commands are loaded, since `run` must start at once."""
     parser = _Parser("lt-modprof", description="Per-module times from torch.profiler traces.")
     commands = parser.add_subparsers(required=True)
-    for command in _COMMANDS:
-        subparser = commands.add_parser(command.NAME, help=command.HELP)
-        command.add_arguments(subparser)
-        subparser.set_defaults(execute=command.execute)
+    for name, text in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=text)
+        if name in wanted:
+            command = import_module(f"{__name__}.{name}_command")
+            command.add_arguments(subparser)
+            subparser.set_defaults(execute=command.execute)
     return parser

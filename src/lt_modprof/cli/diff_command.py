@@ -10,9 +10,6 @@ from lt_modprof.regression.diff import compare
 from lt_modprof.reporters.text import diff_report
 from lt_modprof.reporters.text.status_line import status_line
 
-NAME = "diff"
-HELP = "what changed between two runs"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", type=arguments.path, metavar="BEFORE", help=arguments.PATH_HELP)

@@ -21,8 +21,6 @@ from lt_modprof.reporters.text.status_line import status_line
 from lt_modprof.reporters.tidy_tables import to_csv
 from lt_modprof.storage import filesystem, layout
 
-NAME = "report"
-HELP = "where the time of a step goes"
 _TRACE_FORMATS = ("tensorboard", "trace")
 _FORMATS_OF_FLAG = {"module": ("text", "json", "csv", "html"), "operator": ("text",), "weight": ("stacks",)}
 

@@ -16,7 +16,7 @@ def warn_of_unrecorded_stages(session: Session) -> None:
         warn(f"{what} ended before the first window began, so nothing was recorded. Lower wait or warmup.")
 
 
-def print_summary(session: Session, top_k: int, log_folders: Sequence[str]) -> None:
+def summary(session: Session, top_k: int, log_folders: Sequence[str]) -> str:
     """Of the outermost loop that has a profile. `log_folders` hold the run's curves and its sibling runs."""
     profiles, dirpath = session.last_profiles(), session.job.dirpath
     lines = ["", text.summary(profiles[0], top_k), ""]
@@ -24,8 +24,12 @@ def print_summary(session: Session, top_k: int, log_folders: Sequence[str]) -> N
         flag = "" if profile.run.stage == "train" else f" --stage {profile.run.stage}"
         lines.append(f"Details: lt-modprof report {shlex.quote(filesystem.shortest(dirpath))}{flag}")
     lines.append(f"Charts:  {_tensorboard_command([*log_folders, dirpath])}  # the Modules tab")
+    return "\n".join(lines)
+
+
+def print_text(content: str) -> None:
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+    print(content.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _tensorboard_command(folders: Sequence[str]) -> str:

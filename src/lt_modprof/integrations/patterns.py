@@ -2,11 +2,23 @@
 
 from lt_modprof.capture.module_names import ModuleNames
 from lt_modprof.capture.target import Target
+from lt_modprof.errors import warn_on_failure
+from lt_modprof.options import Options
 from lt_modprof.profiles.folding import group_names, matches
 from lt_modprof.recording.monitor import Monitor
+from lt_modprof.recording.protocols import Loop
+from lt_modprof.recording.run_state import RunState
 
 
-def unsure_patterns(monitor: Monitor, target: Target, force_eager: bool) -> list[tuple[str, str]]:
+def check_patterns(state: RunState, loop: Loop, options: Options) -> None:
+    """The warnings come with the first profile."""
+    with warn_on_failure("check the module names"):
+        monitor = state.monitors["train"]
+        if monitor.watch or monitor.rules:
+            state.pattern_warnings = _unsure_patterns(monitor, loop.target(), options.force_eager)
+
+
+def _unsure_patterns(monitor: Monitor, target: Target, force_eager: bool) -> list[tuple[str, str]]:
     """Each with the warning for if it has no row.
 
     Only a profile tells whether we see into a compiled region, and what runs outside the model.

@@ -32,6 +32,12 @@ def merge(profiles: Iterable[ProfileData]) -> ProfileData:
     return total.mean()
 
 
+def _were_cut_apart(one: ProfileData, other: ProfileData) -> bool:
+    """A plain loop may evaluate on its first rank alone. The others then record their wait for it."""
+    is_our_plain_loop = one.run.framework is None and one.run.torch_version is not None
+    return is_our_plain_loop and (one.run.step, one.steps) != (other.run.step, other.steps)
+
+
 class RankSum(Struct, frozen=True):
     """Some ranks added up. Sums can be added in any order, and grow by only a row for each rank."""
 
@@ -65,6 +71,8 @@ class RankSum(Struct, frozen=True):
         """Holds only a few at a time."""
         held: list[RankSum] = []
         for part in parts:
+            if held and _were_cut_apart(held[0].profile, part.profile):
+                continue
             held.append(part)
             if len(held) == _BATCH:
                 held = [_add(held)]

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from lt_modprof.profiles.labels import is_numbered, label, typed_label
+from lt_modprof.profiles.stage import Stage as Stage
 
 SCHEMA_VERSION = 1
 ROOT = ""  # the model itself, as in `named_modules()`
@@ -23,7 +24,6 @@ Phase = Literal[
 ]
 # Why a compiled region's time is not split among its modules. reporters/sections/notes.py explains each.
 OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
-Stage = Literal["train", "validate", "test", "predict"]
 Framework = Literal["lightning", "huggingface"]
 StepSource = Literal["loader", "training_batches", "optimizer", "unknown"]
 BudgetKind = Literal[
@@ -377,6 +377,14 @@ class BatchSize(Struct, frozen=True):
     elements: float
     pairs: float  # of elements within one sample, as attention forms them
     tokens: float | None = None  # the elements of `input_ids`, padding included
+
+    def plus(self, other: "BatchSize | None") -> "BatchSize":
+        """For a step that fetches several batches."""
+        if other is None:
+            return self
+        tokens = (self.tokens or 0.0) + (other.tokens or 0.0)
+        sums = self.samples + other.samples, self.elements + other.elements, self.pairs + other.pairs
+        return BatchSize(*sums, tokens or None)
 
 
 class HostLoad(Struct, frozen=True, kw_only=True):

@@ -1,7 +1,6 @@
 """Moves a stage's ended windows on to their publication, at the points of the loop that allow it."""
 
 from dataclasses import replace
-from enum import Enum, auto
 
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.profiles.schema import ProfileData
@@ -14,14 +13,6 @@ from lt_modprof.recording.window import State, Window
 _EARLY_LOG_AFTER_S = 1.0  # a window that is due sooner is logged only once
 
 
-class Leftover(Enum):
-    """What becomes of a window that is not published when the run ends."""
-
-    SAVED = auto()
-    LOGGED = auto()  # and saved: after an exception
-    KEPT = auto()  # as the last profile, and logged and saved: after running out of memory
-
-
 class Delivery:
     """The methods that publish return what they have published. There, `wants_stop` means at once."""
 
@@ -32,6 +23,7 @@ class Delivery:
         self._publisher = publisher
         self._follow_ups = follow_ups
         self._own_work = own_work
+        self.needs_polling = follow_ups.watches_the_clock  # or a window has ended
 
     @property
     def is_empty(self) -> bool:
@@ -43,6 +35,7 @@ class Delivery:
 
     def add(self, window: Window, is_due: bool) -> None:
         """One that is not due yet waits for `settle`, so that its clock covers the steps until then."""
+        self.needs_polling = True
         self._ended.add(window)
         self._follow_ups.window_ended()
         if is_due:
@@ -53,6 +46,7 @@ class Delivery:
         self._ended.count_lasting_cost()
         self._follow_ups.look_at_clock(step)
         if self.is_empty:
+            self.needs_polling = self._follow_ups.watches_the_clock or self._ended.has_lasting_cost
             return []
         oldest = self._ended.pending[0]
         if oldest.state is State.ENDED and self._follow_ups.wants_early_look(oldest):
@@ -61,7 +55,7 @@ class Delivery:
 
     def log_early(self) -> None:
         """Logs a window that is analysed and not yet due, since the run may not live to its epoch's end."""
-        if self.is_empty or not self._publisher.has_sink:
+        if self.is_empty:
             return
         window = self._ended.pending[-1]
         if window.was_logged or window.state is not State.ENDED or not window.merged.done():
@@ -90,14 +84,15 @@ class Delivery:
         self._publisher.show_draft(window, draft)
         return draft
 
-    def close(self, leftover: Leftover) -> None:
-        logs = leftover is not Leftover.SAVED and self._publisher.has_sink
+    def close(self, logs_the_rest: bool) -> None:
+        """Windows that were never published are saved, each with this rank's own profile."""
+        is_unpublished = self._publisher.last_profile is None
         try:
             for window in self._ended.drop_all():
                 saved = self._publisher.save(window, self._ended.own_timing(window))
-                if saved and leftover is Leftover.KEPT:
+                if saved and (logs_the_rest or is_unpublished):
                     self._publisher.keep(saved)
-                if logs and not window.was_logged:
+                if logs_the_rest and not window.was_logged:
                     self._log_draft(window)
         finally:
             self._publisher.close()

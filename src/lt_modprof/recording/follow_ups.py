@@ -21,6 +21,7 @@ class FollowUps:
         self._looks_for_suspects = rank == 0 and monitor.can_confirm
         # On rank 0 alone: ranks that train together share one pace.
         self._watch = SlowdownWatch() if profile_slowdowns and rank == 0 else None
+        self.watches_the_clock = self._watch is not None
         self._block_end = RECENT_STEPS
 
     def window_ended(self) -> None:

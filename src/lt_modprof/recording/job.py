@@ -1,11 +1,11 @@
 """Where a session runs, and what its stages share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lt_modprof.profiles.schema import Framework
 from lt_modprof.recording.distributed.ranks import Rank
 from lt_modprof.recording.machine import Analyser, Machine
+from lt_modprof.recording.pacer import DEFAULT_PACE, Pace
 from lt_modprof.recording.run_state import RunState
 from lt_modprof.recording.timing.budget import Budget
 
@@ -16,6 +16,8 @@ class Job:
     rank: Rank = field(default_factory=Rank)
     framework: Framework | None = None
     takes_rank_0s_folder: bool = False  # only rank 0 knows `dirpath`, as with a logger's folder
+    pace: Pace = DEFAULT_PACE
+    began: float | None = None  # by the machine's clock, if that was before the session was made
 
 
 @dataclass(frozen=True)
@@ -27,4 +29,3 @@ class Shared:
     machine: Machine
     budget: Budget
     analyser: Analyser
-    is_ending: Callable[[], bool]  # the outermost loop has run its last batch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -28,27 +28,31 @@ _ALLOWANCE_S = 1.2
 _HINT = "To see activations and what to checkpoint, run a smaller batch with profile_memory=True."
 
 
-@contextmanager
-def reporting(error: BaseException, job: Job, recorders: Sequence[Recorder]) -> Iterator[bool]:
-    """Around closing the recorders, of which the running one comes first. Yields whether memory ran out."""
-    ran_out, facts, when, kept = False, None, "", ""
+def salvage(error: BaseException, job: Job, recorders: Sequence[Recorder]) -> Callable[[], None] | None:
+    """Call before closing the recorders, of which the running one comes first.
+
+    If memory ran out, it returns a function that prints the report. That is for when they have closed.
+    """
+    running, facts, when, kept = recorders[0], None, "", ""
     with _only_warning():
-        ran_out = bool(recorders) and recorders[0].parts.capture.ran_out_of_memory(error)
-    if ran_out:
+        if not running.parts.capture.ran_out_of_memory(error):
+            return None
         for recorder in recorders:
             recorder.parts.deadline.hurry(_ALLOWANCE_S)
         with _only_warning():
-            parts = recorders[0].parts
-            facts = parts.capture.memory_facts(error, parts.step_parts.in_batch)
-            when = _when(recorders[0])
+            facts = running.parts.capture.memory_facts(error, running.parts.step_parts.in_batch)
+            when = _when(running)
+        kept = " ".join(filter(None, map(_keep_whole_steps, recorders)))
+    if facts is None:
+        return None
+
+    def print_report() -> None:
         with _only_warning():
-            kept = " ".join(filter(None, map(_keep_whole_steps, recorders)))
-    yield ran_out
-    if facts is not None:
-        with _only_warning():
-            report = _report(facts, job, recorders[0], when, kept)
+            report = _report(facts, job, running, when, kept)
             with suppress(OSError, ValueError):  # a closed stream
                 print(f"\n{report}\n", file=sys.stderr, flush=True)
+
+    return print_report
 
 
 @contextmanager

@@ -1,7 +1,9 @@
-"""Chooses the epochs that get a window under the default schedule, so that short ones cost little."""
+"""Chooses when there is a window under the default schedule, so that they cost little together."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum
+from math import inf
 
 import msgspec
 from msgspec import Struct
@@ -11,9 +13,19 @@ from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S, Rank
 from lt_modprof.recording.distributed.verdicts import Verdicts
 from lt_modprof.recording.timing.budget import Budget
 
-FIRST_EPOCHS = 5  # get their window whatever it costs
-MAX_SHARE = 0.05  # of the run's time
-LONG_EPOCH_S = 3.0
+
+@dataclass(frozen=True)
+class Pace:
+    free_epochs: int  # the first so many get their window whatever it costs
+    long_epoch_s: float  # and so does any that is this long
+    max_share: float  # of the run's time, for the others
+    is_by_epoch: bool  # else a window comes whenever there is time for one
+
+
+DEFAULT_PACE = Pace(free_epochs=5, long_epoch_s=3.0, max_share=0.05, is_by_epoch=True)
+# For `lt-modprof run`. It promises under 1%, and a window may cost more than the last.
+SPARING_PACE = Pace(free_epochs=1, long_epoch_s=inf, max_share=0.008, is_by_epoch=False)
+_LOOK_EVERY = 20, 1000  # batches at least and at most, where windows are not by epoch
 _LEAST_TO_PROJECT_S = 0.5  # one slow step must not make an epoch look long
 # Asking the store takes up to some ms, which is too much for each of many tiny epochs.
 _REST_S = 0.5
@@ -42,10 +54,16 @@ class Pacer:
     """Each rank goes by its own clock, and the first to ask decides for all."""
 
     def __init__(
-        self, budget: Budget, rank: Rank, verdicts: Verdicts, batches_left: Callable[[], int | None]
+        self,
+        pace: Pace,
+        budget: Budget,
+        rank: Rank,
+        verdicts: Verdicts,
+        batches_left: Callable[[], int | None],
     ) -> None:
         self.grants = 0
         self.has_granted_this_epoch = True
+        self._pace = pace
         self._budget = budget
         self._rank = rank
         self._batches_left = batches_left
@@ -65,23 +83,21 @@ class Pacer:
         last_epoch_s, last_batches = now_s - self._epoch_began_s, self._batches + 1
         self._epoch_began_s, self._batches = now_s, 0
         self._epochs += 1
-        self.has_granted_this_epoch, self._next_look = False, None
+        self.has_granted_this_epoch, self._next_look = False, self._next_regular_look()
         if has_window:
             return Grant.NONE
-        if self._spent_at_grant_s is not None:
-            self._window_cost_s = self._budget.own_seconds - self._spent_at_grant_s
-            self._spent_at_grant_s = None
-        if self._epochs <= FIRST_EPOCHS:
+        self._note_window_cost()
+        if self._epochs <= self._pace.free_epochs:
             return self._give(Grant.IN_THIS_EPOCH)
         if self._epochs < self._rest.until_epoch:
             return self._refuse()
-        if last_epoch_s >= LONG_EPOCH_S:
+        if last_epoch_s >= self._pace.long_epoch_s:
             return self._decide(_Verdict(Grant.IN_THIS_EPOCH))
-        if self._can_afford_a_window(last_epoch_s):
+        if self._can_afford_a_window(last_epoch_s if self._pace.is_by_epoch else 0.0):
             return self._decide(_Verdict(Grant.FROM_THIS_EPOCH))
         return self._decide(_Verdict(Grant.NONE, self._rest_after(last_epoch_s, last_batches)))
 
-    def end_batch(self) -> Grant:
+    def end_batch(self, has_window: bool) -> Grant:
         """An epoch that began without a window gets one if it turns out to be long."""
         self._batches += 1
         if self._next_look is None:
@@ -90,7 +106,25 @@ class Pacer:
             self._first_batch_ended_s = self._users_time_s()
         if self._batches < self._next_look:
             return Grant.NONE
-        return self._decide(_Verdict(Grant.IN_THIS_EPOCH if self._will_be_long() else Grant.NONE))
+        if self._pace.is_by_epoch:
+            is_wanted = self._will_be_long()
+        elif has_window:
+            is_wanted = False
+        else:
+            self._note_window_cost()
+            is_wanted = self._can_afford_a_window(0.0)
+        return self._decide(_Verdict(Grant.IN_THIS_EPOCH if is_wanted else Grant.NONE))
+
+    def _note_window_cost(self) -> None:
+        if self._spent_at_grant_s is not None:
+            self._window_cost_s = self._budget.own_seconds - self._spent_at_grant_s
+            self._spent_at_grant_s = None
+
+    def _next_regular_look(self) -> int | None:
+        if self._pace.is_by_epoch:
+            return None
+        least, most = _LOOK_EVERY
+        return self._batches + min(max(self._batches // 4, least), most)
 
     def _users_time_s(self) -> float:
         """A clock that stands still while we work, lest a window make its own epoch long."""
@@ -100,7 +134,7 @@ class Pacer:
         """By the end of this epoch, if it and its window take as long as the last ones."""
         budget = self._budget
         run_s = self._budget.now() - budget.began + epoch_s + self._window_cost_s
-        return budget.own_seconds + self._window_cost_s <= MAX_SHARE * run_s
+        return budget.own_seconds + self._window_cost_s <= self._pace.max_share * run_s
 
     def _will_be_long(self) -> bool:
         now_s = self._users_time_s()
@@ -111,7 +145,7 @@ class Pacer:
         left = self._batches_left()
         if left is None or left <= 0:  # its length is not known, and the next look is as far off again
             left = self._batches
-        return so_far_s + left * step_s >= LONG_EPOCH_S
+        return so_far_s + left * step_s >= self._pace.long_epoch_s
 
     def _rest_after(self, epoch_s: float, batches: int) -> _Rest | None:
         """It ends at a multiple of a power of two, so that a rank that missed it meets the others again."""
@@ -132,13 +166,14 @@ class Pacer:
 
     def _refuse(self) -> Grant:
         # Ever rarer, since each look asks the store.
-        self._next_look = max(2 * self._batches, self._rest.batches, 2)
-        self._tell_once()
+        self._next_look = self._next_regular_look() or max(2 * self._batches, self._rest.batches, 2)
+        if self._pace.is_by_epoch:
+            self._tell_once()
         return Grant.NONE
 
     def _give(self, grant: Grant) -> Grant:
         self.grants += 1
-        self.has_granted_this_epoch, self._next_look = True, None
+        self.has_granted_this_epoch, self._next_look = True, self._next_regular_look()
         self._spent_at_grant_s = self._budget.own_seconds
         return grant
 
@@ -147,5 +182,5 @@ class Pacer:
             self._has_told = True
             warn(
                 f"epochs are short, so from now on windows are skipped as needed to stay within "
-                f"{MAX_SHARE:.0%} of the run's time. every_n_epochs=1 records in every epoch."
+                f"{self._pace.max_share:.0%} of the run's time. every_n_epochs=1 records in every epoch."
             )

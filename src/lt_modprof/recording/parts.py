@@ -23,9 +23,7 @@ from lt_modprof.recording.window_runner import WindowRunner
 
 
 class Parts:
-    def __init__(
-        self, loop: Loop, sink: Sink | None, options: Options, shared: Shared, is_outermost: bool
-    ) -> None:
+    def __init__(self, loop: Loop, sink: Sink, options: Options, shared: Shared, is_outermost: bool) -> None:
         """`is_outermost` is false for validation inside training, whose batches the budget does not count."""
         rank = shared.job.rank
         recording_ranks = options.recording_ranks(rank.world_size)
@@ -42,7 +40,7 @@ class Parts:
         self.agreement = Agreement(self.pipeline.channel if may_act else None, self.pipeline.background)
         self.capture = shared.machine.new_capture(loop, options, len(recording_ranks))
         self.step_parts = StepParts(self.clock, steps_budget, self.capture)
-        if is_outermost and sink is not None:
+        if is_outermost:
             self.capture.time_compilation(self.budget.compilation.__enter__, self.budget.compilation.__exit__)
         own_work = OwnWork(self.clock, self.budget, self.capture)
 
@@ -52,7 +50,7 @@ class Parts:
         def clock_so_far() -> Clock | None:
             return self.clock.summary(loop.upcoming(within_epoch=True).cycle, options.active)
 
-        pacer = Pacer(self.budget, rank, self.pipeline.verdicts("pace"), batches_left)
+        pacer = Pacer(shared.job.pace, self.budget, rank, self.pipeline.verdicts("pace"), batches_left)
         self.schedule = Schedule(loop, options, pacer)
         records = rank.number in recording_ranks
         self.runner = WindowRunner(self.capture, self.pipeline, own_work, self.deadline, records)

@@ -33,14 +33,17 @@ class UpcomingBatches:
     left: int | None = None  # how many the window may use
     index: int = 0  # of the next batch in its epoch
     epoch_length: int | None = None
-    validate_every: int | None = None
+    validate_every: int | None = None  # batches
     since_validation: int | None = None  # if validation counts batches across epochs
     accumulate: int = 1
+    since_optimizer: int | None = None  # if its cycle takes no notice of epochs
     spans_epochs: bool = False  # the profiler stays open from one epoch to the next
 
     @property
     def cycle(self) -> int:
         """Batches per optimizer step."""
+        if self.since_optimizer is not None:
+            return self.accumulate
         return min(self.accumulate, self.epoch_length or self.accumulate)
 
     def _done_in_epoch(self, offset: int) -> int:
@@ -48,6 +51,8 @@ class UpcomingBatches:
         return (position % self.epoch_length if self.epoch_length else position) + 1
 
     def steps_optimizer(self, offset: int) -> bool:
+        if self.since_optimizer is not None:
+            return (self.since_optimizer + offset + 1) % self.accumulate == 0
         done = self._done_in_epoch(offset)
         return done % self.accumulate == 0 or done == self.epoch_length
 

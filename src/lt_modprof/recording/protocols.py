@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from lt_modprof.capture.target import Target
+from lt_modprof.errors import warn
 from lt_modprof.profiles.schema import Stage
 from lt_modprof.recording.plan import UpcomingBatches
 from lt_modprof.regression.alerts import AlertEvent
@@ -24,7 +25,7 @@ class Loop(Protocol):
         return 0
 
     def begin_epoch(self) -> int | None:
-        """Returns the epoch's number."""
+        """Called at an epoch's first step. Returns its number, or None for that of `epoch_began`."""
         return None
 
     def end_batch(self) -> bool | None:
@@ -32,7 +33,10 @@ class Loop(Protocol):
         return None
 
     def upcoming(self, within_epoch: bool) -> UpcomingBatches:
-        """Windows are placed by this alone, so it must be the same on all ranks."""
+        """Windows are placed by this alone, so it must be the same on all ranks.
+
+        Without `within_epoch`, `left` counts to the end of the run.
+        """
         return UpcomingBatches()
 
     def is_running(self) -> bool:
@@ -45,7 +49,7 @@ class Loop(Protocol):
 
     def stop(self) -> None:
         """Ends training, for an alert. Called on all ranks at one step."""
-        return None
+        warn("an alert asks to stop training, which this loop cannot do. Training goes on.")
 
 
 @dataclass(frozen=True)

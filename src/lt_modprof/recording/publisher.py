@@ -28,9 +28,9 @@ class Published:
 
 
 class Publisher:
-    """Every rank reviews the same figures. Without a sink there are no metrics, and no budget."""
+    """Every rank reviews the same figures."""
 
-    def __init__(self, shared: Shared, files: WindowFiles, sink: Sink | None, monitor: Monitor) -> None:
+    def __init__(self, shared: Shared, files: WindowFiles, sink: Sink, monitor: Monitor) -> None:
         self.last_profile: ProfileData | None = None
         self._shared = shared
         self._files = files
@@ -38,11 +38,6 @@ class Publisher:
         self._monitor = monitor
         self._warned: set[str] = set()
         self._newest_own: tuple[ProfileData, Run] | None = None
-        self._is_newest_written = True
-
-    @property
-    def has_sink(self) -> bool:
-        return self._sink is not None
 
     def publish(self, window: Window, own_timing: Timing) -> Published | None:
         """Takes a window that is ready. None if no rank has a profile of it."""
@@ -53,7 +48,7 @@ class Publisher:
         unseen_ms = timing.overhead_ms - own_timing.overhead_ms - window.waited_ms
         self._shared.budget.caused_seconds += max(unseen_ms, 0.0) / 1e3
 
-        logged_step = self._sink.logging_step() if self._sink else None
+        logged_step = self._sink.logging_step()
         profile = self.save(window, own_timing, logged_step)
         if profile is not None:
             self._warn_of_doubts(profile)
@@ -62,10 +57,10 @@ class Publisher:
             return None
         if profile is None or merged is not window.own_profile:
             profile = self._complete(merged, timing, logged_step)
+        # On a busy CPU no window is good, and a slowdown that the clock has shown is told all the same.
+        usual = self._monitor.last_good or self.last_profile
         self.keep(profile)
-        if self._sink is None:
-            return Published(profile)
-        return Published(profile, self._review(self._sink, window, profile).stop)
+        return Published(profile, self._review(window, profile, usual).stop)
 
     def save(self, window: Window, timing: Timing, logged_step: int | None = None) -> ProfileData | None:
         """Writes this rank's own profile beside its trace."""
@@ -73,10 +68,8 @@ class Publisher:
         if own is None or window.run is None:
             return None
         profile = self._complete(own, timing, logged_step)
-        self._write_newest()
-        self._newest_own, self._is_newest_written = (profile, window.run), False
-        if self._sink is None or not self._shared.is_ending():  # else `close` has the whole budget for it
-            self._write_newest()
+        self._files.add_profile(profile, window.run)
+        self._newest_own = profile, window.run
         return profile
 
     def keep(self, profile: ProfileData) -> None:
@@ -89,31 +82,19 @@ class Publisher:
 
     def show_draft(self, window: Window, draft: ProfileData) -> None:
         """To other callbacks, with nothing logged or remembered."""
-        if self._sink is not None:
-            _show(self._sink, window, draft, self._monitor.preview(draft))
+        _show(self._sink, window, draft, self._monitor.preview(draft))
 
     def log_draft(self, profile: ProfileData, timing: Timing) -> None:
-        if self._sink is not None:
-            self._sink.log_early(self._monitor.unjudged_metrics(self.draft(profile, timing)))
+        self._sink.log_early(self._monitor.unjudged_metrics(self.draft(profile, timing)))
 
     def close(self) -> None:
         """The newest profile stands for the run, so it gets the whole run's budget."""
-        if self._sink is None:
-            return
-        try:
-            rows, steps = self._shared.budget.rows(), self._shared.budget.steps
-            if self.last_profile:
-                self.keep(with_budget(self.last_profile, rows, steps))
-            if self._newest_own:
-                profile, run = self._newest_own
-                self._newest_own, self._is_newest_written = (with_budget(profile, rows, steps), run), False
-        finally:  # after a device-side assert the budget cannot be read
-            self._write_newest()
-
-    def _write_newest(self) -> None:
-        if self._newest_own and not self._is_newest_written:
-            self._is_newest_written = True
-            self._files.add_profile(*self._newest_own)
+        rows, steps = self._shared.budget.rows(), self._shared.budget.steps
+        if self.last_profile:
+            self.keep(with_budget(self.last_profile, rows, steps))
+        if self._newest_own:
+            profile, run = self._newest_own
+            self._files.add_profile(with_budget(profile, rows, steps), run)
 
     def _complete(self, profile: ProfileData, timing: Timing, logged_step: int | None) -> ProfileData:
         return with_findings(replace(self._with_run_facts(profile, timing), logged_step=logged_step))
@@ -127,8 +108,8 @@ class Publisher:
             overhead_ms=timing.overhead_ms,
             recompiles=most_recompiles([timing.recompiles, profile.recompiles]),
             peak_memory_bytes=highest([timing.peak_memory_bytes, profile.peak_memory_bytes]),
-            budget=budget.rows() if self._sink else (),
-            budget_steps=budget.steps if self._sink else 0,
+            budget=budget.rows(),
+            budget_steps=budget.steps,
         )
 
     def _warn_of_doubts(self, own: ProfileData) -> None:
@@ -140,8 +121,8 @@ class Publisher:
                 self._warned.add(doubt)
                 warn(doubt)
 
-    def _review(self, sink: Sink, window: Window, profile: ProfileData) -> Review:
-        last_good, slower = self._monitor.last_good, window.slowdown
+    def _review(self, window: Window, profile: ProfileData, usual: ProfileData | None) -> Review:
+        sink, slower = self._sink, window.slowdown
         review = self._monitor.review(
             profile,
             is_extra=slower is not None,
@@ -151,8 +132,8 @@ class Publisher:
         _show(sink, window, profile, review)
         sink.log(review.metrics)
         events: list[tuple[Alert | None, AlertEvent]] = [*review.events]
-        if slower and last_good:
-            events.append((None, slowdown.explain(last_good, profile, slower.usual_ms, slower.slow_ms)))
+        if slower and usual:
+            events.append((None, slowdown.explain(usual, profile, slower.usual_ms, slower.slow_ms)))
         if self._shared.job.rank.number == 0:
             _announce(sink, events)
             if review.warning:

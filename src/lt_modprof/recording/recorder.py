@@ -3,42 +3,44 @@
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.options import Options
 from lt_modprof.profiles.schema import Run
-from lt_modprof.recording.delivery import Leftover
 from lt_modprof.recording.distributed.agreement import Action, Stop
 from lt_modprof.recording.job import Shared
 from lt_modprof.recording.parts import Parts
 from lt_modprof.recording.protocols import Loop, Sink
 from lt_modprof.recording.publisher import Published
-from lt_modprof.recording.window import Window
+from lt_modprof.recording.window import Request, Window
 
 _LONGEST_DELAY = 1000  # batches, before publishing in an epoch that may never end
+_MOST_RESTARTS = 10  # of one window, each of which costs a start of the profiler
 
 
 class Recorder:
     """Make it on all ranks before any of them starts to train. No method issues a collective."""
 
-    def __init__(
-        self, loop: Loop, sink: Sink | None, options: Options, shared: Shared, is_outermost: bool
-    ) -> None:
+    def __init__(self, loop: Loop, sink: Sink, options: Options, shared: Shared, is_outermost: bool) -> None:
         self.loop = loop
         self.parts = Parts(loop, sink, options, shared, is_outermost)
         self.step = 0  # batches finished, over the whole run
         self.missed_a_window = False  # batches ran out before its first recorded step
+        self.step_is_irregular = False  # the running one, which is then neither timed nor recorded
+        self.announced_epoch: int | None = None
         self.is_closed = False
         self._job = shared.job
         self._period = options.every_n_train_steps
         self._first_step = 0  # of this session, which may resume a run
         self._last_window_end = 0
+        self._last_window_steps = 0
         self._epoch: int | None = None
         self._in_epoch = False
 
     def start(self) -> None:
         """The model is on its device, and all ranks have made their recorders."""
-        self.step = self._first_step = self.loop.start()
+        self.step = self.loop.start()
+        self._first_step = self.step if self.loop.stage == "train" else 0  # only training resumes
         self.parts.start(batches=lambda: self.step - self._first_step)
-        self.parts.schedule.run_began(self.step)
+        self.parts.schedule.period_began(self.step)
 
-    def resume(self) -> None:
+    def step_began(self) -> None:
         """A step begins here, after a pause. A fetch or a batch implies it."""
         parts = self.parts
         if parts.clock.running:
@@ -50,12 +52,12 @@ class Recorder:
         parts.runner.begin_step(self.step)
 
     def fetch_started(self) -> None:
-        self.resume()
+        self.step_began()
         self.parts.step_parts.begin_fetch()
 
     def batch_started(self, batch: object, is_last: bool, batch_sampler: object) -> None:
         parts = self.parts
-        self.resume()
+        self.step_began()
         parts.step_parts.begin_batch()
         window = parts.runner.window
         if is_last and window and parts.schedule.shrink_to_last_batch(window):
@@ -68,17 +70,16 @@ class Recorder:
         if parts.clock.is_capturing():  # nothing has run, so this was no step
             self.step -= 1
             return
-        parts.step_parts.end_batch()
-        ran_optimizer = self.loop.end_batch()
-        parts.clock.lap(step - 1, parts.runner.profiled_ms)
-        window = parts.runner.window
-        if window and parts.runner.end_step(window, ran_optimizer):
-            self.end_window(window)
-        parts.schedule.batch_ended(step)
+        if not self._in_epoch:
+            self._begin_epoch()
+        self._end_step()
+        if self._period and step % self._period == 0:
+            parts.schedule.period_began(step)
 
         if step == self._last_window_end + _LONGEST_DELAY and self._epoch_may_never_end():
             self._react(parts.delivery.settle(f"step {step}"))
-        self._react(parts.delivery.poll(step))
+        if parts.delivery.needs_polling:
+            self._react(parts.delivery.poll(step))
         for action in parts.agreement.reach(step):
             self._carry_out(action)
 
@@ -87,11 +88,20 @@ class Recorder:
         elif is_last:
             self.pause()
         else:
-            parts.delivery.log_early()
-            parts.schedule.epoch_goes_on()
+            if parts.delivery.needs_polling:
+                parts.delivery.log_early()
+            parts.schedule.epoch_goes_on(has_window=parts.runner.window is not None)
             if parts.schedule.requested:
                 self._open_requested_window(f"step {step}")
             parts.runner.begin_step(step)
+
+    def cycle_changed(self) -> None:
+        """A window that was made for another number of batches per optimizer step is made anew."""
+        cycle, window = self.loop.upcoming(within_epoch=True).cycle, self.parts.runner.window
+        if window and window.plan.active % cycle:
+            self.step_is_irregular = True
+        elif window is None and self._last_window_steps % cycle:
+            self.parts.schedule.request(Request("schedule"), f"step {self.step}")
 
     def pause(self) -> None:
         """Something other than a step comes next. That must not be recorded, or timed as one."""
@@ -106,19 +116,19 @@ class Recorder:
         if self._period or (more_batches and self._epoch_may_never_end()):
             self._react(self.parts.delivery.settle(f"validation {self.step}"))
 
-    def epoch_ended(self, is_last: bool) -> None:
-        """A window that has whole steps keeps them. With `is_last`, no other epoch follows."""
+    def epoch_ended(self, is_last_epoch: bool) -> None:
+        """A window that has whole steps keeps them."""
         parts, window = self.parts, self.parts.runner.window
         self._in_epoch = False
         # If the clock still runs, the epoch has ended unforeseen, inside a step that had begun.
-        if parts.runner.spans_epochs and not is_last and not parts.clock.running:
+        if parts.runner.spans_epochs and not is_last_epoch and not parts.clock.running:
             return
-        if window and (is_last or not self._period):
+        if window and (is_last_epoch or not self._period):
             self.missed_a_window |= window.position <= window.plan.first_active
             self.end_window(window)
         self.pause()
         self._react(parts.delivery.settle(f"epoch end {self.step}"))
-        if is_last:
+        if is_last_epoch:
             parts.pipeline.leave_the_store()
 
     def end_window(self, window: Window) -> None:
@@ -136,21 +146,23 @@ class Recorder:
             repeat=window.repeat,
         )
         self.parts.runner.finish(window, run, self.loop.upcoming(within_epoch=True).cycle)
-        self._last_window_end = self.step
+        self._last_window_end, self._last_window_steps = self.step, len(window.stepped)
         self.parts.delivery.add(
             window, is_due=not window.is_scheduled or bool(self._period or window.slowdown)
         )
 
-    def close(self, leftover: Leftover) -> None:
+    def close(self, after_exception: bool) -> None:
         """Takes back every patch, and waits for the analyses and the files as long as the deadline allows."""
         if self.is_closed:
             return
         self.is_closed = True
         parts = self.parts
         try:
-            parts.runner.close()
-            with warn_on_failure("close the profiler"):
-                parts.capture.close()
+            try:
+                parts.runner.close()
+            finally:
+                with warn_on_failure("close the profiler"):
+                    parts.capture.close()
             with warn_on_failure("finish the last window"), parts.budget.profiler:
                 parts.pipeline.finish_analyses()
         except BaseException:  # Ctrl-C
@@ -160,17 +172,36 @@ class Recorder:
             with warn_on_failure("save the last profile"):
                 parts.agreement.close()
                 # After a signal there is no time for a tracker that may be slow.
-                parts.delivery.close(Leftover.SAVED if self.loop.is_interrupted() else leftover)
+                parts.delivery.close(logs_the_rest=after_exception and not self.loop.is_interrupted())
             with warn_on_failure("finish writing files"):
                 parts.pipeline.finish_files()
+
+    def _end_step(self) -> None:
+        parts, window = self.parts, self.parts.runner.window
+        is_usable = parts.clock.running and not self.step_is_irregular  # after a pause it has no start
+        parts.clock.ignore_next |= self.step_is_irregular
+        self.step_is_irregular = False
+        parts.step_parts.end_batch()
+        ran_optimizer = self.loop.end_batch()
+        parts.clock.lap(self.step - 1, parts.runner.profiled_ms if is_usable else None)
+        if window is None:
+            return
+        if is_usable:
+            is_complete = parts.runner.end_step(window, ran_optimizer)
+        else:
+            parts.runner.begin_again(window)
+            parts.schedule.plan_again(window, self.step)
+            is_complete = window.restarts > _MOST_RESTARTS
+        if is_complete:
+            self.end_window(window)
 
     def _begin_epoch(self) -> None:
         parts = self.parts
         self._in_epoch = True
-        self._epoch = self.loop.begin_epoch()
-        if (
-            not parts.runner.spans_epochs
-        ):  # else first steps are the rule, and the clock covers all its epochs
+        own_number = self.loop.begin_epoch()
+        self._epoch = self.announced_epoch if own_number is None else own_number
+        # Where a window spans epochs, most steps are an epoch's first, and its clock needs them all.
+        if not parts.runner.spans_epochs:
             parts.clock.ignore_next = True
             if not self._period:
                 parts.clock.reset()

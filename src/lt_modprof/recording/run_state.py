@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lt_modprof.api import Profile, as_profile
-from lt_modprof.errors import warn, warn_on_failure
-from lt_modprof.options import Options
+from lt_modprof.api import Profile, as_profile, load
+from lt_modprof.errors import InputError, warn, warn_on_failure
+from lt_modprof.options import Options, optional_path
 from lt_modprof.profiles.folding import select
 from lt_modprof.profiles.schema import ProfileData, Stage
 from lt_modprof.recording.distributed.run_identity import RunIdentity
 from lt_modprof.recording.monitor import Monitor
-from lt_modprof.regression.alerts import Alert
+from lt_modprof.regression.alerts import Alert, as_rules
 
 
 class RunState:
@@ -28,6 +28,21 @@ class RunState:
             self.monitors.setdefault(stage, Monitor(options.top_k, options.watch, (), None))
         self.pattern_warnings: list[tuple[str, str]] = []  # for each pattern that may match no row
         self._model_ids: dict[Stage, int] = {}
+
+    @classmethod
+    def checked(cls, options: Options, alerts: object, baseline: object) -> "RunState":
+        """From what the user has passed. Each error names the argument."""
+        rules = as_rules(alerts)
+        if "train" not in options.stages and (rules or baseline is not None or options.profile_slowdowns):
+            raise ValueError("alerts, baseline and profile_slowdowns are for training: add 'train' to stages")
+        return cls(options, rules, _load_baseline(baseline))
+
+    def begin_anew(self) -> None:
+        """For another run with the same arguments."""
+        self.last_profile = None
+        self.identity = RunIdentity()
+        for monitor in self.monitors.values():
+            monitor.forget()
 
     def follow_model(self, stage: Stage, model: object) -> None:
         """Another model begins anew, by stage: testing a copy must not cost training its baseline."""
@@ -65,3 +80,13 @@ class RunState:
             for stage, stored in {"train": state, **state.get("stages", {})}.items():
                 if stage in self.monitors:
                     self.monitors[stage].load_state_dict(stored)
+
+
+def _load_baseline(baseline: object) -> Profile | None:
+    if isinstance(baseline, Profile):
+        return baseline
+    path = optional_path("baseline", baseline)
+    try:
+        return None if path is None else load(path)
+    except InputError as error:
+        raise ValueError(f"baseline: {error}") from None

@@ -47,7 +47,7 @@ class Schedule:
         if request.reason == "schedule":
             self.requested.label = label
 
-    def run_began(self, step: int) -> None:
+    def period_began(self, step: int) -> None:
         if self._period:
             self.request(Request("schedule", may_span_epochs=True), f"period {step // self._period}")
 
@@ -59,17 +59,14 @@ class Schedule:
         # One epoch of training may hold several validations.
         self._epoch_label = f"epoch {epoch if self._loop.stage == 'train' else self._epochs_begun}"
         if self._options.every_n_epochs is None:
-            self._request_if_granted(self._pacer.begin_epoch(has_window))
+            self._request_if_granted(self._pacer.begin_epoch(has_window), self._epoch_label)
         elif (epoch or 0) % self._options.every_n_epochs == 0:
             self.request(Request("schedule"), self._epoch_label)
 
-    def batch_ended(self, step: int) -> None:
-        if self._period and step % self._period == 0:
-            self.run_began(step)
-
-    def epoch_goes_on(self) -> None:
+    def epoch_goes_on(self, has_window: bool) -> None:
         """Call after each batch but an epoch's last."""
-        self._request_if_granted(self._pacer.end_batch())
+        if (grant := self._pacer.end_batch(has_window)) is not Grant.NONE:
+            self._request_if_granted(grant, f"{self._epoch_label}/{self._pacer.grants}")
 
     def take_request(self) -> Window | None:
         """None also for a confirmation that has no room left. The schedule's next window will do that."""
@@ -84,16 +81,21 @@ class Schedule:
 
     def plan(self, window: Window, step: int, is_confirming: bool) -> None:
         """`step` is the next batch's number. Plans depend on earlier windows, so publish those first."""
-        options = self._options
-        wanted = Plan(
-            options.wait, options.warmup, self._confirming_steps if is_confirming else options.active
-        )
-        if window.may_span_epochs and _needs_more_epochs(wanted, window.upcoming):
-            window.upcoming = replace(self._upcoming(within_epoch=False), spans_epochs=True)
         window.is_confirming = is_confirming
-        window.plan, window.repeat = self._placement.plan(
-            wanted, window.upcoming, step, is_extra=not window.is_scheduled
-        )
+        wanted = Plan(self._options.wait, self._options.warmup, self._active_steps(window))
+        self._place(window, wanted, step, is_extra=not window.is_scheduled)
+
+    def plan_again(self, window: Window, step: int) -> None:
+        """The batch that has ended was of no use to it. If that recurs, it asks for ever fewer in a row."""
+        if window.position >= window.plan.wait:
+            window.restarts += 1
+        fewer = max(window.restarts - 1, 0)
+        warmup = max(self._options.warmup - fewer, 0)
+        active = max(self._active_steps(window) - (fewer - (self._options.warmup - warmup)), 1)
+        wait = max(window.plan.wait - window.position - 1, 0)
+        window.upcoming = self._upcoming(within_epoch=not self._period)
+        window.position = 0
+        self._place(window, Plan(wait, warmup, active), step, is_extra=True)
 
     def shrink_to_last_batch(self, window: Window) -> bool:
         """An epoch may turn out only at its last batch to be too short. Returns whether it did."""
@@ -109,6 +111,14 @@ class Schedule:
         """Where the next window should lie."""
         self._placement.learn(profile)
 
+    def _place(self, window: Window, wanted: Plan, step: int, is_extra: bool) -> None:
+        if window.may_span_epochs and _needs_more_epochs(wanted, window.upcoming):
+            window.upcoming = replace(self._upcoming(within_epoch=False), spans_epochs=True)
+        window.plan, window.repeat = self._placement.plan(wanted, window.upcoming, step, is_extra)
+
+    def _active_steps(self, window: Window) -> int:
+        return self._confirming_steps if window.is_confirming else self._options.active
+
     @property
     def _confirming_steps(self) -> int:
         return max(self._options.active, CONFIRMING_STEPS)
@@ -119,10 +129,10 @@ class Schedule:
             return replace(upcoming, left=self._period)
         return upcoming
 
-    def _request_if_granted(self, grant: Grant) -> None:
+    def _request_if_granted(self, grant: Grant, label: str) -> None:
         if grant is not Grant.NONE:
             request = Request("schedule", may_span_epochs=grant is Grant.FROM_THIS_EPOCH)
-            self.request(request, self._epoch_label)
+            self.request(request, label)
 
 
 def _needs_more_epochs(wanted: Plan, upcoming: UpcomingBatches) -> bool:

@@ -10,7 +10,6 @@ from lt_modprof.errors import describe, warn, warn_on_failure
 from lt_modprof.options import Options
 from lt_modprof.profiles.schema import ProfileData, Stage
 from lt_modprof.recording import out_of_memory
-from lt_modprof.recording.delivery import Leftover
 from lt_modprof.recording.distributed.verdicts import Verdicts
 from lt_modprof.recording.job import Job, Shared
 from lt_modprof.recording.machine import Machine
@@ -27,19 +26,25 @@ _Result = TypeVar("_Result")
 class Session:
     """It has a recorder for each stage, and passes each event to the one whose loop runs. No event raises."""
 
+    count = 0  # of those that this process has made
+
     def __init__(
         self,
         job: Job,
-        stages: Sequence[tuple[Loop, Sink | None]],
+        stages: Sequence[tuple[Loop, Sink]],
         options: Options,
         state: RunState,
         machine: Machine,
     ) -> None:
         """Make it on all ranks, before any of them runs a batch. The outermost loop comes first."""
+        _check_stages([loop.stage for loop, _ in stages], options)
+        Session.count += 1
         self.job = job
-        self.budget = Budget(machine.now)
+        self.budget = Budget(machine.now, job.began)
         self.patches = Patches()  # an integration's own, which `close` takes back
         self.is_closed = False
+        self.has_failed = False  # the user's code has raised
+        self._has_finished = False
         self._outermost, outermost_sink = stages[0]
         self._innermost = stages[-1][0]
         self._budget_log = BudgetLog(self.budget, outermost_sink)
@@ -50,7 +55,7 @@ class Session:
         self._suspended: Recorder | None = None
         self._profiled_turn: int | None = None
         state.identity.writes_to(job.dirpath)
-        shared = Shared(job, state, machine, self.budget, self._analyser, self._has_no_batch_left)
+        shared = Shared(job, state, machine, self.budget, self._analyser)
         for loop, sink in stages:
             with warn_on_failure("set up the profiler"), self.budget.profiler:
                 stages_options, is_outermost = options.for_stage(loop.stage), loop is self._outermost
@@ -64,29 +69,37 @@ class Session:
             self._safely(recorder, recorder.start)
         self._current = self._recorders.get("train")
 
-    def epoch_began(self, epoch: int, starts_workers: bool = False) -> None:
-        """For the budget, which is logged by epoch."""
+    def epoch_began(self, epoch: int | None, starts_workers: bool = False) -> None:
+        """Before its first fetch. Logs the budget of the epoch before."""
         training = self._recorders.get("train")
+        if training:
+            training.announced_epoch = epoch
         was_spared = training is not None and training.parts.schedule.spares_this_epoch
-        self._budget_log.epoch_began(epoch, last_had_window=not was_spared)
+        self._budget_log.epoch_began(epoch or 0, last_had_window=not was_spared)
         if starts_workers:
             self.budget.switch(self.budget.worker_start)
 
     def epoch_ended(self) -> None:
-        """Publishes the epoch's window, which it may have to wait for."""
+        """After its validation, if that follows. Publishes its window, which it may have to wait for."""
         self.budget.leave_epoch()
         if recorder := self._current:
-            self._safely(recorder, recorder.epoch_ended, is_last=False)
+            self._safely(recorder, recorder.epoch_ended, is_last_epoch=False)
 
     def finish(self) -> None:
         """No batch is to come in any stage. Publishes all that is left, while the trackers are open."""
+        if self._has_finished:
+            return
+        self._has_finished, self._current = True, None
         self.budget.leave_epoch()
         for recorder in self._recorders.values():
-            self._safely(recorder, recorder.epoch_ended, is_last=True)
+            self._safely(recorder, recorder.epoch_ended, is_last_epoch=True)
         self._budget_log.flush()
 
-    def end(self) -> None:
-        """`finish` and `close`, for a loop that needs nothing between them."""
+    def end(self, error: BaseException | None = None) -> None:
+        """`finish` and `close`, or else `close_after`, for a loop that needs nothing between them."""
+        if error is not None:
+            self.close_after(error)
+            return
         try:
             self.finish()
         except BaseException:  # Ctrl-C, while we wait for an analysis
@@ -99,26 +112,30 @@ class Session:
         if hurried:
             for recorder in self._recorders.values():
                 recorder.parts.deadline.hurry()
-        self._close(Leftover.SAVED)
+        self._close()
 
     def close_after(self, error: BaseException) -> None:
         """In place of `finish` and `close`. The error is only read."""
-        if os.getpid() != self._process:
-            self._close(Leftover.SAVED)
-            return
+        self.has_failed = True
         running = [self._current] if self._current else []
-        recorders = [each for each in (*running, *self._recorders.values()) if not each.is_closed]
-        with out_of_memory.reporting(error, self.job, list(dict.fromkeys(recorders))) as ran_out:
-            for recorder in recorders:
-                recorder.parts.deadline.hurry()
-            self._close(Leftover.KEPT if ran_out else Leftover.LOGGED)
+        recorders = [
+            each for each in dict.fromkeys([*running, *self._recorders.values()]) if not each.is_closed
+        ]
+        report = None
+        try:
+            if recorders and os.getpid() == self._process:
+                report = out_of_memory.salvage(error, self.job, recorders)
+        finally:
+            self.close(hurried=True)
+        if report is not None:
+            report()
 
     # A step
 
-    def resume(self) -> None:
+    def step_began(self) -> None:
         """A step begins. `fetch_started` and `batch_started` imply it."""
         if recorder := self._current:
-            self._safely(recorder, recorder.resume)
+            self._safely(recorder, recorder.step_began)
 
     def fetch_started(self) -> None:
         if recorder := self._current:
@@ -134,7 +151,7 @@ class Session:
             self._safely(recorder, recorder.batch_started, batch, is_last, batch_sampler)
 
     def batch_ended(self, is_last: bool = False) -> None:
-        """After the optimizer. With `is_last`, no batch follows in this epoch."""
+        """Once the optimizer has run and the loop has counted it. `is_last` is within the epoch."""
         if recorder := self._current:
             recorder.step += 1
             self._safely(recorder, recorder.batch_ended, is_last)
@@ -146,6 +163,16 @@ class Session:
         """Something other than a step comes next, such as a checkpoint."""
         if recorder := self._current:
             self._safely(recorder, recorder.pause)
+
+    def leave_out_step(self) -> None:
+        """The running one is like no other. An open window begins again after it."""
+        if recorder := self._current:
+            recorder.step_is_irregular = True
+
+    def cycle_changed(self) -> None:
+        """The loop has learned how many batches make an optimizer step. Call before `batch_ended`."""
+        if recorder := self._current:
+            self._safely(recorder, recorder.cycle_changed)
 
     @contextmanager
     def preparing(self, method: str) -> Iterator[None]:
@@ -191,7 +218,7 @@ class Session:
         self.budget.switch(self.budget.activity("validation"))
 
     def evaluation_started(self, epoch: int | None) -> None:
-        """Only the first pass of each turn is profiled, and none without the `epoch` that it lies in."""
+        """One pass in each interval of the schedule is profiled, and none without the `epoch` around it."""
         self.before_validation()
         self._current = None
         if self._innermost.stage == "train" or epoch is None:
@@ -209,7 +236,7 @@ class Session:
         if self._outermost.stage != "train":
             self.finish()
         elif evaluating is not None and evaluating is not training:
-            self._safely(evaluating, evaluating.epoch_ended, is_last=False)
+            self._safely(evaluating, evaluating.epoch_ended, is_last_epoch=False)
         if training:
             self._safely(training, training.validation_ended, more_batches)
 
@@ -233,6 +260,10 @@ class Session:
     @property
     def is_recording(self) -> bool:
         return self._current is not None and self._current.parts.runner.is_recording
+
+    def step_held_a_pass_without_grad(self) -> bool:
+        """Beyond those of the step before, as an evaluation does. That shows only inside a window."""
+        return self._current is not None and self._current.parts.capture.step_held_a_pass_without_grad()
 
     def last_profiles(self) -> list[ProfileData]:
         """Of each stage that has one, the outermost first."""
@@ -259,10 +290,6 @@ class Session:
         recorder = self._recorders.get(stage)
         return recorder.parts.pipeline.verdicts(topic) if recorder else None
 
-    def _has_no_batch_left(self) -> bool:
-        left = self._outermost.upcoming(within_epoch=False).left
-        return left is not None and left <= 0
-
     def _safely(
         self,
         recorder: Recorder,
@@ -280,10 +307,10 @@ class Session:
             warn(f"stopped profiling after an unexpected error ({describe(error)}). Training goes on.")
             if os.getpid() == self._process:
                 recorder.parts.deadline.hurry()
-                recorder.close(Leftover.SAVED)
+                recorder.close(after_exception=False)
             return None
 
-    def _close(self, leftover: Leftover) -> None:
+    def _close(self) -> None:
         self.patches.undo()
         self._current = None
         if self.is_closed or os.getpid() != self._process:  # in a forked child, all else is the parent's
@@ -292,4 +319,12 @@ class Session:
         with ExitStack() as closing:  # the last one first, since their patches lie on top of each other
             closing.callback(self._analyser.close)
             for recorder in self._recorders.values():
-                closing.callback(recorder.close, leftover)
+                closing.callback(recorder.close, after_exception=self.has_failed)
+
+
+def _check_stages(stages: Sequence[Stage], options: Options) -> None:
+    if len(set(stages)) < len(stages):
+        raise ValueError(f"each loop needs a `stage` of its own, and these have {stages}")
+    for stage in stages:
+        if stage != "train" and stage not in options.stages:
+            raise ValueError(f"there is a loop for {stage!r}, which the option `stages` lacks")

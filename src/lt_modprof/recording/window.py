@@ -67,6 +67,7 @@ class Window:
     upcoming: UpcomingBatches = field(default_factory=UpcomingBatches)
     plan: Plan = field(default_factory=lambda: Plan(0, 0, 0))
     repeat: Repeat | None = None  # the periodic work that it is to cover
+    restarts: int = 0  # after it had begun to warm up
 
     # WindowRunner
     position: int = 0  # batches since the plan was made

@@ -51,7 +51,10 @@ class WindowRunner:
         if window is None or window.state is State.SKIPPING:
             return
         if window.position < window.plan.wait:
-            self._capture.begin_step(number)  # it counts the step's operations
+            if (
+                window.position == window.plan.wait - 1
+            ):  # the first profiled step's size is judged by this one
+                self._capture.begin_step(number)
             return
         with self._skipping_on_failure(window):
             if window.state is State.WAITING:
@@ -68,6 +71,9 @@ class WindowRunner:
 
     def end_step(self, window: Window, ran_optimizer: bool | None) -> bool:
         """Returns whether the window is complete."""
+        if window.position < window.plan.wait - 1:
+            window.position += 1
+            return False
         if window.state is not State.SKIPPING:
             self._capture.end_step()
         is_active = window.position >= window.plan.first_active

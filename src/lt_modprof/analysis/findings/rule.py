@@ -26,7 +26,7 @@ class Rule:
     reads_budget: bool = False
     # It does not go by the GPU's idle time, which lost records look like.
     survives_lost_records: bool = False
-    # Release 0.1.0 saved its findings without their causes, so they cannot be found again.
+    # In a profile that holds no replays (`what_ifs`), its findings cannot be found again.
     keeps_saved_findings: bool = False
     # It runs after the others. The profile that it gets holds their findings that explain idle time.
     is_last_resort: bool = False

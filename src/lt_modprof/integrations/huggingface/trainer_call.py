@@ -136,6 +136,7 @@ class TrainerCall:
         wrap(trainer.accelerator, "backward", in_range(names.BACKWARD_RANGE))
         wrap(trainer.accelerator, "clip_grad_norm_", in_range(names.OPTIMIZER_RANGE))
         if self.is_training:
+            wrap(trainer, "_run_epoch", lambda *_, **__: self._closing_on_exception())
             wrap(trainer, "evaluation_loop", self._evaluation)
 
     def _fetch_started(self) -> None:

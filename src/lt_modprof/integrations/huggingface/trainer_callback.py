@@ -34,7 +34,6 @@ class ModuleProfilerCallback(CallbackBase, TrainerCallback):
     _optimizer_range: object = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        follow_calls(Trainer)  # for a copy that was unpickled in this process
         if "test" in self._options.stages:
             raise ValueError(
                 "Hugging Face's Trainer has no test loop: its stages are train, validate and predict"
@@ -106,6 +105,10 @@ class ModuleProfilerCallback(CallbackBase, TrainerCallback):
         """A copy takes no part in a running call."""
         return {**vars(self), "_call": None, "_optimizer_range": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._was_made()  # perhaps in another process
+
     def _was_made(self) -> None:
         follow_calls(Trainer)
 
@@ -146,18 +149,17 @@ class ModuleProfilerCallback(CallbackBase, TrainerCallback):
             self._end(error)
 
     def _end(self, error: BaseException | None = None) -> None:
-        call, self._call = self._open_call, None
+        call, self._call = self._call, None
         if call is None:
             return
-        if error is not None:
-            call.close(error)
-            return
         try:
-            call.finish()
+            if error is None:
+                call.finish()
         except BaseException as interruption:  # Ctrl-C, while we wait for an analysis
-            call.close(interruption)
+            error = interruption
             raise
-        call.close()
+        finally:
+            call.close(error)
         self._conclude(call.session, lambda: [filesystem.absolute(call.trainer.args.output_dir)])
 
 

@@ -69,6 +69,8 @@ class Channel:
         self._prefix = ""
         self._old_keys: deque[str] = deque()
         self._opened = WaitTimer()
+        self._since_opened = WaitTimer()
+        self._has_company = False
         self._store = background.start("reach the other ranks", self._connect)
         if rank.number == 0:
             background.start("greet the other ranks", self._answer_tickets)
@@ -77,10 +79,16 @@ class Channel:
     def open(self) -> None:
         """Call when training begins, since from then on the other ranks are expected."""
         self._opened.start()
+        self._since_opened.start()
 
     def close(self) -> None:
         self.closed.cancel()
         self._opened.cancel()
+
+    @property
+    def is_alone(self) -> bool:
+        """No other rank has come in good time, as when only this one has entered `profile()`."""
+        return not self._has_company and self._since_opened.passed(SHORT_WAIT_S)
 
     def folder(self) -> str:
         """Rank 0's, since only that rank knows a new run's version."""
@@ -154,6 +162,7 @@ class Channel:
         _joined_runs.add((self.rank.number, prefix))
         self._prefix, self._folder = prefix, folder
         store.add(self._prefix + "joined", 1)
+        self._has_company = True
         return True
 
     def _answer_tickets(self) -> None:
@@ -162,7 +171,8 @@ class Channel:
         since_news = WaitTimer()
         if store is None:
             return
-        while store.add(self._prefix + "joined", 0) < self.rank.world_size - 1:
+        while (joined := store.add(self._prefix + "joined", 0)) < self.rank.world_size - 1:
+            self._has_company = joined > 0
             is_leaving = self._opened.cancelled
             last_ticket = store.add(self._tickets, 0)
             if last_ticket != answered:
@@ -171,6 +181,7 @@ class Channel:
             if is_leaving:
                 return
             since_news.pause(_GREETING_POLL_S)
+        self._has_company = True
         store.delete_key(self._prefix + "joined")
 
 

@@ -53,7 +53,7 @@ class RunIdentity(Struct):
 
     def agreed(self, channel: Channel | None) -> "RunIdentity":
         """It may wait for rank 0. Without an answer, this rank's traces only outlast a resume."""
-        if channel is None or channel.rank.number == 0 or self.is_restored:
+        if channel is None or channel.rank.number == 0 or self.is_restored or channel.is_alone:
             return self
         with suppress(Exception):
             if channel.arrives(_STORE_KEY, WaitTimer().start(), lambda: SHORT_WAIT_S):

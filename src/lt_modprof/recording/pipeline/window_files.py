@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from tempfile import gettempdir, mkdtemp
+from time import monotonic
 from typing import IO
 
 from lt_modprof.profiles.schema import ProfileData, Run
@@ -20,6 +21,7 @@ from lt_modprof.trace.document import encode_profile
 
 _MAX_WAITING_TRACES = 4  # they wait in the temporary folder, which may be memory
 _CHUNK = 1 << 20
+_PROFILE_DELAY_S = 1.0
 
 
 def discard(temporary_path: str) -> None:
@@ -51,6 +53,7 @@ class WindowFiles:
         self._stems: dict[Run, str] = {}
         self._kept: deque[str] | None = None  # only this run's traces: another may share the folder
         self._waiting: set[IO[bytes]] = set()
+        self._held: dict[Run, tuple[float, ProfileData]] = {}  # each until that time. The writer's own
         self._cancelled = False
 
     def leftovers(self) -> list[str]:
@@ -81,7 +84,8 @@ class WindowFiles:
         self._jobs.put(partial(self._write_trace, run, trace, is_raw))
 
     def add_profile(self, profile: ProfileData, run: Run) -> None:
-        self._jobs.put(partial(self._write_profile, run, profile))
+        """It is held for a moment, since a run that ends now gives it again, with the whole budget."""
+        self._jobs.put(partial(self._held.update, {run: (monotonic() + _PROFILE_DELAY_S, profile)}))
 
     def start(self) -> None:
         self._writer = self._writer or self._background.start("write files", self._write_in_order)
@@ -98,10 +102,25 @@ class WindowFiles:
         self._background.start("remove an unfinished file", self._remove_partial)
 
     def _write_in_order(self) -> None:
-        for job in iter(self._jobs.get, None):
-            with self._background.noting_failure(f"write to {self.dirpath()}"), suppress(_CancelledError):
-                job()
+        for job in iter(self._next_job, None):
+            self._run(job)
+        for run in list(self._held):
+            self._run(partial(self._write_profile, run))
         self._remove_scratch()
+
+    def _next_job(self) -> Callable[[], None] | None:
+        """What has been added comes first, so that it can replace a profile that is held."""
+        if not self._held:
+            return self._jobs.get()
+        run = min(self._held, key=lambda each: self._held[each][0])
+        try:
+            return self._jobs.get(timeout=max(self._held[run][0] - monotonic(), 0))
+        except Empty:
+            return partial(self._write_profile, run)
+
+    def _run(self, job: Callable[[], None]) -> None:
+        with self._background.noting_failure(f"write to {self.dirpath()}"), suppress(_CancelledError):
+            job()
 
     def _remove_scratch(self) -> None:
         for folder in glob.glob(glob.escape(self._scratch_prefix) + "*"):
@@ -136,7 +155,8 @@ class WindowFiles:
                 found += layout.traces_of(folder, identity.id, run.stage, run.rank)
         return found
 
-    def _write_profile(self, run: Run, profile: ProfileData) -> None:
+    def _write_profile(self, run: Run) -> None:
+        _, profile = self._held.pop(run)
         with self._writing(run, layout.PROFILE_SUFFIX) as file:
             file.write(encode_profile(profile, compressed=True))
 

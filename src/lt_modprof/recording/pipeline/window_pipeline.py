@@ -44,10 +44,10 @@ class Pipeline:
         self._is_closed = False
         identity = partial(self._identity.agreed, self.channel)
         self.files = WindowFiles(self._folder, options.keep_last, self.background, identity)
-        self._exchange = None
+        self._with_others: Exchange | None = None
         if self.channel:
             recording_ranks = options.recording_ranks(job.rank.world_size)
-            self._exchange = Exchange(self.channel, recording_ranks, self._timeout_s)
+            self._with_others = Exchange(self.channel, recording_ranks, self._timeout_s)
 
     @property
     def has_given_up(self) -> bool:
@@ -94,11 +94,12 @@ class Pipeline:
             stopwatch = Stopwatch(self._now)  # for each slice, so that it can tell a stalled process
             finishes(window.own, SLICE_S)
             window.own_ms += stopwatch.read_ms()
-        if self._exchange is None:
+        exchange = self._exchange
+        if exchange is None:
             return self._deadline.wait(window.merged, longest_s, timer)
         # This wait is no overhead: training would meet a late rank anyway.
         began = self._now()
-        has_come = self._wait_for_ranks(window, self._exchange)
+        has_come = self._wait_for_ranks(window, exchange)
         window.waited_ms += (self._now() - began) * 1e3
         return has_come
 
@@ -120,8 +121,9 @@ class Pipeline:
 
     def finish_analyses(self) -> None:
         """One that is not done by the deadline keeps its raw trace."""
-        if self.channel and self._exchange and not self.channel.closed.cancelled:
-            self.background.call("reach the other ranks", self._exchange.leave, 0.1)
+        if self.channel and not self.channel.closed.cancelled:
+            if exchange := self._exchange:
+                self.background.call("reach the other ranks", exchange.leave, 0.1)
             self.channel.close()
         timer = WaitTimer().start()
         try:
@@ -144,6 +146,11 @@ class Pipeline:
                 self.files.cancel()
             self.background.join(_GRACE_FOR_THREADS_S if self._deadline.is_hurried else SHORT_WAIT_S)
             self.background.tell_problems()
+
+    @property
+    def _exchange(self) -> Exchange | None:
+        """None while there is nobody to exchange with, so that nothing waits for them."""
+        return None if self.channel is None or self.channel.is_alone else self._with_others
 
     def _folder(self) -> str:
         if self.channel and self._job.takes_rank_0s_folder:
@@ -208,4 +215,5 @@ class Pipeline:
                 limit = f"{self._timeout_s:g} s; {TIMEOUT_VARIABLE} raises that limit"
                 self._analyser.kill(f"the worker process took over {limit}")
         own = window.own.result()
-        return self._exchange.merge(window.label, own, window.since_needed) if self._exchange else own
+        exchange = self._exchange
+        return exchange.merge(window.label, own, window.since_needed) if exchange else own

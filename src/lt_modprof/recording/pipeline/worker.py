@@ -82,7 +82,8 @@ class Worker:
             return
         self.kill(TRAINING_ENDED)
         background = Background()
-        background.start("end the worker process", self._reap)
+        with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no thread while they exit
+            background.start("end the worker process", self._reap)
         background.join(_LONGEST_END_S)
 
     def _start(self) -> None:

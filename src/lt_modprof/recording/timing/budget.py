@@ -51,18 +51,19 @@ class Activity:
 
 
 class Budget:
-    def __init__(self, now: Callable[[], float]) -> None:
+    def __init__(self, now: Callable[[], float], began: float | None = None) -> None:
         self.now = now
         self.clock = StepClock(now)  # the recorder puts its own here
         self.marks_everything = False  # in a window, to notice a quick activity that queues long kernels
         self.steps = self._worker_starts = 0
-        self.began = now()
+        self.began = began or now()
         # Of other activities, what we caused: a logger takes our metrics, a step waits for rank 0's export.
         self.caused_seconds = 0.0
         self._activities: dict[tuple[BudgetKind, str], Activity] = {}
         self._open: list[tuple[Activity, float, Mark | None]] = []
         self._queued: deque[tuple[Activity, Activity, float, Mark, Mark]] = deque()
         self._logged: Counter[str] = Counter()
+        self._unseen = {"data"}  # kinds of which nothing has told, so that their time is unknown
         self.train = self.phase = self.activity("train")
         self.data, self.profiler = self.activity("data"), self.activity("profiler")
         self.worker_start = self.activity("start_up", "worker start")
@@ -103,6 +104,7 @@ class Budget:
 
     def fetch_began(self) -> None:
         """Waiting for the first batch of new workers is part of their start."""
+        self._unseen.discard("data")
         if self.phase is not self.worker_start:
             self.step_began()
             self.begin(self.data)
@@ -187,7 +189,11 @@ class Budget:
         since = totals - self._logged
         if not peek:
             self._logged |= totals
-        return {f"{BUDGET_PREFIX}{kind}_s": float(since[kind]) for kind in get_args(BudgetKind)}
+        return {
+            f"{BUDGET_PREFIX}{kind}_s": float(since[kind])
+            for kind in get_args(BudgetKind)
+            if kind not in self._unseen
+        }
 
     def _charge(self, activity: Activity, around: Activity, seconds: float) -> None:
         activity.seconds += seconds

@@ -10,7 +10,7 @@ _MAX_SHARE = 0.01  # of the run's time, for logging the budgets of epochs that h
 class BudgetLog:
     """An epoch is logged only once it is quite over: its checkpoint is written after all other hooks."""
 
-    def __init__(self, budget: Budget, sink: Sink | None) -> None:
+    def __init__(self, budget: Budget, sink: Sink) -> None:
         self._budget = budget
         self._sink = sink
         self._unlogged_epoch: int | None = None
@@ -26,7 +26,7 @@ class BudgetLog:
 
     def flush(self) -> None:
         epoch, self._unlogged_epoch = self._unlogged_epoch, None
-        if epoch is None or self._sink is None:
+        if epoch is None:
             return
         began = self._budget.now()
         with warn_on_failure("log the epoch's budget"), self._budget.profiler:

@@ -146,7 +146,7 @@ class StepClock:
 
     def note_batch(self, size: BatchSize) -> None:
         if self._step is not None:
-            self._step.size = size
+            self._step.size = size.plus(self._step.size)
 
     def lap(self, number: int, profiled_ms: list[float] | None = None) -> None:
         """End this step and begin the next. A profiled step's length goes only into the given list."""

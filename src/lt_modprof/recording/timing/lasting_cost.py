@@ -26,6 +26,10 @@ class LastingCost:
         self._counted_steps = 0
         self._untaken_ms = 0.0
 
+    @property
+    def is_counting(self) -> bool:
+        return bool(self._cost_ms or self._unweighed)
+
     def window_ended(self, window: Window) -> None:
         self._count()
         self._unweighed = window if self._clock.gpu else None

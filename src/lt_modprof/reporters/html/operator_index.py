@@ -28,7 +28,7 @@ def _add(sums: _Sums[_Key], key: _Key, values: tuple[float, float, float]) -> No
     sums[key] = (old[0] + values[0], old[1] + values[1], old[2] + values[2]) if old else values
 
 
-class _OperatorSums:
+class _OperatorTotals:
     def __init__(self, rows: Iterable[OperatorRow], groups: Mapping[str | None, str]) -> None:
         self.operators: _Sums[_OperatorKey] = {}
         self.kernels: _Sums[str] = {}
@@ -42,7 +42,7 @@ class _OperatorSums:
                 for part in parts:
                     _add(sums, part.name, (part.calls, part.ms, 0.0))
 
-    def include(self, other: "_OperatorSums") -> None:
+    def include(self, other: "_OperatorTotals") -> None:
         pairs: list[tuple[_Sums[Any], _Sums[Any]]] = [
             (self.operators, other.operators),
             (self.kernels, other.kernels),
@@ -71,8 +71,8 @@ class OperatorIndex:
         rows: dict[str, list[OperatorRow]] = defaultdict(list)
         for row in self._profile.operators:
             rows["backward" if row.phase == "recompute" else row.phase].append(row)
-        tallies = {phase: _OperatorSums(members, self._groups) for phase, members in rows.items()}
-        whole = _OperatorSums((), self._groups)
+        tallies = {phase: _OperatorTotals(members, self._groups) for phase, members in rows.items()}
+        whole = _OperatorTotals((), self._groups)
         for tally in tallies.values():
             whole.include(tally)
         places = {phase: self._store(tally) for phase, tally in (tallies | {_WHOLE_STEP: whole}).items()}
@@ -84,11 +84,11 @@ class OperatorIndex:
         for row in self._profile.operators:
             if row.module is not None and row.module in node_of:
                 rows[node_of[row.module]].append(row)
-        below: dict[int, _OperatorSums] = {}
+        below: dict[int, _OperatorTotals] = {}
         attached = []
         for index in reversed(range(len(tree))):
             node = tree[index]
-            tally = _OperatorSums(rows[node.name], self._groups)
+            tally = _OperatorTotals(rows[node.name], self._groups)
             own = total = self._once(node.name, False, tally)
             if index in below:
                 below[index].include(tally)
@@ -101,13 +101,13 @@ class OperatorIndex:
             attached.append(replace(node, own_work=own, total_work=total))
         return attached[::-1]
 
-    def _once(self, name: str | None, with_children: bool, tally: _OperatorSums) -> int | None:
+    def _once(self, name: str | None, with_children: bool, tally: _OperatorTotals) -> int | None:
         """A module that is not folded is in both trees."""
         if (name, with_children) not in self._places:
             self._places[name, with_children] = self._store(tally)
         return self._places[name, with_children]
 
-    def _store(self, tally: _OperatorSums) -> int | None:
+    def _store(self, tally: _OperatorTotals) -> int | None:
         if not tally.operators:
             return None
         on_gpu, sums = self._profile.device == "cuda", tally.operators

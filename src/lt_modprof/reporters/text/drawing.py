@@ -1,5 +1,6 @@
 """Draws a report's blocks as text."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -67,7 +68,8 @@ def _narrowed(block: ReportBlock, prefix: str) -> ReportBlock:
     if isinstance(block, Table):
         return narrowed_names(block)
     if isinstance(block, Paragraph) and prefix:
-        return replace(block, text=block.text.replace(prefix, PREFIX_MARK))
+        # The dot at the prefix's end may also be a sentence's.
+        return replace(block, text=re.sub(re.escape(prefix) + r"(?=\S)", PREFIX_MARK, block.text))
     return block
 
 

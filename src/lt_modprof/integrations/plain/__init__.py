@@ -1,0 +1,1 @@
+"""Loops without a trainer: `profile()`, and what it shares with the loops that `lt-modprof run` finds."""
