@@ -23,33 +23,49 @@ model = torch.nn.Linear(2, 2).to(sys.argv[1])
 optimizer = torch.optim.SGD(model.parameters())
 batch = torch.ones(2, device=sys.argv[1])
 
-def steps(count):
+class Idle(torch.optim.SGD):
+    def step(self):
+        pass
+
+def train():
+    model(batch).sum().backward()
+    optimizer.step()
+
+def only_our_hooks():
+    torch.autograd.backward([], [])
+    optimizer.step()
+
+def seconds(step, count):
     start = time.perf_counter()
     for _ in range(count):
-        model(batch).sum().backward()
-        optimizer.step()
+        step()
     return time.perf_counter() - start
 
-first_steps_s = steps(3)
-ours = torch.autograd._engine_run_backward, torch.optim.SGD.step
-added = []
-for _ in range(200 if hasattr(ours[0], "__wrapped__") else 0):  # with our wrappers and without, in turn
-    torch.autograd._engine_run_backward, torch.optim.SGD.step = (each.__wrapped__ for each in ours)
-    without = steps(20)
-    torch.autograd._engine_run_backward, torch.optim.SGD.step = ours
-    added.append((steps(20) - without) / 20)
-print(json.dumps([started, first_steps_s, statistics.median(added or [0])]))
+def added_to(step):
+    ours, added = (torch.autograd._engine_run_backward, type(optimizer).step), []
+    for _ in range(200 if hasattr(ours[0], "__wrapped__") else 0):  # with our wrappers and without, in turn
+        torch.autograd._engine_run_backward, type(optimizer).step = (each.__wrapped__ for each in ours)
+        without = seconds(step, 20)
+        torch.autograd._engine_run_backward, type(optimizer).step = ours
+        added.append((seconds(step, 20) - without) / 20)
+    return statistics.median(added or [0])
+
+first_steps_s = seconds(train, 3)
+in_training = added_to(train)
+optimizer = Idle(model.parameters())
+seconds(only_our_hooks, 100)
+print(json.dumps([started, first_steps_s, added_to(only_our_hooks), in_training]))
 """
 
 
 def measure(prefix, device):
-    """The seconds of the start-up, and those that we add to a step."""
+    """The seconds of the start-up, and those that we add to an empty step and to a real one."""
     with tempfile.TemporaryDirectory() as folder:
         began = time.time()
         command = [*prefix, sys.executable, "-c", JOB, device]
         output = subprocess.check_output(command, cwd=folder, stderr=subprocess.DEVNULL)
-    started, first_steps_s, added_s = json.loads(output)
-    return started - began + first_steps_s, added_s
+    started, first_steps_s, *added_s = json.loads(output)
+    return started - began + first_steps_s, *added_s
 
 
 def main():
@@ -62,9 +78,10 @@ def main():
     rounds = [
         {each: measure(each, options.device) for each in in_turn(prefixes, n)} for n in range(options.rounds)
     ]
-    start_up, step = ([each[prefixes[1]][index] - each[()][index] for each in rounds] for index in (0, 1))
-    row = [with_interval(start_up, 2, " s"), with_interval([each * 1e6 for each in step], 1, " us")]
-    show(f"Added by lt-modprof run, on {options.device}", ["Start-up, with three steps", "A step"], [row])
+    start_up = [each[prefixes[1]][0] - each[()][0] for each in rounds]
+    steps = ([each[prefixes[1]][index] * 1e6 for each in rounds] for index in (1, 2))
+    row = [with_interval(start_up, 2, " s"), *(with_interval(each, 1, " us") for each in steps)]
+    show(f"Added by lt-modprof run, on {options.device}", ["Start-up", "An empty step", "A real step"], [row])
 
 
 if __name__ == "__main__":

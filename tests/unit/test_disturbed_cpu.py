@@ -115,3 +115,13 @@ def test_a_block_that_always_waited_for_a_core_is_no_outlier(waits_ms, own_ms, i
     profile = made(steps, "cpu", loads=[load_of(waits_ms)] * 3)
     profile = replace(profile, modules=tuple(replace(row, parameters=8) for row in profile.modules))
     assert ("outlier-instance" in [each.code for each in with_findings(profile).findings]) == is_found
+
+
+@pytest.mark.parametrize(("slowdown", "named"), [(1, []), (1.4, ["head"])])
+def test_a_mild_spell_may_cost_one_module_far_more_than_the_others(slowdown, named):
+    for seed in range(4):
+        draw = random.Random(seed)
+        baseline = [in_spell(1, 1, draw) for _ in range(4)]
+        later = [in_spell(1.08, 1.33 * slowdown, draw) for _ in range(3)]
+        found = reviews([*baseline, *later])
+        assert [event.module for each in found for _, event in each.events] == named, seed

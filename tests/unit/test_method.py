@@ -115,7 +115,7 @@ PINNED = {
     "a hiccup among noise": ({"steps": 8, "hiccups": (1.75,), "noise": 0.12}, 19.9),
     "a small hiccup": ({"hiccups": (1.28,)}, 14.9),
     "a steady CPU": (CPU, 22.3),
-    "a slower core": ({"core": 1.3, **CPU}, 57.9),
+    "a slower core": ({"core": 1.3, **CPU}, 62.3),
     "a quicker core": ({"core": 1 / 1.3, **CPU}, 38.2),
     "two modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8)}, **CPU}, 41.9),
     "three modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8), "attn": (4, 8)}, **CPU}, 18.5),

@@ -26,6 +26,7 @@ PACE_LEEWAY: dict[Device, float] = {"cuda": 0.15, "cpu": 0.07}
 # One may lose far more at a slower pace than the median module, but at a quicker one all of them gain.
 UNEVEN_LOSS: dict[Device, float] = {"cuda": 0.25, "cpu": 0.283}
 UNEVEN_GAIN: dict[Device, float] = {"cuda": 0.1, "cpu": 0.166}
+MILD_SPELL = 0.08  # the least deviation in one: large modules hardly feel what costs small ones a quarter
 ODD_FIRST_WINDOW = 0.12  # a CPU's deviation, until further windows can outvote it
 OWN_CHANGE = 0.1  # a module that leaves the others by more has no say in the pace
 _LEAST_SHARED, _LEAST_UNSETTLED = log(1.05), log(1.1)
@@ -153,7 +154,10 @@ class Conditions:
         if samples.device == "cpu":  # one earlier window in a spell must not make the next spell look mild
             usual = float(np.median(np.bincount(samples.windows, samples.weights * pace)[:-1]))
         uneven = UNEVEN_LOSS if after > usual else UNEVEN_GAIN
-        self.design = _noisier(self.design, uneven[samples.device] * abs(after - usual))
+        deviation = uneven[samples.device] * abs(after - usual)
+        if samples.device == "cpu" and after - usual >= _LEAST_SHARED:
+            deviation = max(deviation, MILD_SPELL)
+        self.design = _noisier(self.design, deviation)
         self.pace_factor = exp(after - before)
         if abs(self.pace_factor - 1) >= _WORTH_A_NOTE:
             self.notes.append(
