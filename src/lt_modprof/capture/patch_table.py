@@ -160,6 +160,7 @@ class Patch(Enum):
             "torch.optim.Optimizer.profile_hook_step",
             "torch.amp.GradScaler.step",
             "torch.compile",
+            "os.register_at_fork",
             "torch.utils.data.DataLoader.__iter__",
         ),
         lifetime="process",

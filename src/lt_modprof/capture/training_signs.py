@@ -1,9 +1,9 @@
 """Tells of each backward pass and each optimizer step in this process, once it has ended."""
 
 import os
-import threading
 from collections.abc import Callable
 from functools import wraps
+from threading import get_ident
 from types import CodeType, FunctionType
 from typing import Any, Protocol, cast
 
@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 from lt_modprof.capture import dynamo
 from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.patches import Patches
+
+_NO_THREAD = -1
 
 
 class SignListener(Protocol):
@@ -36,7 +38,7 @@ class TrainingSigns:
         self._listener = listener
         self._depth = 0
         self._steps = 0
-        self._trainer: tuple[int, int] | None = None  # the process and thread of the first sign
+        self._trainer: int | None = None  # the thread of the first sign
         self._wrapper_code: CodeType | None = None  # which all of them share
         self._unseen_by_dynamo: Callable[..., None] | None = None  # until anything is compiled
 
@@ -46,10 +48,18 @@ class TrainingSigns:
         patches.wrap(Patch.TRAINING_SIGNS, torch.amp.GradScaler, "step", self._following_scaler)
         patches.wrap(Patch.TRAINING_SIGNS, torch, "compile", self._following_compile)
         patches.wrap(Patch.TRAINING_SIGNS, DataLoader, "__iter__", self._following_loader)
+        if hasattr(os, "register_at_fork"):  # asking for the process's id would cost a microsecond a call
+            patches.add(Patch.TRAINING_SIGNS, "register_at_fork", lambda: None)
+            os.register_at_fork(after_in_child=self._forked)
         # A step hook would run inside the optimizer's range, where no step of ours can end.
         add_hooks = Optimizer.profile_hook_step
         ours = staticmethod(lambda step: self._following_step(add_hooks(step)))
         patches.set(Patch.TRAINING_SIGNS, Optimizer, "profile_hook_step", ours)
+
+    def _forked(self) -> None:
+        """What trains is the parent's, if it has begun."""
+        if self._trainer is not None:
+            self._trainer = _NO_THREAD
 
     def _following_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def tell(args: Any, kwargs: Any, steps: int) -> None:
@@ -97,7 +107,6 @@ class TrainingSigns:
         self, original: Callable[..., Any], tell: Callable[[Any, Any, int], None], is_step: bool = False
     ) -> Callable[..., Any]:
         """`tell` gets the call's arguments, and the number of optimizer steps that it held."""
-        getpid, get_ident = os.getpid, threading.get_ident
 
         # Dynamo may be watching, and only this frame is hidden from it. So it calls nothing of ours directly.
         @wraps(original)
@@ -105,10 +114,10 @@ class TrainingSigns:
             unseen = self._unseen_by_dynamo
             if unseen is not None and dynamo.is_compiling():
                 return original(*args, **kwargs)
-            caller = getpid(), get_ident()
-            self._trainer = self._trainer or caller
-            if caller != self._trainer:
-                return original(*args, **kwargs)
+            if get_ident() != self._trainer:
+                if self._trainer is not None:
+                    return original(*args, **kwargs)
+                self._trainer = get_ident()
             earlier_steps = self._steps
             self._steps += is_step
             self._depth += 1

@@ -36,8 +36,10 @@ class Parts:
 
         self.clock = StepClock(shared.machine.now)
         self.pipeline = Pipeline(loop.stage, options, shared, self.deadline)
-        may_act = options.profile_slowdowns or bool(self.monitor.rules)  # else no rank need poll the store
-        self.agreement = Agreement(self.pipeline.channel if may_act else None, self.pipeline.background)
+        self.may_act = options.profile_slowdowns or bool(
+            self.monitor.rules
+        )  # else no rank need poll the store
+        self.agreement = Agreement(self.pipeline.channel if self.may_act else None, self.pipeline.background)
         self.capture = shared.machine.new_capture(loop, options, len(recording_ranks))
         self.step_parts = StepParts(self.clock, steps_budget, self.capture)
         if is_outermost:

@@ -80,8 +80,9 @@ class Recorder:
             self._react(parts.delivery.settle(f"step {step}"))
         if parts.delivery.needs_polling:
             self._react(parts.delivery.poll(step))
-        for action in parts.agreement.reach(step):
-            self._carry_out(action)
+        if parts.may_act:
+            for action in parts.agreement.reach(step):
+                self._carry_out(action)
 
         if is_last and parts.runner.spans_epochs:
             parts.clock.stop()

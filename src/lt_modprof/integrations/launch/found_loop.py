@@ -63,9 +63,11 @@ class FoundLoop:
         multiprocessing.util.Finalize(None, self.end, exitpriority=0)  # a forked rank runs no `atexit`
         self._reports.started(self._call.session, state)
         self._call.start()
+        self._call.has_trained()
 
     def backward_ended(self) -> None:
-        self._call.has_trained()
+        if self._call.is_evaluating:
+            self._call.has_trained()
         end = self._finder.backward_ended()
         if end is not None:
             self._end_step(end)
@@ -75,7 +77,8 @@ class FoundLoop:
         if key not in self._optimizers:
             self._optimizers[key] = weakref.ref(optimizer, partial(self._optimizers.pop, key))
             self._call.follow_models()
-        self._call.has_trained()
+        if self._call.is_evaluating:
+            self._call.has_trained()
         end = self._finder.optimizer_ended(key, was_skipped)
         if end is not None:
             self._end_step(end)

@@ -47,7 +47,7 @@ class StepFinder:
         self._in_update.clear()
         if self._leader is None and (self._fetched_since_anchor or not self._loop_fetches):
             self._anchor()
-        return self._step_end()
+        return None if self._awaited else self._step_end()
 
     def optimizer_ended(self, optimizer: Hashable, was_skipped: bool = False) -> StepEnd | None:
         if not self._in_update or optimizer in self._in_update:

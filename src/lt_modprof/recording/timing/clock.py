@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import lcm
 from statistics import fmean, median, quantiles
 from typing import TYPE_CHECKING, NamedTuple
@@ -48,14 +48,23 @@ class _Samples:
             self.elements += size.elements
             self.samples += size.samples
             self.tokens += size.tokens or 0.0
-        count, wall, wait, preparation = self.rest
-        self.rest = (count + 1, wall + sample[0], wait + sample[1], preparation + sample[2])
-        if count + 1 == self.stride:
-            self.means.append(Sample(*(ms / self.stride for ms in self.rest[1:])) if count else sample)
+        if self.stride > 1:
+            count, wall, wait, preparation = self.rest
+            count, wall, wait, preparation = (
+                count + 1,
+                wall + sample[0],
+                wait + sample[1],
+                preparation + sample[2],
+            )
+            if count < self.stride:
+                self.rest = count, wall, wait, preparation
+                return
+            sample = Sample(wall / count, wait / count, preparation / count)
             self.rest = (0, 0.0, 0.0, 0.0)
-            if len(self.means) == _MAX_SAMPLES:
-                self.means = _block_means(self.means, 2)
-                self.stride *= 2
+        self.means.append(sample)
+        if len(self.means) == _MAX_SAMPLES:
+            self.means = _block_means(self.means, 2)
+            self.stride *= 2
 
     def per_batch(self, total: float) -> float | None:
         return total / self.sized_steps if total else None
@@ -69,9 +78,9 @@ class _Step:
     size: BatchSize | None = None
     waited_ms: float = 0.0  # for data, with the GPU's queue empty throughout
     # Fetches during which the queue ran empty: the mark at the end of each, and its length on the host.
-    partly_waited: list[tuple[Mark, float]] = field(default_factory=list)
+    partly_waited: tuple[tuple[Mark, float], ...] = ()
     prepared_ms: float = 0.0  # on a CPU
-    preparations: list[tuple[Mark, Mark]] = field(default_factory=list)  # on a GPU
+    preparations: tuple[tuple[Mark, Mark], ...] = ()  # on a GPU
 
 
 class StepClock:
@@ -126,7 +135,7 @@ class StepClock:
         if self.gpu is None or self._gpu_was_idle:
             step.waited_ms += waited_ms
         elif self.gpu.is_empty():
-            step.partly_waited.append((self.gpu.mark(), waited_ms))
+            step.partly_waited += ((self.gpu.mark(), waited_ms),)
 
     def begin_preparation(self) -> None:
         """On a GPU it lasts from mark to mark: its own kernels, and the time that the GPU waits for it."""
@@ -142,7 +151,7 @@ class StepClock:
         if self.gpu is None or mark is None:
             step.prepared_ms += (self._now() - time) * 1e3
         else:
-            step.preparations.append((mark, self.gpu.mark()))
+            step.preparations += ((mark, self.gpu.mark()),)
 
     def note_batch(self, size: BatchSize) -> None:
         if self._step is not None:
