@@ -136,7 +136,11 @@ def test_a_compiled_step_with_its_optimizer_and_a_second_model_after_the_first(t
     command = script(tmp_path, LOOP, job)
     alone, with_us = finished(command, tmp_path), launched(tmp_path, *command)
     assert with_us.stdout == alone.stdout and alone.stdout.endswith("None\n")
-    assert [step.phases.optimizer_ms > 0 for step in profile_of(tmp_path, with_us).step_rows] == [True] * 3
+    profile_of(tmp_path, with_us)
+    first = saved_profiles(tmp_path)[0]  # a slow machine may leave time for one of the second model
+    # Dynamo drops the optimizer's range, so its update of the two parameters shows as operators alone.
+    updates = sum(op.calls for op in first.operators if op.name == "aten::add_")
+    assert (first.run.step, first.steps, updates) == (5, 3, 2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
