@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from lt_modprof.profiles.job_facts import JobFacts
 from lt_modprof.profiles.labels import is_numbered, label, typed_label
 from lt_modprof.profiles.stage import Stage as Stage
 
@@ -25,6 +26,7 @@ Phase = Literal[
 # Why a compiled region's time is not split among its modules. reporters/sections/notes.py explains each.
 OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
 Framework = Literal["lightning", "huggingface"]
+WindowReason = Literal["schedule", "confirmation", "slowdown", "capture"]
 StepSource = Literal["loader", "training_batches", "optimizer", "unknown"]
 BudgetKind = Literal[
     "train", "data", "validation", "checkpoint", "callback", "logger", "start_up", "profiler", "other"
@@ -647,6 +649,7 @@ class Run(Struct, frozen=True, kw_only=True):
     cold: bool = False  # the run's very first step was measured
     eager: bool = False  # compiled code was made to run eagerly
     repeat: Repeat | None = None  # what the window was placed and weighted to cover
+    reason: WindowReason | None = None  # why it was recorded
 
 
 class ProfileData(Struct, frozen=True, kw_only=True):
@@ -667,6 +670,7 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     overhead_ms: float | None = None
     budget: tuple[BudgetRow, ...] = ()  # adds up to the run's wall time
     budget_steps: int = 0  # the training batches that it covers
+    job: JobFacts | None = None  # up to this window's publication
     account: Account | None = None  # adds up to `wall_ms`
     bound: Bound | None = None
     preparation_hook: str | None = None  # the user's method in which batches were prepared the longest
