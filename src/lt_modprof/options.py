@@ -160,6 +160,7 @@ class Options:
     profile_slowdowns: bool = _option(
         False, flag, "Open an extra window when steps become lastingly slower, and name the culprit."
     )
+    log_report: bool = _option(False, flag, "Put the HTML report into W&B or MLflow when the run ends.")
     stages: tuple[Stage, ...] = _option(
         ("train",), _stage_names, 'The loops to profile, of "train", "validate", "test" and "predict".'
     )

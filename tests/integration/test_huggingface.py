@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -174,13 +175,15 @@ def test_mlflow_gets_metrics_and_alerts_in_one_run(tmp_path, monkeypatch):
     import mlflow
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := (tmp_path / "mlruns").as_uri())
-    profiler = ModuleProfilerCallback(alerts=[Alert(step="wall", above_ms=0)])
+    profiler = ModuleProfilerCallback(alerts=[Alert(step="wall", above_ms=0)], log_report=True)
     with pytest.warns(UserWarning, match="alert at step 12: "):
         lora_trainer(tmp_path, profiler, report_to=["mlflow"]).train()
     (run,) = mlflow.MlflowClient(uri).search_runs(["0"])
     mlflow.set_tracking_uri(None)
     assert {"modprof/step/wall_ms", "modprof/epoch/train_s"} <= run.data.metrics.keys()
-    assert "modprof/alert" in run.data.tags
+    assert {"modprof/alert", "modprof/findings"} <= run.data.tags.keys()
+    assert list(tmp_path.glob("mlruns/0/*/artifacts/modprof/report.html"))
+    assert profiler.last_profile.origin.framework_version == version("transformers")
     assert run.data.tags["modprof/alert_1"].startswith("step 12: ")
 
 

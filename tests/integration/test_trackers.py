@@ -4,15 +4,16 @@ import csv
 import json
 import struct
 
+import lightning
 import pytest
+import torch
 from builder import training_trace
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training import export_instead, fit, our_warnings, scalars
 
-from lt_modprof import Alert
-from lt_modprof.integrations.lightning.trackers import notify
-from lt_modprof.regression.alerts import AlertEvent
+from lt_modprof import Alert, load, profile
+from lt_modprof.integrations.lightning.trackers import page_of
 
 SLOW = "<b>*模块*</b> with a name that is far too long for the title of an alert"
 NAMES = [SLOW, "块模", "Head", "head", "a b", "a_b", "x" * 300 + "1", "x" * 300 + "2"]
@@ -23,7 +24,7 @@ MESSAGE = f"{SLOW} backward is up 100% (10 to 20 ms)."
 def train(tmp_path, monkeypatch):
     """Trains for three epochs, and returns {key: [(step, value)]} for the modules' backward times."""
 
-    def run(logger):
+    def run(logger, **options):
         good = {name: (1, 10 + index) for index, name in enumerate(NAMES)}
         traces = [
             training_trace([times] * 3).save(tmp_path / f"{i}.json")
@@ -32,7 +33,10 @@ def train(tmp_path, monkeypatch):
         export_instead(monkeypatch, *traces)
         with our_warnings() as warned:
             profiler, _ = fit(
-                tmp_path, trainer={"logger": logger, "max_epochs": 3}, alerts=[Alert("*", increase_pct=50)]
+                tmp_path,
+                trainer={"logger": logger, "max_epochs": 3},
+                alerts=[Alert("*", increase_pct=50)],
+                **options,
             )
         assert warned == [f"lt_modprof: alert at step 29: {MESSAGE}"]
         last = {
@@ -53,6 +57,9 @@ def test_tensorboard(tmp_path, train):
     assert {key: scalars(logger.log_dir)[key] for key in wanted} == wanted
     (text,) = EventAccumulator(logger.log_dir).Reload().Tensors("modprof/alert/text_summary")
     assert (text.step, text.tensor_proto.string_val[0].decode()) == (29, f"    {MESSAGE}")
+    texts = EventAccumulator(logger.log_dir, {"tensors": 0}).Reload().Tensors("modprof/findings/text_summary")
+    assert (texts[0].step, texts[-1].step) == (9, 29)
+    assert all(line[:4] in ("", "    ") for line in texts[-1].tensor_proto.string_val[0].decode().split("\n"))
 
 
 def test_csv(tmp_path, train):
@@ -67,12 +74,15 @@ def test_csv(tmp_path, train):
 
 def test_mlflow(tmp_path, train):
     logger = MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns")
-    wanted = train(logger)
+    wanted = train(logger, log_report=True)
     client = logger.experiment
     assert {
         key: [(m.step, m.value) for m in client.get_metric_history(logger.run_id, key)] for key in wanted
     } == wanted
     tags = {key: value for key, value in client.get_run(logger.run_id).data.tags.items() if "modprof" in key}
+    assert f"The costliest module is {SLOW}, with 21.000 ms" in " ".join(tags.pop("modprof/findings").split())
+    (page,) = tmp_path.glob(f"mlruns/*/{logger.run_id}/artifacts/modprof/report.html")
+    assert "epoch 2" in page.read_text()
     assert tags == {"modprof/alert": MESSAGE, "modprof/alert_1": f"step 29: {MESSAGE}"}
     assert len(list(tmp_path.glob(f"mlruns/*/{logger.run_id}/modprof/*/*.pt.trace.json.gz"))) == 3
 
@@ -95,17 +105,28 @@ def wandb_records(path):
             pending = b""
 
 
-def test_weights_and_biases(tmp_path, train, monkeypatch):
+@pytest.fixture
+def settings(tmp_path, monkeypatch):
     import wandb
 
     for kind in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / "home"))
-    settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, console="off")
+    return wandb.Settings(x_disable_stats=True, x_disable_meta=True, console="off")
+
+
+def values(items):
+    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def test_weights_and_biases(tmp_path, train, settings):
+    import wandb
+
     twins = [f"{'encoder.' * 9}{name} is up 50% (2 to 3 ms)." for name in ("query", "value")]
     try:
-        wanted = train(logger := WandbLogger(save_dir=tmp_path, offline=True, settings=settings))
+        logger = WandbLogger(save_dir=tmp_path, offline=True, settings=settings)
+        wanted = train(logger, log_report=True)
         for message in twins:
-            notify(logger, AlertEvent(message, "", "all", 3, 2, 50, 0, 0), 0)
+            page_of(logger).add_alert(message, 0)
     finally:
         wandb.finish()
         wandb.teardown()
@@ -123,3 +144,52 @@ def test_weights_and_biases(tmp_path, train, monkeypatch):
     assert [alert.text for alert in alerts] == [MESSAGE, *twins]
     assert alerts[0].title.startswith("step 29: ")
     assert [len(title) for title in {alert.title for alert in alerts}] == [63] * 3  # repeats would be dropped
+    texts = [values(record.summary.update).get("modprof/findings", "") for record in records]
+    assert any("The costliest module" in " ".join(text.split()) for text in texts)
+    assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/html/modprof/report_*.html"))) == 1
+
+
+def train_plainly(folder, **options):
+    model = torch.nn.Linear(2, 2)
+    with our_warnings() as warned, profile(model, folder, **options) as profiler:
+        for batch in profiler.batches([torch.ones(2)] * 10):
+            model(batch).sum().backward()
+    return warned
+
+
+def test_a_plain_loop_finds_the_open_runs_and_leaves_the_users_steps_alone(tmp_path, settings):
+    import mlflow
+    import wandb
+
+    mlflow.set_tracking_uri((tmp_path / "mlruns").as_uri())
+    try:
+        wandb.init(dir=tmp_path, mode="offline", settings=settings)
+        with mlflow.start_run() as run:
+            assert not train_plainly(tmp_path / "modprof", log_report=True)
+        wandb.log({"loss": 1}, step=0)
+        tags = mlflow.get_run(run.info.run_id).data.tags
+    finally:
+        mlflow.set_tracking_uri(None)
+        wandb.finish()
+        wandb.teardown()
+    assert "The costliest module is (root)" in " ".join(tags["modprof/findings"].split())
+    (page,) = tmp_path.glob("mlruns/*/*/artifacts/modprof/report.html")
+    (panel,) = tmp_path.glob("wandb/offline-run-*/files/media/html/modprof/report_*.html")
+    assert panel.read_text() == page.read_text()
+    records = list(wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))))
+    (row,) = [values(record.history.item) for record in records if record.history.item]
+    assert (row["_step"], row["loss"], row["modprof/report/_type"]) == (0, 1, "html-file")
+    assert {"modprof/findings": tags["modprof/findings"]} in [values(each.summary.update) for each in records]
+
+
+def test_a_profile_knows_its_precision_and_its_framework(tmp_path):
+    profiler, _ = fit(tmp_path, trainer={"precision": "bf16-mixed"})
+    saved = load(tmp_path)
+    assert (saved.run.precision, saved.run.cuda_version) == ("float32 with bfloat16 autocast", None)
+    assert saved.origin == profiler.last_profile.origin
+    assert saved.origin.framework_version == lightning.__version__
+
+
+def test_a_report_with_nowhere_to_go_is_a_warning(tmp_path):
+    (warning,) = train_plainly(tmp_path, log_report=True)
+    assert "log_report found no open run of W&B or MLflow" in warning

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.profiler import ProfilerActivity
 
-from lt_modprof.capture import cupti, heap, module_tree, other_profilers, own_profiler
+from lt_modprof.capture import cupti, heap, module_tree, other_profilers, own_profiler, precision
 from lt_modprof.capture.compiled.graph_ranges import GraphRanges
 from lt_modprof.capture.event_watch import mute_after
 from lt_modprof.capture.forks import protect_forked_children
@@ -67,11 +67,12 @@ class ProfilerRun:
             raise ProfilerBusy
         protect_forked_children(_is_profiling)
         self._names = ModuleNames(model, wrapper, holders, marks_root, options.force_eager)
-        self.ranges = Ranges(self._names, check_size)
+        self.gpus = gpus = module_tree.gpus_of(model, device)
+        self.ranges = Ranges(self._names, check_size, "cuda" if gpus else "cpu")
         self._graphs = GraphRanges(self._names)
         self._parameter_uses = ParameterUses(self._names, self.ranges)
         self._stages = PipelineStages(self._names)
-        self.gpus = gpus = module_tree.gpus_of(model, device)
+        self._weights_format = precision.format_of_weights(model)
         self._lag = GpuLag(gpus)
         self._untraced_device = None if gpus else _accelerator_of(model, device)
         self._eager = options.force_eager
@@ -189,6 +190,8 @@ class ProfilerRun:
             pipeline_stages=tuple(sorted(self._stages.indices)),
             pipeline_length=self._stages.length,
             torch_version=str(torch.__version__),
+            cuda_version=(torch.version.cuda or torch.version.hip) if self.gpus else None,
+            precision=self._precision(),
             gpu=torch.cuda.get_device_name(self.gpus[0]) if self.gpus else None,
             gpu_in_use=bool(self.gpus),
             untraced_device=self._untraced_device,
@@ -200,6 +203,12 @@ class ProfilerRun:
         self._cleanup.close()
         # torch's profiler refers to itself, so its events would wait for a full garbage collection.
         vars(self._profiler).pop("action_map", None)
+
+    def _precision(self) -> str | None:
+        """Autocast shows only at a module's call."""
+        if self._weights_format is None or self._untraced_device or not self.ranges.calls:
+            return None
+        return precision.describe_precision(self._weights_format, self.ranges.autocast, bool(self.gpus))
 
     def _stop_profiler(self) -> None:
         if not self._started:  # a profiler that is only prepared cannot be stopped

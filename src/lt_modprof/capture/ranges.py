@@ -36,11 +36,13 @@ _MAX_THREAD_CALLS = 50_000
 class Ranges:
     """Counts module calls from the start, and gives them ranges once `recording` is set."""
 
-    def __init__(self, names: ModuleNames, check_size: Callable[[], None]) -> None:
+    def __init__(self, names: ModuleNames, check_size: Callable[[], None], device_type: str) -> None:
         """`check_size` is called every so many calls on the training thread, and may `remove` us."""
+        self._device_type = device_type
         self.recording = False
         self.calls = 0
         self.calls_without_grad = 0
+        self.autocast: torch.dtype | None = None  # if any module was called under it
         self.thread_calls: list[ThreadCall] = []
         self.input_elements: dict[str, list[int]] = defaultdict(list)  # by path, for each recorded call
         self._new = torch_internals.range_class()
@@ -131,6 +133,8 @@ class Ranges:
             called.add(found.path)
             self.calls += 1
             self.calls_without_grad += not torch.is_grad_enabled()
+            if self.autocast is None and torch.is_autocast_enabled(self._device_type):
+                self.autocast = torch.get_autocast_dtype(self._device_type)
             if (
                 self.recording
                 and not self.calls % _CALLS_PER_CHECK

@@ -46,6 +46,7 @@ class CallbackBase:
         baseline: str | os.PathLike | Profile | None = None,  # type: ignore[type-arg]
         profile_slowdowns: bool = Options.profile_slowdowns,
         stages: str | Sequence[str] = Options.stages,
+        log_report: bool = Options.log_report,
     ) -> None:
         options = self._options = Options.checked(locals())
         self._state = RunState.checked(options, alerts, baseline)

@@ -4,6 +4,7 @@ from time import perf_counter
 
 from lt_modprof.capture.distributed import connect_to_store, rank_and_world_size
 from lt_modprof.capture.stage_capture import StageCapture
+from lt_modprof.integrations.training_script import training_script
 from lt_modprof.options import Options
 from lt_modprof.recording.distributed.ranks import Rank
 from lt_modprof.recording.machine import Capture, Machine
@@ -12,7 +13,9 @@ from lt_modprof.recording.protocols import Loop
 
 
 def this_machine() -> Machine:
-    return Machine(now=perf_counter, new_capture=_new_capture, new_analyser=Worker)
+    return Machine(
+        now=perf_counter, new_capture=_new_capture, new_analyser=Worker, code_path=training_script()
+    )
 
 
 def rank_in_trainer(number: int, world_size: int) -> Rank:

@@ -10,6 +10,7 @@ from msgspec.structs import astuple
 
 from lt_modprof.profiles.job_facts import JobFacts
 from lt_modprof.profiles.labels import is_numbered, label, typed_label
+from lt_modprof.profiles.origin import Origin
 from lt_modprof.profiles.stage import Stage as Stage
 
 SCHEMA_VERSION = 1
@@ -636,6 +637,8 @@ class Run(Struct, frozen=True, kw_only=True):
     pipeline_length: int = 0
     gpu: str | None = None
     torch_version: str | None = None
+    cuda_version: str | None = None  # that torch was built for, or ROCm's
+    precision: str | None = None  # such as "float32 with bfloat16 autocast"
     batch_shape: str | None = None
     extras: tuple[str, ...] = ()  # options that slow the host: with_stack, record_shapes, profile_memory
     gpu_in_use: bool = False
@@ -665,6 +668,7 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     ] = ()  # this rank has them too. Only for merging, so only on one of several
     findings: tuple[Finding, ...] = ()
     run: Run = Run()
+    origin: Origin | None = None
     step_rows: tuple[StepRow, ...] = ()
     clock: Clock | None = None
     overhead_ms: float | None = None

@@ -6,6 +6,7 @@ from lt_modprof.profiles.schema import Framework
 from lt_modprof.recording.distributed.ranks import Rank
 from lt_modprof.recording.machine import Analyser, Machine
 from lt_modprof.recording.pacer import DEFAULT_PACE, Pace
+from lt_modprof.recording.pipeline.origin_reader import OriginReader
 from lt_modprof.recording.run_state import RunState
 from lt_modprof.recording.timing.budget import Budget
 
@@ -18,6 +19,7 @@ class Job:
     takes_rank_0s_folder: bool = False  # only rank 0 knows `dirpath`, as with a logger's folder
     pace: Pace = DEFAULT_PACE
     began: float | None = None  # by the machine's clock, if that was before the session was made
+    framework_version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,4 @@ class Shared:
     machine: Machine
     budget: Budget
     analyser: Analyser
+    origin_reader: OriginReader

@@ -70,3 +70,4 @@ class Machine:
     now: Callable[[], float]  # in seconds
     new_capture: Callable[[Loop, Options, int], Capture]  # also given the number of ranks that record
     new_analyser: Callable[[], Analyser]
+    code_path: str | None = None  # lies in the repository whose commit a profile names

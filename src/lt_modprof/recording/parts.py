@@ -60,7 +60,7 @@ class Parts:
         ended = EndedWindows(
             self.pipeline, self.capture, self.clock, lasting_cost, steps_budget, clock_so_far
         )
-        self.publisher = Publisher(shared, self.pipeline.files, sink, self.monitor)
+        self.publisher = Publisher(shared, self.pipeline.files, sink, self.monitor, options.log_report)
         follow_ups = FollowUps(
             self.agreement, self.monitor, self.clock, rank.number, options.profile_slowdowns
         )

@@ -3,7 +3,7 @@
 Subclass them. Each default stands for a loop that does not know, or for a sink with no use for that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -84,4 +84,12 @@ class Sink(Protocol):
 
     def send_alerts(self, events: Sequence[AlertEvent]) -> None:
         """Called on rank 0 only."""
+        return None
+
+    def send_findings(self, stage: Stage, text: Callable[[], str]) -> None:
+        """The verdict and the findings, when they have changed. Called on rank 0 only."""
+        return None
+
+    def send_report(self, stage: Stage, html: Callable[[], str]) -> None:
+        """For `log_report`, when the run ends. Called on rank 0 only."""
         return None

@@ -14,6 +14,7 @@ from lt_modprof.recording.job import Shared
 from lt_modprof.recording.monitor import Monitor, Review
 from lt_modprof.recording.pipeline.window_files import WindowFiles
 from lt_modprof.recording.protocols import Measurement, Sink
+from lt_modprof.recording.tracker_words import TrackerWords
 from lt_modprof.recording.window import Window
 from lt_modprof.regression import slowdown
 from lt_modprof.regression.alerts import Alert, AlertEvent
@@ -30,12 +31,15 @@ class Published:
 class Publisher:
     """Every rank reviews the same figures."""
 
-    def __init__(self, shared: Shared, files: WindowFiles, sink: Sink, monitor: Monitor) -> None:
+    def __init__(
+        self, shared: Shared, files: WindowFiles, sink: Sink, monitor: Monitor, logs_report: bool
+    ) -> None:
         self.last_profile: ProfileData | None = None
         self._shared = shared
         self._files = files
         self._sink = sink
         self._monitor = monitor
+        self._words = TrackerWords(sink, logs_report)
         self._warned: set[str] = set()
         self._newest_own: tuple[ProfileData, Run] | None = None
 
@@ -87,6 +91,13 @@ class Publisher:
     def log_draft(self, profile: ProfileData, timing: Timing) -> None:
         self._sink.log_early(self._monitor.unjudged_metrics(self.draft(profile, timing)))
 
+    def finish(self) -> None:
+        """No window is to come, and the trackers are still open."""
+        budget = self._shared.budget
+        if self.last_profile and self._shared.job.rank.number == 0:
+            with budget.profiler:
+                self._words.run_ended(with_budget(self.last_profile, budget.rows(), budget.steps))
+
     def close(self) -> None:
         """The newest profile stands for the run, so it gets the whole run's budget."""
         rows, steps = self._shared.budget.rows(), self._shared.budget.steps
@@ -104,6 +115,7 @@ class Publisher:
         budget = self._shared.budget
         return replace(
             profile,
+            origin=self._shared.origin_reader.origin,
             clock=timing.clock,
             overhead_ms=timing.overhead_ms,
             recompiles=most_recompiles([timing.recompiles, profile.recompiles]),
@@ -136,6 +148,7 @@ class Publisher:
             events.append((None, slowdown.explain(usual, profile, slower.usual_ms, slower.slow_ms)))
         if self._shared.job.rank.number == 0:
             _announce(sink, events)
+            self._words.window_published(profile)
             if review.warning:
                 warn(review.warning)
         return review

@@ -13,6 +13,7 @@ from lt_modprof.recording import out_of_memory
 from lt_modprof.recording.distributed.verdicts import Verdicts
 from lt_modprof.recording.job import Job, Shared
 from lt_modprof.recording.machine import Machine
+from lt_modprof.recording.pipeline.origin_reader import OriginReader
 from lt_modprof.recording.protocols import Loop, Sink
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.recording.run_state import RunState
@@ -55,7 +56,10 @@ class Session:
         self._suspended: Recorder | None = None
         self._profiled_turn: int | None = None
         state.identity.writes_to(job.dirpath)
-        shared = Shared(job, state, machine, self.budget, self._analyser)
+        # A merged profile has its lowest rank's origin, so a shared disk is spared the other ranks' git.
+        asks_git = job.rank.number in options.recording_ranks(job.rank.world_size)[:1] or not job.rank.number
+        self._origin_reader = OriginReader(job.framework_version, machine.code_path if asks_git else None)
+        shared = Shared(job, state, machine, self.budget, self._analyser, self._origin_reader)
         for loop, sink in stages:
             with warn_on_failure("set up the profiler"), self.budget.profiler:
                 stages_options, is_outermost = options.for_stage(loop.stage), loop is self._outermost
@@ -94,6 +98,8 @@ class Session:
         for recorder in self._recorders.values():
             self._safely(recorder, recorder.epoch_ended, is_last_epoch=True)
         self._budget_log.flush()
+        for recorder in self._recorders.values():
+            self._safely(recorder, recorder.parts.publisher.finish)
 
     def end(self, error: BaseException | None = None) -> None:
         """`finish` and `close`, or else `close_after`, for a loop that needs nothing between them."""
@@ -317,6 +323,7 @@ class Session:
             return
         self.is_closed = True
         with ExitStack() as closing:  # the last one first, since their patches lie on top of each other
+            closing.callback(self._origin_reader.close)
             closing.callback(self._analyser.close)
             for recorder in self._recorders.values():
                 closing.callback(recorder.close, after_exception=self.has_failed)

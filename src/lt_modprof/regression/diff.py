@@ -12,6 +12,7 @@ from lt_modprof.profiles.folding import fold
 from lt_modprof.profiles.schema import Device, ModuleRow, Phase, ProfileData, Times
 from lt_modprof.regression.changes import Change
 from lt_modprof.regression.memory_diff import MemoryChange, compare_memory
+from lt_modprof.regression.setting import differences, setting_of
 
 if TYPE_CHECKING:
     from lt_modprof.regression.comparison import Comparison
@@ -155,24 +156,11 @@ def _ratio(new_ms: float, old_ms: float) -> float:
 
 def caveats(before: ProfileData, after: ProfileData) -> tuple[str, ...]:
     """Differences in the setting that may explain a change, or hide one."""
-    facts: dict[str, tuple[object, object]] = {
-        "GPU": (before.run.gpu, after.run.gpu),
-        "torch version": (before.run.torch_version, after.run.torch_version),
-        "number of ranks": (before.run.world_size, after.run.world_size),
-        "force_eager setting": (before.run.eager, after.run.eager),
-        "use of activation checkpointing": (_recomputes(before), _recomputes(after)),
-        "use of torch.compile": (_is_compiled(before), _is_compiled(after)),
-    }
-    if not all(each.step_rows[0].batch for each in (before, after)):  # otherwise sizes are allowed for
-        facts["batch shape"] = (before.run.batch_shape, after.run.batch_shape)
-    if after.device == "cpu":
-        old, new = (", ".join(each.run.extras) or "none" for each in (before, after))
-        facts["set of recording options that slow the host"] = (old, new)
-    notes = [
-        f"The {what} differs: {pair[0]} before, {pair[1]} after."
-        for what, pair in facts.items()
-        if None not in pair and pair[0] != pair[1]
-    ]
+    old, new = setting_of(before), setting_of(after)
+    has_sizes = all(each.step_rows[0].batch for each in (before, after))  # which are allowed for
+    if not has_sizes and before.run.batch_shape and after.run.batch_shape:
+        old["batch shape"], new["batch shape"] = before.run.batch_shape, after.run.batch_shape
+    notes = differences(old, new)
     old_names, new_names = ({row.name for row in each.modules} for each in (before, after))
     if len(old_names & new_names) < max(len(old_names), len(new_names)) / 2:
         notes.append("Most modules are on one side only, and those cannot be compared.")
@@ -181,14 +169,6 @@ def caveats(before: ProfileData, after: ProfileData) -> tuple[str, ...]:
     if before.steps == after.steps == 1:
         notes.append("With one step on each side, the noise is assumed and not measured.")
     return tuple(notes)
-
-
-def _recomputes(profile: ProfileData) -> str:
-    return "on" if any(row.times.self_recompute_ms for row in profile.modules) else "off"
-
-
-def _is_compiled(profile: ProfileData) -> str:
-    return "on" if any(row.compiled for row in profile.modules) else "off"
 
 
 def _module_diffs(

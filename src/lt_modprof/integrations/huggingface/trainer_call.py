@@ -12,6 +12,7 @@ from lt_modprof.capture.dataloader import time_fetches
 from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.wrapped_methods import wrap_method
 from lt_modprof.errors import warn, warn_on_failure
+from lt_modprof.integrations.class_names import framework_version
 from lt_modprof.integrations.huggingface.trainer_loop import TrainerLoop
 from lt_modprof.integrations.huggingface.trainer_sink import TrainerSink, is_tracker
 from lt_modprof.integrations.this_machine import rank_in_trainer
@@ -49,7 +50,12 @@ class TrainerCall:
         # The Trainer uploads its whole folder, but for names that begin with an underscore.
         default = filesystem.join(arguments.output_dir, "_modprof" if arguments.push_to_hub else "modprof")
         rank = rank_in_trainer(arguments.process_index, arguments.world_size)
-        job = Job(filesystem.absolute(dirpath or default), rank, "huggingface")
+        job = Job(
+            filesystem.absolute(dirpath or default),
+            rank,
+            "huggingface",
+            framework_version=framework_version(trainer),
+        )
         self.session = new_session(job, [(loop, self._sink) for loop in self.loops])
 
     def start(self, other_callbacks: Sequence[object]) -> None:

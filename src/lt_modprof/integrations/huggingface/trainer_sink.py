@@ -3,17 +3,13 @@
 `Trainer.log` would print some forty keys, and cancel a log of the loss that is due.
 """
 
-from collections.abc import Sequence
 from copy import copy
-from importlib import import_module
 from typing import Any
 
 from lt_modprof.errors import warn_on_failure
-from lt_modprof.integrations import alert_channels
 from lt_modprof.integrations.class_names import class_names
-from lt_modprof.recording.protocols import Sink
-from lt_modprof.regression.alerts import AlertEvent
-from lt_modprof.reporters.sections.values import printable
+from lt_modprof.integrations.open_trackers import open_mlflow_page, open_wandb_page
+from lt_modprof.integrations.tracker_pages import TensorBoardPage, TrackerPage, TrackerSink
 
 _PRINTERS = {"PrinterCallback", "ProgressCallback", "NotebookProgressCallback"}
 # What the Trainer passes to each hook, from its callback handler.
@@ -24,7 +20,7 @@ def is_tracker(callback: object) -> bool:
     return any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__)
 
 
-class TrainerSink(Sink):
+class TrainerSink(TrackerSink):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._for_history: list[dict[str, float]] = []
@@ -48,11 +44,9 @@ class TrainerSink(Sink):
     def logging_step(self) -> int:
         return int(self._trainer.state.global_step)
 
-    def send_alerts(self, events: Sequence[AlertEvent]) -> None:
-        for event in events:
-            for callback in self._trainer.callback_handler.callbacks:
-                with warn_on_failure(f"send an alert to {type(callback).__name__}"):
-                    _notify(callback, printable(event.message), self.logging_step())
+    def pages(self) -> list[tuple[str, TrackerPage]]:
+        found = [(type(each).__name__, _page_of(each)) for each in self._trainer.callback_handler.callbacks]
+        return [(name, page) for name, page in found if page]
 
     def add_to_history(self, before_last: bool = False) -> None:
         """Call just before the Trainer adds an entry: scripts take the last one for the Trainer's own."""
@@ -66,13 +60,12 @@ class TrainerSink(Sink):
         return dict(metrics) if epoch is None else metrics | {"epoch": epoch}
 
 
-def _notify(callback: Any, message: str, step: int) -> None:
-    """With such a callback in the Trainer, its tracker is installed and has a run."""
+def _page_of(callback: Any) -> TrackerPage | None:
     kinds = class_names(callback)
     if "WandbCallback" in kinds:
-        alert_channels.to_wandb(import_module("wandb").run, message, step)
-    elif "MLflowCallback" in kinds:
-        mlflow = import_module("mlflow")
-        alert_channels.to_mlflow(mlflow.MlflowClient(), mlflow.active_run().info.run_id, message, step)
-    elif "TensorBoardCallback" in kinds and callback.tb_writer:
-        alert_channels.to_tensorboard(callback.tb_writer, message, step)
+        return open_wandb_page()
+    if "MLflowCallback" in kinds:
+        return open_mlflow_page()
+    if "TensorBoardCallback" in kinds and callback.tb_writer:
+        return TensorBoardPage(lambda: callback.tb_writer)
+    return None

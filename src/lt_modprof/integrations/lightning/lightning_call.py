@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.tensors import as_tensors
 from lt_modprof.errors import warn_on_failure
+from lt_modprof.integrations.class_names import framework_version
 from lt_modprof.integrations.lightning import trackers
 from lt_modprof.integrations.lightning.evaluation_loop import EvaluationLoop
 from lt_modprof.integrations.lightning.fit_loop import FitLoop
@@ -54,6 +55,7 @@ class LightningCall:
             dirpath=filesystem.absolute(options.dirpath or _default_folder(trainer)),
             rank=rank_in_trainer(trainer.global_rank, trainer.world_size),
             framework="lightning",
+            framework_version=framework_version(trainer),
             takes_rank_0s_folder=options.dirpath is None,
         )
         self.session = new_session(job, list(zip(self.loops, self._sinks, strict=True)))

@@ -1,21 +1,20 @@
 """Where one stage's metrics and alerts go: to the Trainer's loggers, and to its `callback_metrics`."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lt_modprof.capture.tensors import as_tensors
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.integrations.lightning import lightning_loop, trackers
+from lt_modprof.integrations.tracker_pages import TrackerPage, TrackerSink
 from lt_modprof.profiles.schema import Stage
-from lt_modprof.recording.protocols import Measurement, Sink
-from lt_modprof.regression.alerts import AlertEvent
+from lt_modprof.recording.protocols import Measurement
 from lt_modprof.reporters.metrics import BUDGET_PREFIX, stage_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-class LoggerSink(Sink):
+class LoggerSink(TrackerSink):
     def __init__(self, trainer: "Trainer", stage: Stage, is_profiled: bool) -> None:
         self.stage = stage
         # Lightning counts a step of training for its loggers only after the batch's hooks.
@@ -57,11 +56,9 @@ class LoggerSink(Sink):
         self._shown = keys
         self._ever_shown |= keys
 
-    def send_alerts(self, events: Sequence[AlertEvent]) -> None:
-        for logger in self._trainer.loggers:
-            for event in events:
-                with warn_on_failure(f"send an alert to {type(logger).__name__}"):
-                    trackers.notify(logger, event, self.logging_step())
+    def pages(self) -> list[tuple[str, TrackerPage]]:
+        found = [(type(logger).__name__, trackers.page_of(logger)) for logger in self._trainer.loggers]
+        return [(name, page) for name, page in found if page]
 
     def monitors(self) -> list[Any]:
         """The callbacks, such as EarlyStopping and ModelCheckpoint, that look for a key of this stage."""

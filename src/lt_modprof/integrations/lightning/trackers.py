@@ -1,12 +1,10 @@
-"""Lightning's loggers: where a run's files go, and which alert channel each one has."""
+"""Lightning's loggers: where a run's files go, and which tracker's page each one writes to."""
 
 import os
 from typing import TYPE_CHECKING, Any
 
-from lt_modprof.integrations import alert_channels
 from lt_modprof.integrations.class_names import class_names
-from lt_modprof.regression.alerts import AlertEvent
-from lt_modprof.reporters.sections.values import printable
+from lt_modprof.integrations.tracker_pages import MlflowPage, TensorBoardPage, TrackerPage, WandbPage
 from lt_modprof.storage import filesystem
 
 if TYPE_CHECKING:
@@ -31,12 +29,12 @@ def tensorboard_roots(trainer: "Trainer") -> list[str]:
     return [filesystem.absolute(str(logger.root_dir)) for logger in ours]
 
 
-def notify(logger: Any, event: AlertEvent, step: int) -> None:
+def page_of(logger: Any) -> TrackerPage | None:
     kinds = class_names(logger)
-    message = printable(event.message)
     if "WandbLogger" in kinds:
-        alert_channels.to_wandb(logger.experiment, message, step)
-    elif "MLFlowLogger" in kinds:
-        alert_channels.to_mlflow(logger.experiment, logger.run_id, message, step)
-    elif "TensorBoardLogger" in kinds:
-        alert_channels.to_tensorboard(logger.experiment, message, step)
+        return WandbPage(lambda: logger.experiment)
+    if "MLFlowLogger" in kinds:
+        return MlflowPage(lambda: (logger.experiment, logger.run_id))
+    if "TensorBoardLogger" in kinds:
+        return TensorBoardPage(lambda: logger.experiment)
+    return None

@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from lt_modprof.capture.target import Target
 from lt_modprof.errors import warn_on_failure
+from lt_modprof.integrations.open_trackers import open_mlflow_page, open_wandb_page
 from lt_modprof.integrations.plain.period import Period
+from lt_modprof.integrations.tracker_pages import TrackerPage, TrackerSink
 from lt_modprof.recording.plan import UpcomingBatches
-from lt_modprof.recording.protocols import Loop, Sink
+from lt_modprof.recording.protocols import Loop
 
 Log = Callable[[dict[str, float], int], object]
 
@@ -44,10 +46,18 @@ class PlainLoop(Loop):
         self.should_stop = True
 
 
-class FunctionSink(Sink):
+class FunctionSink(TrackerSink):
+    """Metrics go to the function. Text goes to the runs that the script has open in W&B or MLflow."""
+
     def __init__(self, log: Log | None, loop: PlainLoop) -> None:
         self._log = log
         self._loop = loop
+        self._mlflow = open_mlflow_page()  # kept, since the script may end its run before we end ours
+
+    def pages(self) -> list[tuple[str, TrackerPage]]:
+        self._mlflow = open_mlflow_page() or self._mlflow
+        found = {"W&B": open_wandb_page(), "MLflow": self._mlflow}
+        return [(name, page) for name, page in found.items() if page]
 
     def log(self, metrics: dict[str, float]) -> None:
         if self._log is not None:

@@ -62,6 +62,7 @@ class profile:
         baseline: str | os.PathLike[str] | Profile | None = None,
         profile_slowdowns: bool = Options.profile_slowdowns,
         log: Log | None = None,
+        log_report: bool = Options.log_report,
     ) -> None:
         self._model = as_one_model(model)
         self._options = Options.checked(locals())

@@ -21,7 +21,7 @@ from lt_modprof.reporters.html.window_view import window_view
 from lt_modprof.reporters.sections.sources import run_title, source_of
 from lt_modprof.storage import filesystem, layout
 
-__all__ = ["diff_html", "notebook_html", "report_html"]
+__all__ = ["diff_html", "notebook_html", "profile_html", "report_html"]
 
 _START = 'mountPage(document.querySelector("main"), JSON.parse(document.getElementById("view").textContent));'
 
@@ -47,6 +47,11 @@ def diff_html(before: ProfileData, after: ProfileData, paths: Sequence[str] = ()
     view = diff_view(before, after, sources)
     sentences = [view.verdict, *(each.message for each in view.advice)]
     return _document(view, for_sharing("\n".join(filter(None, sentences))))
+
+
+def profile_html(profile: ProfileData) -> str:
+    """Of a profile alone, for which no file is read."""
+    return _document(report_view(profile), for_sharing(text.report(profile)))
 
 
 def notebook_html(profile: ProfileData) -> str:

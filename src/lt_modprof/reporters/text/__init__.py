@@ -1,7 +1,11 @@
 """The reports as text for a terminal."""
 
 from lt_modprof.profiles.schema import ProfileData
+from lt_modprof.redaction import for_sharing
 from lt_modprof.regression.diff import DiffData
+from lt_modprof.reporters.sections.advice import advice, advice_section
+from lt_modprof.reporters.sections.blocks import report_of
+from lt_modprof.reporters.sections.brief import brief_verdict
 from lt_modprof.reporters.sections.diff_report import report_on_changes
 from lt_modprof.reporters.sections.operator_reports import report_on_modules, report_on_operators
 from lt_modprof.reporters.sections.profile_report import profile_report, summaries
@@ -24,6 +28,11 @@ def summary(profile: ProfileData, top_k: int) -> str:
 
 def report(profile: ProfileData, top_k: int = _USUAL_TOP_K) -> str:
     return draw(profile_report(profile, top_k))
+
+
+def verdict_and_findings(profile: ProfileData) -> str:
+    """For a tracker's page, which others read too."""
+    return for_sharing(draw(report_of(brief_verdict(profile), advice_section(advice(profile)))))
 
 
 def module_report(profile: ProfileData, pattern: str, top_k: int) -> str:
