@@ -23,16 +23,8 @@ model = torch.nn.Linear(2, 2).to(sys.argv[1])
 optimizer = torch.optim.SGD(model.parameters())
 batch = torch.ones(2, device=sys.argv[1])
 
-class Idle(torch.optim.SGD):
-    def step(self):
-        pass
-
 def train():
     model(batch).sum().backward()
-    optimizer.step()
-
-def only_our_hooks():
-    torch.autograd.backward([], [])
     optimizer.step()
 
 def seconds(step, count):
@@ -51,21 +43,18 @@ def added_to(step):
     return statistics.median(added or [0])
 
 first_steps_s = seconds(train, 3)
-in_training = added_to(train)
-optimizer = Idle(model.parameters())
-seconds(only_our_hooks, 100)
-print(json.dumps([started, first_steps_s, added_to(only_our_hooks), in_training]))
+print(json.dumps([started, first_steps_s, added_to(train)]))
 """
 
 
 def measure(prefix, device):
-    """The seconds of the start-up, and those that we add to an empty step and to a real one."""
+    """The seconds of the start-up, and those that we add to a step."""
     with tempfile.TemporaryDirectory() as folder:
         began = time.time()
         command = [*prefix, sys.executable, "-c", JOB, device]
         output = subprocess.check_output(command, cwd=folder, stderr=subprocess.DEVNULL)
-    started, first_steps_s, *added_s = json.loads(output)
-    return started - began + first_steps_s, *added_s
+    started, first_steps_s, added_s = json.loads(output)
+    return started - began + first_steps_s, added_s
 
 
 def main():
@@ -79,9 +68,9 @@ def main():
         {each: measure(each, options.device) for each in in_turn(prefixes, n)} for n in range(options.rounds)
     ]
     start_up = [each[prefixes[1]][0] - each[()][0] for each in rounds]
-    steps = ([each[prefixes[1]][index] * 1e6 for each in rounds] for index in (1, 2))
-    row = [with_interval(start_up, 2, " s"), *(with_interval(each, 1, " us") for each in steps)]
-    show(f"Added by lt-modprof run, on {options.device}", ["Start-up", "An empty step", "A real step"], [row])
+    step = [each[prefixes[1]][1] * 1e6 for each in rounds]
+    row = [with_interval(start_up, 2, " s"), with_interval(step, 1, " us")]
+    show(f"Added by lt-modprof run, on {options.device}", ["Start-up", "A step"], [row])
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def run():
             timer.end_fetch()
             now[0] += ms / 2000
             timer.lap(number)
-        assert len(timer._samples.means) < 4096
+        assert len(timer._stretch.rows) < 4096 and len(timer._stretch.new) < 512
         return timer.summary(cycle)
 
     return summary

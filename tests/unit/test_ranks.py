@@ -197,10 +197,22 @@ def test_a_rank_that_comes_late_takes_the_timing_that_the_others_agreed_on(conne
     assert agreed.clock.wall_ms in (10, 15)  # by who settled first
 
 
+class Stepping(Agreement):
+    """Counts its steps, and looks only when it must, as a recorder does."""
+
+    def __init__(self, channel, background):
+        self.step = 0
+        super().__init__(channel, background, lambda: self.step)
+
+    def reach(self, step):
+        self.step = step
+        return [] if self.is_idle else super().reach(step)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_all_ranks_stop_at_one_step_or_none_does(connect, seed):
     generator = random.Random(seed)
-    agreements = [Agreement(channel, connect.background) for channel in connect(4)]
+    agreements = [Stepping(channel, connect.background) for channel in connect(4)]
     together, stopped = threading.Barrier(4), []
 
     def train(agreement, pace_s):
@@ -227,7 +239,7 @@ def test_all_ranks_stop_at_one_step_or_none_does(connect, seed):
 
 def test_nobody_stops_if_one_rank_does_not_answer(connect):
     channels = connect(3)
-    agreements = [Agreement(channel, connect.background) for channel in channels[:2]]
+    agreements = [Stepping(channel, connect.background) for channel in channels[:2]]
     agreements[0].propose(Stop(), step_ms=1000)
     step = 0
     while not connect.background._problems:
@@ -241,12 +253,12 @@ def test_nobody_stops_if_one_rank_does_not_answer(connect):
 
 def test_a_rank_that_closes_takes_back_its_vote(connect):
     channels = connect(3)
-    leader, closing = (Agreement(channel, connect.background) for channel in channels[:2])
+    leader, closing = (Stepping(channel, connect.background) for channel in channels[:2])
     leader.propose(Stop(), step_ms=1000)
     until(lambda: closing._voted)
     closing.close()
     until(lambda: channels[0].has("outcome/0"))
-    last = Agreement(channels[2], connect.background)
+    last = Stepping(channels[2], connect.background)
     until(lambda: last._voted)
     assert [each.reach(2) for each in (leader, last)] == [[], []]
     leader.close()

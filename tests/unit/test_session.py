@@ -258,3 +258,15 @@ def test_any_sequence_of_events(tmp_path_factory, traits):
         assert len(set(labels)) == len(labels)
     if not (failed or crashed or run.options.every_n_train_steps) and "train" in run.options.stages:
         assert run.windows or run.accumulate > 1  # else no optimizer step may come before a validation
+
+
+@settings(max_examples=40)
+@given(RUNS, st.integers(0, 30))
+def test_quiet_steps_change_no_window(tmp_path_factory, traits, wait):
+    traits |= {"failures": (), "epochs": [3 * each for each in traits["epochs"]]}
+    traits["options"]["wait"] = wait
+    quick = trained(tmp_path_factory.mktemp("run"), **traits)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lt_modprof.recording.recorder._MOST_QUIET_STEPS", 0)
+        slow = trained(tmp_path_factory.mktemp("run"), **traits)
+    assert quick.exported == slow.exported

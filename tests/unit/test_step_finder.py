@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lt_modprof.integrations.launch.step_finder import StepEnd, StepFinder
+from lt_modprof.integrations.launch import step_finder
+from lt_modprof.integrations.launch.step_finder import BACKWARD, FETCH, Skipped, StepEnd, StepFinder
 
 
 def split(events):
@@ -13,10 +14,7 @@ def split(events):
     finder, steps = StepFinder(has_fetched=events.startswith("f")), [""]
     for event in events:
         steps[-1] += event
-        if event == "f":
-            finder.fetched()
-            continue
-        end = finder.backward_ended() if event == "b" else finder.optimizer_ended(event.upper(), event == "x")
+        end = finder.hear({"f": FETCH, "b": BACKWARD, "x": Skipped("X")}.get(event, event))
         if end is not None:
             steps[-1] += "!" * (end is StepEnd.IRREGULAR)
             steps.append("")
@@ -82,3 +80,20 @@ def test_an_optimizer_that_takes_over_is_no_second_model():
 def test_no_step_that_a_first_window_can_hold_is_wrong_and_passes_for_regular(steps):
     found, _ = split("".join(steps.split()) * 12)
     assert {step for step in found[3:] if "!" not in step} == set(steps.split())
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["bX", "fbX", "bfX", "fbXY", "bDbG", "bbX", "fbx", "b", "X"]), st.integers(1, 70)
+        ),
+        max_size=5,
+    )
+)
+def test_a_loop_that_has_settled_is_split_as_the_rules_would(stretches):
+    events = "".join(step * count for step, count in stretches)
+    steps, finder = split(events)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(step_finder._StepRules, "is_at_rest", False)
+        by_the_rules, asked = split(events)
+    assert (steps, vars(finder.period)) == (by_the_rules, vars(asked.period))

@@ -1,7 +1,5 @@
 """Marks in a GPU's queue of work, which tell later when the GPU got there. Nothing here waits."""
 
-from collections.abc import Sequence
-
 import torch
 
 from lt_modprof.capture.torch_internals import current_stream_address
@@ -15,10 +13,6 @@ class GpuStream:
     def __init__(self, gpu: torch.device) -> None:
         self._index = torch.cuda.current_device() if gpu.index is None else gpu.index
         self._last: tuple[int | None, torch.cuda.Stream] | None = None
-
-    @classmethod
-    def of_first_gpu(cls, gpus: Sequence[torch.device]) -> "GpuStream | None":
-        return cls(gpus[0]) if gpus else None
 
     def is_capturing(self) -> bool:
         """While a CUDA graph is captured no work runs, and any other call here would spoil the capture."""

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from threading import get_ident
 from types import CodeType, FunctionType
-from typing import Any, Protocol, cast
+from typing import Any, Literal, Protocol, cast
 
 import torch
 from torch.optim import Optimizer
@@ -21,8 +21,9 @@ _NO_THREAD = -1
 class SignListener(Protocol):
     """No method may raise."""
 
-    def backward_ended(self) -> None: ...
-    def optimizer_ended(self, optimizer: Optimizer, was_skipped: bool) -> None: ...
+    def trained(self, optimizer: Optimizer | None, was_skipped: bool) -> None:
+        """A step of the optimizer has ended, or with None a backward pass."""
+
     def loader_began(self) -> None: ...
     def will_compile(self) -> None: ...
 
@@ -36,16 +37,17 @@ class TrainingSigns:
 
     def __init__(self, listener: SignListener) -> None:
         self._listener = listener
-        self._depth = 0
-        self._steps = 0
+        self._is_inside = False  # a call that counts
+        self._has_stepped = False  # an optimizer, in that call
         self._trainer: int | None = None  # the thread of the first sign
         self._wrapper_code: CodeType | None = None  # which all of them share
         self._unseen_by_dynamo: Callable[..., None] | None = None  # until anything is compiled
 
     def install(self, patches: Patches) -> None:
         """Before the first optimizer is made."""
-        patches.wrap(Patch.TRAINING_SIGNS, torch.autograd, "_engine_run_backward", self._following_backward)
-        patches.wrap(Patch.TRAINING_SIGNS, torch.amp.GradScaler, "step", self._following_scaler)
+        follow_backward = partial(self._followed, "backward")
+        patches.wrap(Patch.TRAINING_SIGNS, torch.autograd, "_engine_run_backward", follow_backward)
+        patches.wrap(Patch.TRAINING_SIGNS, torch.amp.GradScaler, "step", partial(self._followed, "scaler"))
         patches.wrap(Patch.TRAINING_SIGNS, torch, "compile", self._following_compile)
         patches.wrap(Patch.TRAINING_SIGNS, DataLoader, "__iter__", self._following_loader)
         if hasattr(os, "register_at_fork"):  # asking for the process's id would cost a microsecond a call
@@ -53,34 +55,13 @@ class TrainingSigns:
             os.register_at_fork(after_in_child=self._forked)
         # A step hook would run inside the optimizer's range, where no step of ours can end.
         add_hooks = Optimizer.profile_hook_step
-        ours = staticmethod(lambda step: self._following_step(add_hooks(step)))
+        ours = staticmethod(lambda step: self._followed("step", add_hooks(step)))
         patches.set(Patch.TRAINING_SIGNS, Optimizer, "profile_hook_step", ours)
 
     def _forked(self) -> None:
         """What trains is the parent's, if it has begun."""
         if self._trainer is not None:
             self._trainer = _NO_THREAD
-
-    def _following_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def tell(args: Any, kwargs: Any, steps: int) -> None:
-            if kwargs.get("accumulate_grad"):  # else it is `autograd.grad`, as for a gradient penalty
-                self._listener.backward_ended()
-
-        return self._followed(original, tell)
-
-    def _following_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def tell(args: Any, kwargs: Any, steps: int) -> None:
-            self._listener.optimizer_ended(args[0], was_skipped=False)
-
-        return self._followed(original, tell, is_step=True)
-
-    def _following_scaler(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def tell(args: Any, kwargs: Any, steps: int) -> None:
-            self._listener.optimizer_ended(
-                args[1] if args[1:] else kwargs["optimizer"], was_skipped=not steps
-            )
-
-        return self._followed(original, tell)
 
     def _following_loader(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)
@@ -104,10 +85,8 @@ class TrainingSigns:
         return compile
 
     def _followed(
-        self, original: Callable[..., Any], tell: Callable[[Any, Any, int], None], is_step: bool = False
+        self, kind: Literal["backward", "step", "scaler"], original: Callable[..., Any]
     ) -> Callable[..., Any]:
-        """`tell` gets the call's arguments, and the number of optimizer steps that it held."""
-
         # Dynamo may be watching, and only this frame is hidden from it. So it calls nothing of ours directly.
         @wraps(original)
         def followed(*args: Any, **kwargs: Any) -> Any:
@@ -118,19 +97,25 @@ class TrainingSigns:
                 if self._trainer is not None:
                     return original(*args, **kwargs)
                 self._trainer = get_ident()
-            earlier_steps = self._steps
-            self._steps += is_step
-            self._depth += 1
+            if self._is_inside:
+                self._has_stepped |= kind == "step"
+                return original(*args, **kwargs)
+            self._is_inside, self._has_stepped = True, kind == "step"
             try:
                 result = original(*args, **kwargs)
             finally:
-                self._depth -= 1
-            if self._depth:
+                self._is_inside = False
+            optimizer = None
+            if kind == "step":
+                optimizer = args[0]
+            elif kind == "scaler":
+                optimizer = args[1] if args[1:] else kwargs["optimizer"]
+            elif not kwargs.get("accumulate_grad"):  # `autograd.grad`, as for a gradient penalty
                 return result
             if unseen is None:
-                tell(args, kwargs, self._steps - earlier_steps)
+                self._listener.trained(optimizer, not self._has_stepped)
             else:
-                unseen(tell, args, kwargs, self._steps - earlier_steps)
+                unseen(self._listener.trained, optimizer, not self._has_stepped)
             return result
 
         self._wrapper_code = cast("FunctionType", followed).__code__

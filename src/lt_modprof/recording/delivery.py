@@ -23,7 +23,11 @@ class Delivery:
         self._publisher = publisher
         self._follow_ups = follow_ups
         self._own_work = own_work
-        self.needs_polling = follow_ups.watches_the_clock  # or a window has ended
+
+    @property
+    def needs_polling(self) -> bool:
+        """After every batch. Otherwise now and then will do."""
+        return any(each.state is not State.ENDED or not each.was_logged for each in self._ended.pending)
 
     @property
     def is_empty(self) -> bool:
@@ -35,7 +39,6 @@ class Delivery:
 
     def add(self, window: Window, is_due: bool) -> None:
         """One that is not due yet waits for `settle`, so that its clock covers the steps until then."""
-        self.needs_polling = True
         self._ended.add(window)
         self._follow_ups.window_ended()
         if is_due:
@@ -46,7 +49,6 @@ class Delivery:
         self._ended.count_lasting_cost()
         self._follow_ups.look_at_clock(step)
         if self.is_empty:
-            self.needs_polling = self._follow_ups.watches_the_clock or self._ended.has_lasting_cost
             return []
         oldest = self._ended.pending[0]
         if oldest.state is State.ENDED and self._follow_ups.wants_early_look(oldest):

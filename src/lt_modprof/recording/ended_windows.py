@@ -43,10 +43,6 @@ class EndedWindows:
         self.pending.append(window)
         self._lasting_cost.window_ended(window)
 
-    @property
-    def has_lasting_cost(self) -> bool:
-        return self._lasting_cost.is_counting
-
     def count_lasting_cost(self) -> None:
         self._lasting_cost.update()
 

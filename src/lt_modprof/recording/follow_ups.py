@@ -21,7 +21,6 @@ class FollowUps:
         self._looks_for_suspects = rank == 0 and monitor.can_confirm
         # On rank 0 alone: ranks that train together share one pace.
         self._watch = SlowdownWatch() if profile_slowdowns and rank == 0 else None
-        self.watches_the_clock = self._watch is not None
         self._block_end = RECENT_STEPS
 
     def window_ended(self) -> None:
@@ -33,7 +32,7 @@ class FollowUps:
         if watch is None or self._clock.count < self._block_end:
             return
         self._block_end = self._clock.count + RECENT_STEPS
-        if watch.is_slow(each.wall_ms for each in self._clock.recent) and watch.may_catch(step):
+        if watch.is_slow(self._clock.last_steps_ms()) and watch.may_catch(step):
             request = Request("slowdown", slowdown=Slowdown(watch.usual_ms, watch.slow_ms))
             self._agreement.propose(request, watch.slow_ms)
             watch.caught(step)

@@ -115,6 +115,13 @@ class Pacer:
             is_wanted = self._can_afford_a_window(0.0)
         return self._decide(_Verdict(Grant.IN_THIS_EPOCH if is_wanted else Grant.NONE))
 
+    def steps_to_wait(self) -> int | None:
+        """So many batches may end with only `pass_over`. None for any number."""
+        return None if self._next_look is None else max(self._next_look - self._batches - 1, 0)
+
+    def pass_over(self, batches: int) -> None:
+        self._batches += batches
+
     def _note_window_cost(self) -> None:
         if self._spent_at_grant_s is not None:
             self._window_cost_s = self._budget.own_seconds - self._spent_at_grant_s

@@ -23,8 +23,19 @@ from lt_modprof.recording.window_runner import WindowRunner
 
 
 class Parts:
-    def __init__(self, loop: Loop, sink: Sink, options: Options, shared: Shared, is_outermost: bool) -> None:
-        """`is_outermost` is false for validation inside training, whose batches the budget does not count."""
+    def __init__(
+        self,
+        loop: Loop,
+        sink: Sink,
+        options: Options,
+        shared: Shared,
+        is_outermost: bool,
+        step: Callable[[], int],
+    ) -> None:
+        """`is_outermost` is false for validation inside training, whose batches the budget does not count.
+
+        `step` tells how many batches have finished.
+        """
         rank = shared.job.rank
         recording_ranks = options.recording_ranks(rank.world_size)
         steps_budget = shared.budget if is_outermost else None
@@ -36,10 +47,8 @@ class Parts:
 
         self.clock = StepClock(shared.machine.now)
         self.pipeline = Pipeline(loop.stage, options, shared, self.deadline)
-        self.may_act = options.profile_slowdowns or bool(
-            self.monitor.rules
-        )  # else no rank need poll the store
-        self.agreement = Agreement(self.pipeline.channel if self.may_act else None, self.pipeline.background)
+        may_act = options.profile_slowdowns or bool(self.monitor.rules)  # else no rank need poll the store
+        self.agreement = Agreement(self.pipeline.channel if may_act else None, self.pipeline.background, step)
         self.capture = shared.machine.new_capture(loop, options, len(recording_ranks))
         self.step_parts = StepParts(self.clock, steps_budget, self.capture)
         if is_outermost:

@@ -12,6 +12,7 @@ from lt_modprof.recording.window import Request, Window
 
 _LONGEST_DELAY = 1000  # batches, before publishing in an epoch that may never end
 _MOST_RESTARTS = 10  # of one window, each of which costs a start of the profiler
+_MOST_QUIET_STEPS = 19
 
 
 class Recorder:
@@ -19,10 +20,9 @@ class Recorder:
 
     def __init__(self, loop: Loop, sink: Sink, options: Options, shared: Shared, is_outermost: bool) -> None:
         self.loop = loop
-        self.parts = Parts(loop, sink, options, shared, is_outermost)
+        self.parts = Parts(loop, sink, options, shared, is_outermost, lambda: self.step)
         self.step = 0  # batches finished, over the whole run
         self.missed_a_window = False  # batches ran out before its first recorded step
-        self.step_is_irregular = False  # the running one, which is then neither timed nor recorded
         self.announced_epoch: int | None = None
         self.is_closed = False
         self._job = shared.job
@@ -32,6 +32,10 @@ class Recorder:
         self._last_window_steps = 0
         self._epoch: int | None = None
         self._in_epoch = False
+        self._step_is_irregular = False
+        # Most steps are quiet: they are only timed, and the other parts hear of them later.
+        self._quiet_until = 0
+        self._quiet_steps = 0
 
     def start(self) -> None:
         """The model is on its device, and all ranks have made their recorders."""
@@ -60,8 +64,10 @@ class Recorder:
         self.step_began()
         parts.step_parts.begin_batch()
         window = parts.runner.window
-        if is_last and window and parts.schedule.shrink_to_last_batch(window):
-            parts.runner.begin_step(self.step)
+        if is_last and window:
+            self._end_quiet()
+            if parts.schedule.shrink_to_last_batch(window):
+                parts.runner.begin_step(self.step)
         parts.step_parts.note_batch(batch, batch_sampler)
 
     def batch_ended(self, is_last: bool) -> None:
@@ -72,40 +78,52 @@ class Recorder:
             return
         if not self._in_epoch:
             self._begin_epoch()
-        self._end_step()
+        parts.step_parts.end_batch()
+        ran_optimizer = self.loop.end_batch()
+        if step <= self._quiet_until and not is_last and parts.agreement.is_idle:
+            parts.clock.lap(step - 1)
+            self._quiet_steps += 1
+            return
+        self._end_quiet()
+        self._end_step(ran_optimizer)
         if self._period and step % self._period == 0:
             parts.schedule.period_began(step)
 
         if step == self._last_window_end + _LONGEST_DELAY and self._epoch_may_never_end():
             self._react(parts.delivery.settle(f"step {step}"))
-        if parts.delivery.needs_polling:
-            self._react(parts.delivery.poll(step))
-        if parts.may_act:
-            for action in parts.agreement.reach(step):
-                self._carry_out(action)
+        self._react(parts.delivery.poll(step))
+        for action in parts.agreement.reach(step):
+            self._carry_out(action)
 
         if is_last and parts.runner.spans_epochs:
             parts.clock.stop()
         elif is_last:
             self.pause()
         else:
-            if parts.delivery.needs_polling:
-                parts.delivery.log_early()
+            parts.delivery.log_early()
             parts.schedule.epoch_goes_on(has_window=parts.runner.window is not None)
             if parts.schedule.requested:
                 self._open_requested_window(f"step {step}")
             parts.runner.begin_step(step)
+            self._quiet_until = step + self._steps_without_events()
+
+    def leave_out_step(self) -> None:
+        """The running one is neither timed nor recorded."""
+        self._end_quiet()
+        self._step_is_irregular = True
 
     def cycle_changed(self) -> None:
         """A window that was made for another number of batches per optimizer step is made anew."""
+        self._end_quiet()
         cycle, window = self.loop.upcoming(within_epoch=True).cycle, self.parts.runner.window
         if window and window.plan.active % cycle:
-            self.step_is_irregular = True
+            self.leave_out_step()
         elif window is None and self._last_window_steps % cycle:
             self.parts.schedule.request(Request("schedule"), f"step {self.step}")
 
     def pause(self) -> None:
         """Something other than a step comes next. That must not be recorded, or timed as one."""
+        self._end_quiet()
         self.parts.clock.stop()
         window = self.parts.runner.window
         if window and any(window.stepped):
@@ -120,6 +138,7 @@ class Recorder:
     def epoch_ended(self, is_last_epoch: bool) -> None:
         """A window that has whole steps keeps them."""
         parts, window = self.parts, self.parts.runner.window
+        self._end_quiet()
         self._in_epoch = False
         # If the clock still runs, the epoch has ended unforeseen, inside a step that had begun.
         if parts.runner.spans_epochs and not is_last_epoch and not parts.clock.running:
@@ -177,13 +196,25 @@ class Recorder:
             with warn_on_failure("finish writing files"):
                 parts.pipeline.finish_files()
 
-    def _end_step(self) -> None:
+    def _steps_without_events(self) -> int:
+        parts = self.parts
+        if parts.delivery.needs_polling:
+            return 0
+        counts = [_MOST_QUIET_STEPS, parts.runner.steps_to_wait(), parts.schedule.steps_to_wait(self.step)]
+        if (to_delay := self._last_window_end + _LONGEST_DELAY - self.step) > 0:
+            counts.append(to_delay - 1)
+        return min(count for count in counts if count is not None)
+
+    def _end_quiet(self) -> None:
+        steps, self._quiet_steps, self._quiet_until = self._quiet_steps, 0, 0
+        self.parts.runner.pass_over(steps)
+        self.parts.schedule.pass_over(steps)
+
+    def _end_step(self, ran_optimizer: bool | None) -> None:
         parts, window = self.parts, self.parts.runner.window
-        is_usable = parts.clock.running and not self.step_is_irregular  # after a pause it has no start
-        parts.clock.ignore_next |= self.step_is_irregular
-        self.step_is_irregular = False
-        parts.step_parts.end_batch()
-        ran_optimizer = self.loop.end_batch()
+        is_usable = parts.clock.running and not self._step_is_irregular  # after a pause it has no start
+        parts.clock.ignore_next |= self._step_is_irregular
+        self._step_is_irregular = False
         parts.clock.lap(self.step - 1, parts.runner.profiled_ms if is_usable else None)
         if window is None:
             return

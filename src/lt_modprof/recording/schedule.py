@@ -68,6 +68,15 @@ class Schedule:
         if (grant := self._pacer.end_batch(has_window)) is not Grant.NONE:
             self._request_if_granted(grant, f"{self._epoch_label}/{self._pacer.grants}")
 
+    def steps_to_wait(self, step: int) -> int | None:
+        """So many after this one may end with only `pass_over`. None for any number."""
+        if self.requested:
+            return 0
+        return -(step + 1) % self._period if self._period else self._pacer.steps_to_wait()
+
+    def pass_over(self, steps: int) -> None:
+        self._pacer.pass_over(steps)
+
     def take_request(self) -> Window | None:
         """None also for a confirmation that has no room left. The schedule's next window will do that."""
         window, self.requested = self.requested, None

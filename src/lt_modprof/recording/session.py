@@ -173,7 +173,7 @@ class Session:
     def leave_out_step(self) -> None:
         """The running one is like no other. An open window begins again after it."""
         if recorder := self._current:
-            recorder.step_is_irregular = True
+            self._safely(recorder, recorder.leave_out_step)
 
     def cycle_changed(self) -> None:
         """The loop has learned how many batches make an optimizer step. Call before `batch_ended`."""

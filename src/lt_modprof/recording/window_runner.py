@@ -46,15 +46,22 @@ class WindowRunner:
         with self._skipping_on_failure(window):
             self._enter(window, State.WAITING if records else State.SKIPPING)
 
+    def steps_to_wait(self) -> int | None:
+        """So many may end with only `pass_over`. None for any number."""
+        window = self.window
+        return None if window is None else max(window.plan.wait - window.position - 2, 0)
+
+    def pass_over(self, steps: int) -> None:
+        if self.window is not None:
+            self.window.position += steps
+
     def begin_step(self, number: int) -> None:
         window = self.window
         if window is None or window.state is State.SKIPPING:
             return
+        if window.position == window.plan.wait - 1:  # the first profiled step's size is judged by this one
+            self._capture.begin_step(number)
         if window.position < window.plan.wait:
-            if (
-                window.position == window.plan.wait - 1
-            ):  # the first profiled step's size is judged by this one
-                self._capture.begin_step(number)
             return
         with self._skipping_on_failure(window):
             if window.state is State.WAITING:

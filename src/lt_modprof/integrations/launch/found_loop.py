@@ -5,6 +5,7 @@ import multiprocessing.util
 import os
 import sys
 import weakref
+from collections.abc import Hashable
 from functools import partial
 from threading import current_thread, get_ident, local, main_thread
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from lt_modprof.capture.several_models import Models, named_by_class, names_of_m
 from lt_modprof.capture.target import Target
 from lt_modprof.errors import InputError, warn
 from lt_modprof.integrations.launch.job_reports import JobReports, callbacks_arguments
-from lt_modprof.integrations.launch.step_finder import StepEnd, StepFinder
+from lt_modprof.integrations.launch.step_finder import BACKWARD, FETCH, REGULAR, Skipped, StepFinder
 from lt_modprof.integrations.plain.plain_call import PlainCall
 from lt_modprof.options import Options
 from lt_modprof.recording.pacer import SPARING_PACE
@@ -54,7 +55,7 @@ class FoundLoop:
         state = RunState.checked(options, arguments.get("alerts", ()), arguments.get("baseline"))
         dirpath = options.dirpath or settings["folder"]
         self._call = PlainCall(self._target, dirpath, options, state, pace=SPARING_PACE, began=began)
-        self._call.on_fetch = self._finder.fetched
+        self._call.on_fetch = partial(self._finder.hear, FETCH)
         self._reports = JobReports(settings["notes"], options.top_k)
         atexit.register(self.end)
         if current_thread() is not main_thread():  # a profiler that outlives its thread crashes the process
@@ -65,23 +66,28 @@ class FoundLoop:
         self._call.start()
         self._call.has_trained()
 
-    def backward_ended(self) -> None:
-        if self._call.is_evaluating:
-            self._call.has_trained()
-        end = self._finder.backward_ended()
-        if end is not None:
-            self._end_step(end)
-
-    def optimizer_ended(self, optimizer: "Optimizer", was_skipped: bool) -> None:
-        key = id(optimizer)
-        if key not in self._optimizers:
-            self._optimizers[key] = weakref.ref(optimizer, partial(self._optimizers.pop, key))
-            self._call.follow_models()
-        if self._call.is_evaluating:
-            self._call.has_trained()
-        end = self._finder.optimizer_ended(key, was_skipped)
-        if end is not None:
-            self._end_step(end)
+    def trained(self, optimizer: "Optimizer | None", was_skipped: bool) -> None:
+        """A step of the optimizer has ended, or with None a backward pass."""
+        call = self._call
+        sign: Hashable = BACKWARD
+        if optimizer is not None:
+            key = id(optimizer)
+            sign = Skipped(key) if was_skipped else key
+            if key not in self._optimizers:
+                self._optimizers[key] = weakref.ref(optimizer, partial(self._optimizers.pop, key))
+                call.follow_models()
+        if call.is_evaluating:
+            call.has_trained()
+        end = self._finder.hear(sign)
+        if end is None:
+            return
+        if Session.count > 1:
+            raise InputError(_PROFILES_ITSELF)
+        call.loop.period = self._finder.period
+        call.end_step(False, end is REGULAR)
+        if call.loop.should_stop and not self._has_warned:
+            self._has_warned = True
+            warn("an alert cannot stop a loop that has no Trainer. Training goes on.")
 
     def end(self) -> None:
         if self._has_ended or os.getpid() != self._process:
@@ -94,15 +100,6 @@ class FoundLoop:
             return
         self._call.session.end(getattr(sys, "last_value", None))  # the exception that ends the script
         self._reports.ended(self._call.session, [])
-
-    def _end_step(self, end: StepEnd) -> None:
-        if Session.count > 1:
-            raise InputError(_PROFILES_ITSELF)
-        self._call.loop.period = self._finder.period
-        self._call.end_step(is_regular=end is StepEnd.REGULAR)
-        if self._call.loop.should_stop and not self._has_warned:
-            self._has_warned = True
-            warn("an alert cannot stop a loop that has no Trainer. Training goes on.")
 
     def _target(self) -> Target:
         """Anew each time, since a job may train one model after another."""

@@ -40,17 +40,10 @@ class LoopWatch:
     def loader_began(self) -> None:
         self._has_fetched = True
 
-    def backward_ended(self) -> None:
+    def trained(self, optimizer: "Optimizer | None", was_skipped: bool) -> None:
         try:
             if not self._is_aside:
-                (self._loop or self._found_loop()).backward_ended()
-        except Exception as error:
-            self._give_up(error)
-
-    def optimizer_ended(self, optimizer: "Optimizer", was_skipped: bool) -> None:
-        try:
-            if not self._is_aside:
-                (self._loop or self._found_loop()).optimizer_ended(optimizer, was_skipped)
+                (self._loop or self._found_loop()).trained(optimizer, was_skipped)
         except Exception as error:
             self._give_up(error)
 

@@ -12,10 +12,12 @@ from collections import Counter, deque
 from collections.abc import Hashable
 from copy import copy
 from enum import Enum, auto
+from typing import NamedTuple
 
 from lt_modprof.integrations.plain.period import Period
 
 _REMEMBERED_UPDATES = 32
+_MOST_SIGNS = 64  # of a step that is remembered
 
 
 class StepEnd(Enum):
@@ -23,12 +25,55 @@ class StepEnd(Enum):
     IRREGULAR = auto()  # it has ended, and was not as foreseen: it may hold two batches, or half of one
 
 
+REGULAR = StepEnd.REGULAR  # looking a member up is slow
+FETCH, BACKWARD = "fetch", "backward"
+
+
+class Skipped(NamedTuple):
+    """A step of this optimizer that GradScaler left out."""
+
+    optimizer: Hashable
+
+
 class StepFinder:
-    """Its methods return None while the step goes on."""
+    """Most loops repeat one step for ever. While one does, the rules need not be asked."""
 
     def __init__(self, has_fetched: bool) -> None:
         """`has_fetched` tells whether a DataLoader ran before we listened."""
-        self.period = Period()  # of accumulation
+        self._rules = _StepRules(has_fetched)
+        self.period = self._rules.period  # of accumulation
+        self._last_step: list[Hashable] = []
+        self._repeats = 0  # of that step, in a row
+        self._unasked = 0  # of the running step's signs. They are the first of `_last_step`
+        self._asked: list[Hashable] = []
+
+    def hear(self, sign: Hashable) -> StepEnd | None:
+        """`FETCH`, `BACKWARD`, an optimizer that has stepped, or a `Skipped`. Returns None while the step goes on."""
+        usual = self._last_step
+        if self._repeats > _REMEMBERED_UPDATES and sign == usual[self._unasked]:
+            self._unasked = (self._unasked + 1) % len(usual)
+            return None if self._unasked else REGULAR
+        if self._repeats > _REMEMBERED_UPDATES:
+            earlier, self._unasked, self._repeats = usual[: self._unasked], 0, 0
+            for each in earlier:
+                self._ask(each)
+        return self._ask(sign)
+
+    def _ask(self, sign: Hashable) -> StepEnd | None:
+        end = self._rules.hear(sign)
+        self.period = self._rules.period
+        if len(self._asked) <= _MOST_SIGNS:
+            self._asked.append(sign)
+        if end is not None:
+            is_usual = end is StepEnd.REGULAR and self._asked == self._last_step and self._rules.is_at_rest
+            self._repeats = self._repeats + 1 if is_usual and len(self._asked) <= _MOST_SIGNS else 0
+            self._last_step, self._asked = self._asked, []
+        return end
+
+
+class _StepRules:
+    def __init__(self, has_fetched: bool) -> None:
+        self.period = Period()
         self._periods: dict[Hashable, Period] = {}  # by optimizer, in anchors
         self._anchors = 0  # since the first optimizer's first gap began
         self._updates: deque[Hashable] = deque(maxlen=_REMEMBERED_UPDATES)  # each by its first optimizer
@@ -40,16 +85,28 @@ class StepFinder:
         self._fetched_since_update = self._fetched_since_anchor = has_fetched
         self._anchored_since_update = False
 
-    def fetched(self) -> None:
-        self._fetched_since_update = self._fetched_since_anchor = True
+    @property
+    def is_at_rest(self) -> bool:
+        """No optimizer is part of the way to its next step."""
+        return bool(self._periods) and not any(each.position for each in self._periods.values())
 
-    def backward_ended(self) -> StepEnd | None:
+    def hear(self, sign: Hashable) -> StepEnd | None:
+        if sign is FETCH:
+            self._fetched_since_update = self._fetched_since_anchor = True
+            return None
+        if sign is BACKWARD:
+            return self._backward_ended()
+        if isinstance(sign, Skipped):
+            return self._optimizer_ended(sign.optimizer, was_skipped=True)
+        return self._optimizer_ended(sign, was_skipped=False)
+
+    def _backward_ended(self) -> StepEnd | None:
         self._in_update.clear()
         if self._leader is None and (self._fetched_since_anchor or not self._loop_fetches):
             self._anchor()
         return None if self._awaited else self._step_end()
 
-    def optimizer_ended(self, optimizer: Hashable, was_skipped: bool = False) -> StepEnd | None:
+    def _optimizer_ended(self, optimizer: Hashable, was_skipped: bool) -> StepEnd | None:
         if not self._in_update or optimizer in self._in_update:
             self._begin_update(optimizer)
         self._in_update.add(optimizer)

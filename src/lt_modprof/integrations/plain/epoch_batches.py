@@ -91,7 +91,7 @@ class EpochBatches(Iterator[_Batch]):
         try:
             batch = self._fetch()
         finally:
-            self._call.fetch_ended(batch, getattr(self._source, "batch_sampler", None))
+            self._call.session.fetch_ended(batch, getattr(self._source, "batch_sampler", None))
         return batch
 
     def _fetch(self) -> _Batch:

@@ -42,7 +42,7 @@ class PlainCall:
         self.loop = PlainLoop(target)
         self.is_evaluating = False
         self.follows_loaders = True  # else a fetch belongs to no step
-        self.on_fetch: Callable[[], None] = lambda: None
+        self.on_fetch: Callable[[], object] = lambda: None
         sink = FunctionSink(log if rank.number == 0 else None, self.loop)
         job = Job(dirpath, rank, pace=pace, began=began)
         self.session = Session(job, [(self.loop, sink)], options, state, this_machine())
@@ -98,9 +98,6 @@ class PlainCall:
         if not self._is_cut:
             self.session.fetch_started()
 
-    def fetch_ended(self, batch: object, batch_sampler: object) -> None:
-        self.session.fetch_ended(batch, batch_sampler)
-
     def look_at_grad_mode(self) -> None:
         """An evaluation that we know only by its lack of gradients ends when they are back."""
         if self._evaluates_by_grad_mode and is_grad_enabled():
@@ -129,7 +126,8 @@ class PlainCall:
             self._cycles.add(loop.period.length)
             session.cycle_changed()
         self._is_cut = self.is_evaluating  # the evaluation goes on into the next
-        self._usual, self._held = self._held, set()
+        if self._held or self._usual:
+            self._usual, self._held = self._held, set()
         self.follows_loaders = True
         self._last_step_began_this = not is_last
         loop.index += 1
@@ -190,4 +188,4 @@ class PlainCall:
         if self.is_evaluating and batch is None:  # the model may never be switched back
             self.session.budget.leave_epoch()
         if self.follows_loaders:
-            self.fetch_ended(batch, batch_sampler)
+            self.session.fetch_ended(batch, batch_sampler)

@@ -6,6 +6,7 @@ further ahead.
 """
 
 import threading
+from collections.abc import Callable
 from itertools import count
 from math import ceil
 from queue import Empty, SimpleQueue
@@ -40,11 +41,13 @@ class _Proposal(Struct, frozen=True):
 class Agreement:
     """With no channel there is only this process, which agrees with itself at once."""
 
-    def __init__(self, channel: Channel | None, background: Background) -> None:
+    def __init__(self, channel: Channel | None, background: Background, step: Callable[[], int]) -> None:
+        """`step` tells how many batches have finished. It must count one before `is_idle` is read for it."""
+        self.is_idle = True  # so `reach` would return nothing
         self.stop_step: int | None = None  # after `close`: where all ranks had agreed to stop by then
         self._channel = channel
         self._background = background
-        self._step = 0
+        self._step = step
         self._lock = threading.Lock()  # a vote must not come between a step's look-up and its end
         self._voted: dict[int, list[tuple[str, Action]]] = {}  # by step
         self._wanted: SimpleQueue[tuple[Action, float] | None] = SimpleQueue()
@@ -56,14 +59,17 @@ class Agreement:
         """Only rank 0's proposals count."""
         if self._channel is None or self._channel.rank.number == 0:
             self._wanted.put((action, step_ms))
+        if self._channel is None:
+            self.is_idle = False
 
     def reach(self, step: int) -> list[Action]:
-        """Call after every batch. Returns what all ranks do now."""
+        """Call after every batch, unless `is_idle`. Returns what all ranks do now."""
         if (channel := self._channel) is None:
+            self.is_idle = True
             return [] if self._wanted.empty() else self._take_wanted()
         with self._lock:
-            self._step = step
             voted = self._voted.pop(step, ())
+            self.is_idle = not self._voted
         return [action for name, action in voted if self._is_agreed(channel, name, wait_s=0)]
 
     def all_ranks_are_at(self, place: str) -> bool:
@@ -74,7 +80,7 @@ class Agreement:
         """Takes back the votes that are still open, since this rank will no longer act, except to stop."""
         self._wanted.put(None)
         with self._lock:
-            self._step, voted, self._voted = maxsize, self._voted, {}
+            self._step, voted, self._voted = lambda: maxsize, self._voted, {}
         if (channel := self._channel) is not None and voted:
             self._background.call("reach the other ranks", lambda: self._withdraw(channel, voted), 0.1)
 
@@ -107,7 +113,7 @@ class Agreement:
         for action, step_ms in iter(self._wanted.get, None):
             lead = max(ceil(_LEAD_MS / max(step_ms, 0.1)), _MIN_LEAD_STEPS)
             for attempt in range(_ATTEMPTS):
-                name, proposal = str(next(numbers)), _Proposal(action, self._step + lead * 2**attempt)
+                name, proposal = str(next(numbers)), _Proposal(action, self._step() + lead * 2**attempt)
                 channel.put(f"proposal/{name}", msgspec.json.encode(proposal))
                 self._consider(channel, name, proposal)
                 if not channel.arrives(f"outcome/{name}", channel.closed, lambda: float("inf")):
@@ -128,7 +134,8 @@ class Agreement:
 
     def _consider(self, channel: Channel, name: str, proposal: _Proposal) -> None:
         with self._lock:
-            is_ahead = proposal.step > self._step
+            self.is_idle = False  # first, so that a step which ends from now on looks
+            is_ahead = proposal.step > self._step()
             if is_ahead:
                 self._voted.setdefault(proposal.step, []).append((name, proposal.action))
         if is_ahead:

@@ -26,16 +26,12 @@ class LastingCost:
         self._counted_steps = 0
         self._untaken_ms = 0.0
 
-    @property
-    def is_counting(self) -> bool:
-        return bool(self._cost_ms or self._unweighed)
-
     def window_ended(self, window: Window) -> None:
         self._count()
         self._unweighed = window if self._clock.gpu else None
 
     def update(self) -> None:
-        """Call after each step. Any stage's window may have led to detaching."""
+        """Call after a step, at least now and then. Any stage's window may have led to detaching."""
         window = self._unweighed
         if window is not None and window.own.done() and not self._deadline.has_passed:
             self._unweighed = None
@@ -54,7 +50,7 @@ class LastingCost:
 
     def _weigh(self, window: Window) -> None:
         profile = window.own_profile
-        steps_ms = [each.wall_ms for each in self._clock.recent]
+        steps_ms = self._clock.last_steps_ms()
         if not steps_ms:
             steps_ms = [profile.totals.wall_ms if profile else 0.0]
         cost_ms = self._capture.weigh_lasting_cost(profile, median(steps_ms))
