@@ -44,6 +44,32 @@ class FakeGpu:
         return SimpleNamespace(at=at, query=lambda: True, elapsed_time=lambda end: (end.at - at) * 1e3)
 
 
+class FakeWaits(list):
+    """Of one step, in seconds."""
+
+    collection_s, collectives, aligns_ranks, is_comparable, has_ended = 0.0, 0, False, True, True
+
+    def seconds(self):
+        return self if self.has_ended else None
+
+
+class FakeWaitTimer:
+    """Set `step` to what the running one has waited."""
+
+    def __init__(self):
+        self.is_on, self.step = False, FakeWaits()
+
+    def switch_on(self, gpu):
+        self.is_on = True
+
+    def switch_off(self):
+        self.is_on = False
+
+    def end_step(self):
+        step, self.step = self.step, FakeWaits()
+        return step
+
+
 class FakeCapture:
     """Its trace lists what ran in each recorded step. It notes any call that would crash the real one."""
 
@@ -66,6 +92,9 @@ class FakeCapture:
     def peak_memory_bytes(self, is_step_end=False): ...
     def begin_range(self, name): ...
     def end_range(self, opened): ...
+
+    def time_waits(self):
+        return FakeWaitTimer()
 
     def step_held_a_pass_without_grad(self):
         return False

@@ -21,6 +21,10 @@ class GpuStream:
     def is_empty(self) -> bool:
         return bool(self._current().query())
 
+    def address(self) -> int:
+        """Tells one stream from another."""
+        return int(self._current().cuda_stream)
+
     def mark(self) -> Mark:
         event = torch.cuda.Event(enable_timing=True)
         event.record(self._current())

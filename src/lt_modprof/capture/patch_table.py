@@ -197,6 +197,34 @@ class Patch(Enum):
         fallback="They are public, and always there.",
     )
 
+    # With several ranks.
+
+    COLLECTIVES = Declaration(
+        targets=(
+            "ProcessGroup.*reduce*",
+            "ProcessGroup.*gather*",
+            "ProcessGroup.all*to*all*",
+            "ProcessGroup.barrier",
+            "ProcessGroup.broadcast",
+            "ProcessGroup.scatter",
+            "ProcessGroup.send",
+            "ProcessGroup.recv*",
+            "Work.wait",
+            "Stream.wait_event",
+            "torch.distributed._broadcast_coalesced",
+            "torch.autograd._engine_run_backward",
+        ),
+        lifetime="run",
+        reason="All ranks have the same step time. Only their waits for each other show which comes last.",
+        fallback="That wait is not timed, and a straggler may be missed.",
+    )
+    COLLECTIONS = Declaration(
+        targets=("gc.callbacks",),
+        lifetime="run",
+        reason="A rank that collects garbage holds up all others.",
+        fallback="It is public, and always there.",
+    )
+
     # torch.compile.
 
     COMPILE_CALLBACKS = Declaration(

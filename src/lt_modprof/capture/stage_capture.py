@@ -23,6 +23,8 @@ from lt_modprof.capture.profiler_run import ProfilerRun
 from lt_modprof.capture.size_limit import SizeLimit
 from lt_modprof.capture.target import Target
 from lt_modprof.capture.torch_internals import next_sequence_number
+from lt_modprof.capture.waits.collective_calls import follow_collectives
+from lt_modprof.capture.waits.wait_timer import WaitTimer
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.options import Options
 from lt_modprof.profiles.schema import BatchSize, ProfileData, Recompiles, Run
@@ -49,6 +51,7 @@ class StageCapture:
         self._batch_meter = BatchMeter()
         self._peak_memory = PeakMemory()
         self._cupti_cost = CuptiCost()
+        self._waits = WaitTimer()
         self._is_outermost = False
         self._batches: Callable[[], int] = lambda: 0
         self._batch_shapes: Sequence[Sequence[int]] = ()  # of the newest batch
@@ -81,6 +84,11 @@ class StageCapture:
     def time_compilation(self, begin: Callable[[], None], end: Callable[[], None]) -> None:
         around_compilation(self._patches, begin, end)
 
+    def time_waits(self) -> WaitTimer:
+        """For the other ranks. Call it once, before any window."""
+        follow_collectives(self._patches, self._waits)
+        return self._waits
+
     def note_batch(self, batch: object, batch_sampler: object) -> BatchSize | None:
         size = self._batch_meter.measure(batch, self._profiler is not None, batch_sampler)
         try:
@@ -110,12 +118,14 @@ class StageCapture:
 
     def close(self) -> None:
         """Takes back the patches that last for the run."""
+        self._waits.switch_off()
         self._patches.undo()
 
     def warm_up(self, give_up: Callable[[Exception], None]) -> None:
         """Opens the profiler. `give_up` is called if it has to close at once, and must call `stop`."""
         target = self._windows_target = self._target()
         self._give_up = give_up
+        self._waits.hold(True)
         self._profiler = ProfilerRun(
             target.model,
             target.wrapper,
@@ -208,6 +218,7 @@ class StageCapture:
         self._is_recording = False
         self._windows_target = self._windows_batch_shape = None
         self._calls_by_step = []
+        self._waits.hold(False)
         if profiler is not None:
             self._earlier_backlog_ms += profiler.backlog_ms
             profiler.close()

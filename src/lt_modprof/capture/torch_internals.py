@@ -3,6 +3,7 @@
 Each comes with what happens where it is missing.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,3 +75,32 @@ def local_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 # Without it, running out of memory in backward names no module.
 running_backward_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
+
+
+# Without these three, no wait is timed inside a backward pass, and under DDP no straggler is found.
+running_backward_pass: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+after_backward_pass: Callable[[Callable[[], None]], object] = getattr(
+    getattr(torch.autograd.Variable, "_execution_engine", None), "queue_callback", id
+)
+
+
+def counting_groups(size: int) -> Iterator[Any]:
+    """The process groups of so many ranks, but for those whose backend does not count its collectives."""
+    c10d: Any = torch.distributed.distributed_c10d
+    for group in list(c10d._world.pg_map):
+        try:
+            collectives_so_far(group)
+        except (AttributeError, RuntimeError):
+            continue
+        if group.size() == size:
+            yield group
+
+
+def collectives_so_far(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
+
+
+def autograd_is_compiled() -> bool:
+    """If dynamo does not say, it may be."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and getattr(module, "compiled_autograd_enabled", True)

@@ -18,6 +18,7 @@ from lt_modprof.recording.schedule import Schedule
 from lt_modprof.recording.timing.clock import StepClock
 from lt_modprof.recording.timing.lasting_cost import LastingCost
 from lt_modprof.recording.timing.own_work import OwnWork
+from lt_modprof.recording.timing.rank_history import RankHistory
 from lt_modprof.recording.timing.step_parts import StepParts
 from lt_modprof.recording.window_runner import WindowRunner
 
@@ -53,6 +54,9 @@ class Parts:
         self.step_parts = StepParts(self.clock, steps_budget, self.capture)
         if is_outermost:
             self.capture.time_compilation(self.budget.compilation.__enter__, self.budget.compilation.__exit__)
+        self.history: RankHistory | None = None
+        if rank.connect is not None and loop.stage == "train":
+            self.history = RankHistory(self.clock, self.capture.time_waits(), rank.world_size)
         own_work = OwnWork(self.clock, self.budget, self.capture)
 
         def batches_left() -> int | None:

@@ -83,6 +83,8 @@ class Recorder:
         if step <= self._quiet_until and not is_last and parts.agreement.is_idle:
             parts.clock.lap(step - 1)
             self._quiet_steps += 1
+            if parts.history:
+                parts.history.step_ended(step - 1)
             return
         self._end_quiet()
         self._end_step(ran_optimizer)
@@ -125,6 +127,8 @@ class Recorder:
         """Something other than a step comes next. That must not be recorded, or timed as one."""
         self._end_quiet()
         self.parts.clock.stop()
+        if self.parts.history:
+            self.parts.history.interrupt()
         window = self.parts.runner.window
         if window and any(window.stepped):
             self.end_window(window)
@@ -216,6 +220,8 @@ class Recorder:
         parts.clock.ignore_next |= self._step_is_irregular
         self._step_is_irregular = False
         parts.clock.lap(self.step - 1, parts.runner.profiled_ms if is_usable else None)
+        if parts.history:
+            parts.history.step_ended(self.step - 1)
         if window is None:
             return
         if is_usable:

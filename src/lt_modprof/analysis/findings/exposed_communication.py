@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lt_modprof.analysis.findings import unbucketed_all_reduce
+from lt_modprof.analysis.findings import straggler, unbucketed_all_reduce
 from lt_modprof.analysis.findings.gain import Cause, gains
 from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
@@ -34,7 +34,12 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     if any(each.cost_ms > gain / 2 for each in unbucketed_all_reduce.find(profile)):
         return
     # The last rank to arrive waits for nobody. No quicker exchange saves more than its time.
-    gain = min([gain, *(row.totals.exposed_communication_ms for row in profile.ranks)])
+    gain = min(
+        [
+            gain - straggler.waited_for_ms(profile),
+            *(row.totals.exposed_communication_ms for row in profile.ranks),
+        ]
+    )
     if gain > MIN_SHARE * min(totals.wall_ms, profile.wall_ms):
         ways = (
             "gradient accumulation, or a larger batch" if profile.run.stage == "train" else "a larger batch"
@@ -49,4 +54,4 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         )
 
 
-RULE = Rule(code=CODE, find=find, causes=causes)
+RULE = Rule(code=CODE, find=find, causes=causes, reads_budget=True)

@@ -22,7 +22,7 @@ class Rule:
     is_caveat: bool = False
     # Its fix shortens kernels, so its gain explains none of the GPU's idle time.
     shortens_kernels: bool = False
-    # It runs again when the run's budget changes.
+    # It runs again when the run's budget changes, and with it what is known of the job.
     reads_budget: bool = False
     # It does not go by the GPU's idle time, which lost records look like.
     survives_lost_records: bool = False

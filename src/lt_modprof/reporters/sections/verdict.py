@@ -14,7 +14,7 @@ _MIN_UNRECORDED_SHARE = 0.05
 def slow_rank(profile: ProfileData, min_cost_ms: float = 0.0) -> int | None:
     """The one that the others wait for, if that costs more than this."""
     for finding in profile.findings:
-        if profile.ranks and finding.code == straggler.CODE and finding.cost_ms > min_cost_ms:
+        if finding.code == straggler.CODE and finding.cost_ms > min_cost_ms:
             return straggler.slowest_rank(profile)
     return None
 

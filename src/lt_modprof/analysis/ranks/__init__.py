@@ -1,0 +1,1 @@
+"""Finds a straggler in the short histories that all ranks keep, with no window."""

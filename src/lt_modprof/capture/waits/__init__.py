@@ -1,0 +1,1 @@
+"""Times how long this rank waits for the others, in steps that no window records."""
