@@ -117,11 +117,42 @@ def test_a_block_that_always_waited_for_a_core_is_no_outlier(waits_ms, own_ms, i
     assert ("outlier-instance" in [each.code for each in with_findings(profile).findings]) == is_found
 
 
+# The median module loses 8% and the head a third, and no two lose the same.
+MILD_SPELL = (1.12, 0.97, 1.2, 1.08, 1.0, 1.18, 1.24, 1.03, 1.33, 1.05, 1.1)
+IN_MILD_SPELL = {
+    name: (forward * factor, backward * factor)
+    for (name, (forward, backward)), factor in zip(BASE.items(), MILD_SPELL, strict=True)
+}
+
+
+def noisy(draw, base=BASE, **factors):
+    return made([jittered(at_length(100, base, **factors), draw, 0.03) for _ in range(9)], "cpu")
+
+
+def named_in(windows):
+    """By the number of the window."""
+    found = enumerate(reviews(windows))
+    return {number: [event.module for _, event in each.events] for number, each in found if each.events}
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("slow_windows", "named"), [(2, {}), (4, {6: ["head"]})], ids=["ends", "lasts"])
+def test_a_slowdown_of_one_module_counts_once_it_has_lasted(slow_windows, named, seed):
+    draw = random.Random(seed)
+    heads = [1] * 4 + [1.4] * slow_windows + [1] * 2
+    assert named_in([noisy(draw, head=head) for head in heads]) == named
+
+
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("slowdown", "named"), [(1, []), (1.4, ["head"])])
-def test_a_mild_spell_may_cost_one_module_far_more_than_the_others(slowdown, named):
-    for seed in range(4):
-        draw = random.Random(seed)
-        baseline = [in_spell(1, 1, draw) for _ in range(4)]
-        later = [in_spell(1.08, 1.33 * slowdown, draw) for _ in range(3)]
-        found = reviews([*baseline, *later])
-        assert [event.module for each in found for _, event in each.events] == named, seed
+def test_a_mild_spell_may_cost_one_module_far_more_than_the_others(slowdown, named, seed):
+    draw = random.Random(seed)
+    baseline = [noisy(draw) for _ in range(4)]
+    later = [noisy(draw, IN_MILD_SPELL, head=slowdown) for _ in range(5)]
+    assert [module for modules in named_in([*baseline, *later]).values() for module in modules] == named
+
+
+def test_modules_that_change_together_do_not_hide_each_other():
+    draw = random.Random(0)
+    windows = [noisy(draw, attn=factor, head=factor) for factor in [1] * 4 + [1.3] * 3]
+    assert sorted(named_in(windows)[6]) == ["head", "layers.N.attn"]

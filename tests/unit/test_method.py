@@ -115,7 +115,7 @@ PINNED = {
     "a hiccup among noise": ({"steps": 8, "hiccups": (1.75,), "noise": 0.12}, 19.9),
     "a small hiccup": ({"hiccups": (1.28,)}, 14.9),
     "a steady CPU": (CPU, 22.3),
-    "a slower core": ({"core": 1.3, **CPU}, 62.3),
+    "a slower core": ({"core": 1.3, **CPU}, 57.9),
     "a quicker core": ({"core": 1 / 1.3, **CPU}, 38.2),
     "two modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8)}, **CPU}, 41.9),
     "three modules on a CPU": ({"base": {"head": (4, 8), "mlp": (4, 8), "attn": (4, 8)}, **CPU}, 18.5),
@@ -169,14 +169,14 @@ def test_seeded_runs_with_lengths_that_vary(device, noise, between, missed):
 
 
 def test_windows_that_are_too_weak_alone_confirm_together():
-    before, after = windows(1.2, **CPU)
+    before, after = windows(1.25, steps=1)
     assert not is_significant(Comparison(before, after))
     monitor = Monitor(10, (), [Alert("*", increase_pct=15)], before[0])
     assert [bool(monitor.review(each).events) for each in (after, after)] == [0, 1]
 
 
-@pytest.mark.parametrize(("factor", "needed"), [(1.2, 2), (1.13, 3), (1.11, None)])
-def test_a_third_window_needs_less_significance(factor, needed):
+@pytest.mark.parametrize(("factor", "needed"), [(1.65, 2), (1.55, 3), (1.13, 3), (1.11, None)])
+def test_on_a_cpu_a_third_window_is_needed_and_needs_less_significance(factor, needed):
     before, after = windows(factor, **CPU)
     monitor = Monitor(10, (), [Alert("*", increase_pct=5)], before[0])
     fired = [bool(monitor.review(each).events) for each in (*before, after, after, after)]

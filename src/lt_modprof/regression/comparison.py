@@ -183,8 +183,8 @@ class Comparison:
         self.evidence[change.key] = pooled
         if pooled.windows >= PERSISTENT_WINDOWS:
             is_real = p <= max(threshold, PERSISTENT_IS_REAL)
-        else:  # a spell of other work can slow all modules alike
-            is_real = p <= threshold and pooled.windows > 1 and not self.conditions.all_have_changed
+        else:
+            is_real = p <= threshold and pooled.windows > 1 and not self.conditions.may_pass(pooled.shift)
         # Windows in a row can share a small drift, so a small change must hold in this one alone.
         if is_real and (change.significant or (is_clear and pooled.increase_pct >= 100 * MIN_UNCLEAR)):
             self.established.add(change.key)

@@ -26,11 +26,12 @@ PACE_LEEWAY: dict[Device, float] = {"cuda": 0.15, "cpu": 0.07}
 # One may lose far more at a slower pace than the median module, but at a quicker one all of them gain.
 UNEVEN_LOSS: dict[Device, float] = {"cuda": 0.25, "cpu": 0.283}
 UNEVEN_GAIN: dict[Device, float] = {"cuda": 0.1, "cpu": 0.166}
-MILD_SPELL = 0.08  # the least deviation in one: large modules hardly feel what costs small ones a quarter
 ODD_FIRST_WINDOW = 0.12  # a CPU's deviation, until further windows can outvote it
 OWN_CHANGE = 0.1  # a module that leaves the others by more has no say in the pace
 _LEAST_SHARED, _LEAST_UNSETTLED = log(1.05), log(1.1)
 _PACE_SERIES = 6  # fewer cannot outvote a module that changed
+_SCATTER_SERIES = 200  # it looks at every pair of them
+_QN_TO_DEVIATION = 2.219  # of a normal distribution
 _WORTH_A_NOTE = 0.02
 UNKNOWN_LENGTH = (
     "A trace marks no steps and has no optimizer or DataLoader to tell them by, so the sides may hold "
@@ -52,7 +53,7 @@ class Conditions:
         self.pace_factor = 1.0  # how much longer the later steps are in all modules alike, put down to pace
         self.unsettled: list[str] = []  # all modules are slower for an unknown reason, put down to pace
         self.may_all_be_slower = False
-        self.all_have_changed = False  # on a CPU, alike and beyond what a slow spell explains
+        self._all_have_changed = False  # on a CPU, alike and beyond what a slow spell explains
         self.has_new_sizes = False
         self._allow_for_sizes()
         self._allow_for_disturbance()
@@ -67,12 +68,16 @@ class Conditions:
         if samples.device == "cpu" or self.unknowns:  # the pace also stands in for sizes that are unknown
             self._allow_for_pace(self_times.reshape(-1, len(samples.rows)))
         earlier = len(samples.profiles) - 1
-        if samples.device == "cpu" and may_grow and earlier < ENOUGH_WINDOWS and not self.all_have_changed:
+        if samples.device == "cpu" and may_grow and earlier < ENOUGH_WINDOWS and not self._all_have_changed:
             self.design = _noisier(self.design, ODD_FIRST_WINDOW / earlier)
         if samples.without_extra_work:
             self.notes.append(
                 "Steps with periodic work are left out, since a window did not cover it evenly."
             )
+
+    def may_pass(self, shift: float) -> bool:
+        """Whether a slow spell could cause this. A spell ends, and a change in the code does not."""
+        return self._samples.device == "cpu" and (shift < SLOW_SPELL or self._all_have_changed)
 
     def _add(self, *covariates: Covariate) -> None:
         varying = [each for each in covariates if np.ptp(each.values) > 0]
@@ -155,8 +160,9 @@ class Conditions:
             usual = float(np.median(np.bincount(samples.windows, samples.weights * pace)[:-1]))
         uneven = UNEVEN_LOSS if after > usual else UNEVEN_GAIN
         deviation = uneven[samples.device] * abs(after - usual)
-        if samples.device == "cpu" and after - usual >= _LEAST_SHARED:
-            deviation = max(deviation, MILD_SPELL)
+        if samples.device == "cpu":
+            shifts = Fit(steady[largest[:_SCATTER_SERIES]], self.design).shift
+            deviation = max(deviation, _scatter(shifts[abs(shifts) < SLOW_SPELL]))  # the rest are the code's
         self.design = _noisier(self.design, deviation)
         self.pace_factor = exp(after - before)
         if abs(self.pace_factor - 1) >= _WORTH_A_NOTE:
@@ -187,7 +193,7 @@ class Conditions:
         if abs(shift) < _LEAST_SHARED:
             return 0.0
         if fit.p_values(explained=spell)[0] <= SHARED_IS_REAL:
-            self.all_have_changed = on_cpu
+            self._all_have_changed = on_cpu
             return shift
         unsettled = f"All modules are {abs(exp(shift) - 1):.0%} {'slower' if shift > 0 else 'faster'} alike, "
         if on_cpu:
@@ -213,6 +219,18 @@ def _median_module(logs: Array, is_after: Array) -> Array:
         distance = abs(after - before)
         pace = np.median(logs[distance <= max(OWN_CHANGE, np.median(distance))], axis=0)
     return np.asarray(pace)
+
+
+def _scatter(shifts: Array) -> float:
+    """How far the series' shifts lie apart, as a deviation.
+
+    A change in the machine moves each module by another amount, while one in the code leaves the rest
+    together. This is Rousseeuw and Croux's Qn, which stays small even if half of the series have changed.
+    """
+    if len(shifts) < 2:
+        return 0.0
+    first, second = np.triu_indices(len(shifts), 1)
+    return _QN_TO_DEVIATION * float(np.quantile(abs(shifts[first] - shifts[second]), 0.25))
 
 
 def _noisier(design: Design, *deviations: float) -> Design:
