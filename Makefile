@@ -13,9 +13,12 @@ PYTHON_lowest ?= python3.10
 VERSION_TESTS ?= tests/integration/test_installed.py::test_distilgpt2_is_almost_wholly_attributed \
 	$(addprefix tests/integration/,test_compile.py test_inside_compile.py test_torch_warnings.py \
 		test_size_limit.py test_endings.py::test_a_forked_childs_exit_takes_nothing_from_its_parent)
+# Many containers set this. Where there is no bytecode yet, each process would then compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup setup-gpusim setup-newest setup-lowest demo lint
-.PHONY: test test-fast test-newest test-lowest test-gpu test-gpusim check-gpu check-gpusim
+.PHONY: test test-fast test-newest test-lowest test-gpu test-gpusim test-gpusim-itself test-on-gpusim
+.PHONY: check-gpu check-gpusim
 .PHONY: bench bench-alerts bench-compile bench-gains
 
 setup: $(VENV)/.installed
@@ -58,8 +61,12 @@ test-newest test-lowest: test-%: setup-%
 test-gpu: setup
 	$(BIN)/python -m pytest tests/gpu
 
-test-gpusim: $(GPUSIM_VENV)/.installed
+test-gpusim: test-gpusim-itself test-on-gpusim
+
+test-gpusim-itself: $(GPUSIM_VENV)/.installed
 	$(ON_GPUSIM) -m pytest tools/gpusim/selftest.py
+
+test-on-gpusim: $(GPUSIM_VENV)/.installed
 	GPUSIM_DEVICES=2 $(ON_GPUSIM) -m pytest tests/gpu
 
 # In the environment that you train in, so it installs nothing.
