@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: setup setup-gpusim setup-newest setup-lowest demo lint
 .PHONY: test test-fast test-newest test-lowest test-gpu test-gpusim test-gpusim-itself test-on-gpusim
 .PHONY: check-gpu check-gpusim
-.PHONY: bench bench-alerts bench-compile bench-gains
+.PHONY: bench bench-alerts bench-compile bench-gains bench-history
 
 setup: $(VENV)/.installed
 
@@ -112,3 +112,8 @@ bench-alerts: setup $(GPUSIM_VENV)/.installed
 	$(ON_GPUSIM) benchmarks/alert_noise.py record --device cuda --windows 20
 	$(ON_GPUSIM) benchmarks/alert_noise.py live --device cuda --runs 4
 	$(BIN)/python benchmarks/alert_noise.py replay
+
+bench-history: setup $(GPUSIM_VENV)/.installed
+	$(ON_GPUSIM) benchmarks/alert_noise.py record --device cuda --windows 30 --seed 131 --folder build/history-windows
+	$(BIN)/python benchmarks/history_errors.py --seed 132 --folder build/history-windows
+	$(BIN)/python benchmarks/history_speed.py

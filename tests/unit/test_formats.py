@@ -4,13 +4,16 @@ import gzip
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
+from built_runs import history_of_every_kind
 from training import owners_of, rows
 
 from lt_modprof import ModuleProfiler, diff, load
 from lt_modprof.profiles import schema
 from lt_modprof.recording import monitor
 from lt_modprof.regression.diff import COMPARISON_VERSION
+from lt_modprof.regression.history.history_data import HISTORY_VERSION, HistoryData
 from lt_modprof.trace import metadata
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -112,11 +115,26 @@ def test_comparison(version, name, sides):
     assert stored["regressions"] and all(each in now["regressions"] for each in stored["regressions"])
 
 
+def test_history_version_1(tmp_path, monkeypatch):
+    """The same runs still give all that it held."""
+    monkeypatch.chdir(tmp_path)
+    stored, now = stored_in("history-v1"), history_of_every_kind()
+    assert holds(msgspec.to_builtins(msgspec.convert(stored, HistoryData)), stored)
+    assert fields(stored) <= fields(now)
+    assert holds(now["runs"], stored["runs"]) and holds(now["skipped"], stored["skipped"])
+    for old, new in zip(stored["changes"], now["changes"], strict=True):
+        assert (new["module"], new["run"], new["until"]) == (old["module"], old["run"], old["until"])
+        assert (new["before_ms"], new["after_ms"]) == pytest.approx(
+            (old["before_ms"], old["after_ms"]), rel=0.02
+        )
+
+
 def test_each_current_version_has_a_fixture():
     versions = {
         "profile": schema.SCHEMA_VERSION,
         "trace": metadata.VERSION,
         "callback-state": monitor.STATE_VERSION,
         "comparison": COMPARISON_VERSION,
+        "history": HISTORY_VERSION,
     }
     assert all(list(FORMATS.glob(f"{name}-v{version}*")) for name, version in versions.items())

@@ -1,5 +1,7 @@
 """From a path to a profile: the way that `load`, the command line and the Modules tab all take."""
 
+import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -12,6 +14,7 @@ from lt_modprof.analysis.summary import summarise, without_gc
 from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.profiles.merging import merge
 from lt_modprof.profiles.schema import ProfileData, Run, Stage
+from lt_modprof.redaction import without_secrets
 from lt_modprof.storage import filesystem, layout
 from lt_modprof.trace import document
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES, TraceSource
@@ -19,6 +22,8 @@ from lt_modprof.trace.pieces import TraceFile
 from lt_modprof.trace.reader import Trace, read_trace
 
 Progress = Callable[[str], None]
+# A comparison and a history begin alike, but have a verdict.
+_PROFILE_START = re.compile(rb'\A\s*\{\s*"schema_version":\s*(\d{1,9})\s*,(?![^{]*"verdict")')
 _SAME_WINDOW_NS = 3600 * 10**9  # generous, since the clocks of hosts differ
 
 
@@ -46,6 +51,19 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
         return with_findings(summarise(attribute(found)))
 
 
+def load_saved(path: str, max_bytes: int = DEFAULT_MAX_BYTES) -> ProfileData:
+    """A saved profile without its operators and stacks. Raises NotATrace for any other kind of file."""
+    with reading(path):
+        chunks = TraceSource(path, max_bytes).chunks()
+        start = next(filter(bytes.strip, chunks), b"")
+        version = _PROFILE_START.search(start)
+        if version is None and path.endswith(layout.PROFILE_SUFFIX):
+            raise InputError("it is a damaged profile (it has no schema_version)")
+        if version is None:
+            raise NotATrace("it is not a saved profile")
+        return document.decode_profile(b"".join([start, *chunks]), int(version[1]), with_details=False)
+
+
 def _trace_or_profile(pieces: Iterator[document.Piece]) -> Trace | ProfileData:
     first = next(pieces)
     if first.events is None:
@@ -53,8 +71,10 @@ def _trace_or_profile(pieces: Iterator[document.Piece]) -> Trace | ProfileData:
     return read_trace(chain([first], pieces))
 
 
-def newest_window(folder: str, stage: Stage | None = None) -> layout.StoredWindow:
-    """With no stage given: training's if there is one, else of any stage."""
+def newest_window(
+    folder: str, stage: Stage | None = None, note: Callable[[str], None] = _silent
+) -> layout.StoredWindow:
+    """With no stage given: training's if there is one, else of any stage. `note` hears of other runs."""
     windows = layout.find_windows(folder)
     if not windows:
         raise InputError(f"{folder}: it holds no traces or saved profiles")
@@ -62,7 +82,18 @@ def newest_window(folder: str, stage: Stage | None = None) -> layout.StoredWindo
     if stage and not of_stage:
         held = " and ".join(sorted({window.stage for window in windows}))
         raise InputError(f"{folder}: it holds no window of the stage {stage}, only of {held}")
-    return (of_stage or windows)[-1]
+    newest = (of_stage or windows)[-1]
+    runs = {window.run for window in windows if window.stage == newest.stage}
+    if len(runs) > 1:
+        shares_its_folder = sum(run_folder == newest.run_folder for run_folder, _ in runs) > 1
+        name = newest.recordings[0].folder if shares_its_folder else newest.folder
+        note(
+            without_secrets(
+                f"{folder} holds {len(runs):,} runs, and this is of the newest: {name}. "
+                f"For all of them: lt-modprof history {shlex.quote(folder)}"
+            )
+        )
+    return newest
 
 
 def load_window(
@@ -174,10 +205,14 @@ def _profiles(
 
 
 def load_path(
-    path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent, stage: Stage | None = None
+    path: str,
+    max_bytes: int = DEFAULT_MAX_BYTES,
+    progress: Progress = _silent,
+    stage: Stage | None = None,
+    note: Callable[[str], None] = _silent,
 ) -> ProfileData:
     try:
-        window = newest_window(path, stage) if filesystem.is_folder(path) else None
+        window = newest_window(path, stage, note) if filesystem.is_folder(path) else None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
     profile = load_window(window, max_bytes, progress) if window else load_file(path, max_bytes, progress)

@@ -15,6 +15,7 @@ _COMMANDS = {
     "run": "profile a training command as it is",
     "report": "where the time of a step goes",
     "diff": "what changed between two runs",
+    "history": "since which run and commit something is slower",
 }
 
 

@@ -7,14 +7,14 @@ import sys
 from lt_modprof.analysis.profile_reader import load_path
 from lt_modprof.cli import arguments, output
 from lt_modprof.regression.diff import compare
-from lt_modprof.reporters.text import diff_report
+from lt_modprof.reporters import markdown, text
 from lt_modprof.reporters.text.status_line import status_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", type=arguments.path, metavar="BEFORE", help=arguments.PATH_HELP)
     parser.add_argument("after", type=arguments.path, metavar="AFTER")
-    parser.add_argument("--format", choices=["text", "json", "html"], default="text")
+    parser.add_argument("--format", choices=["text", "json", "markdown", "html"], default="text")
     parser.add_argument(
         "--fail-above", type=_percent, metavar="PCT", help="exit 1 on a significant slowdown above this"
     )
@@ -24,8 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     paths = (options.before, options.after)
     output.check_file(options.output, paths, "diff" if options.format == "json" else None)
+    notes: list[str] = []
     with status_line(sys.stderr) as progress:
-        before, after = (load_path(path, options.max_size, progress, options.stage) for path in paths)
+        before, after = (
+            load_path(path, options.max_size, progress, options.stage, notes.append) for path in paths
+        )
         result = compare(before, after)
         if options.format == "html":
             from lt_modprof.reporters import html  # Jinja2 is slow to import
@@ -33,8 +36,12 @@ def execute(options: argparse.Namespace) -> int:
             content = html.diff_html(before, after, paths)
         elif options.format == "json":
             content = output.as_json(result)
+        elif options.format == "markdown":
+            content = markdown.diff_markdown(result, options.top, notes)
         else:
-            content = diff_report(result, options.top)
+            content = text.with_notes(text.diff_report(result, options.top), notes)
+    if options.format in ("json", "html"):
+        output.tell(notes)
     output.write(content, options.output)
     limit = options.fail_above
     if limit is not None and any(change.increase_pct > limit for change in result.regressions):

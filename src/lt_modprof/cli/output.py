@@ -4,16 +4,18 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
 
 from lt_modprof.errors import InputError
+from lt_modprof.reporters.sections.values import printable
 from lt_modprof.storage import filesystem, layout
 
 FINE, REGRESSION, FAILURE = 0, 1, 2  # the exit status
 STANDARD_OUTPUT = "-"
-JsonResult = Literal["profile", "modules", "diff"]
+JsonResult = Literal["profile", "modules", "diff", "history"]
 
 
 def check_file(target: str | None, sources: Iterable[str], result: JsonResult | None) -> None:
@@ -40,6 +42,12 @@ def as_json(data: object) -> str:
     text = msgspec.json.format(msgspec.json.encode(data)).decode()
     # A terminal would obey these control characters.
     return re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def tell(notes: Iterable[str]) -> None:
+    """On standard error, for a format that has no place for them."""
+    with suppress(OSError, AttributeError):  # it may be closed
+        sys.stderr.writelines(f"lt-modprof: {printable(note)}\n" for note in notes)
 
 
 def write(output: str, target: str | None) -> None:
@@ -70,6 +78,8 @@ def _earlier_result(path: str) -> JsonResult | None:
         return None
     with filesystem.open_file(path) as file:
         start = file.read(128)
+    if b'"schema_version"' in start[:32] and b'"runs"' in start:
+        return "history"
     if b'"schema_version"' in start[:32]:
         return "diff" if b'"verdict"' in start else "profile"
     return "modules" if b'"device"' in start[:32] else None

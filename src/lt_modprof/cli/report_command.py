@@ -14,7 +14,7 @@ from lt_modprof.errors import InputError
 from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.redaction import without_secrets
-from lt_modprof.reporters import text
+from lt_modprof.reporters import markdown, text
 from lt_modprof.reporters.folded_stacks import folded_stacks
 from lt_modprof.reporters.sections.module_choice import costliest_match, selected_modules
 from lt_modprof.reporters.text.status_line import status_line
@@ -27,7 +27,7 @@ _FORMATS_OF_FLAG = {"module": ("text", "json", "csv", "html"), "operator": ("tex
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=arguments.path, metavar="PATH", help=arguments.PATH_HELP)
-    formats = ["text", "json", "csv", "html", "stacks", *_TRACE_FORMATS]
+    formats = ["text", "json", "csv", "markdown", "html", "stacks", *_TRACE_FORMATS]
     parser.add_argument("--format", choices=formats, default="text")
     focus = parser.add_mutually_exclusive_group()
     focus.add_argument("--module", metavar="GLOB", help="show these modules' operators and kernels")
@@ -40,16 +40,20 @@ def execute(options: argparse.Namespace) -> int:
     for flag, formats in _FORMATS_OF_FLAG.items():
         if getattr(options, flag) is not None and options.format not in formats:
             raise InputError(f"--{flag} goes only with --format {' or '.join(formats)}")
+    notes: list[str] = []
     if options.format in _TRACE_FORMATS:
         with status_line(sys.stderr) as progress:
-            next_step = _convert_traces(options, progress)
+            next_step = _convert_traces(options, progress, notes)
+        output.tell(notes)
         output.write(next_step, None)
         return output.FINE
     output.check_file(options.output, [options.path], _json_result(options))
     with status_line(sys.stderr) as progress:
-        profile = load_path(options.path, options.max_size, progress, options.stage)
+        profile = load_path(options.path, options.max_size, progress, options.stage, notes.append)
         progress("writing the report")
-        content = _report(profile, options)
+        content = _report(profile, options, notes)
+    if options.format not in ("text", "markdown", "html"):
+        output.tell(notes)
     output.write(content, options.output)
     return output.FINE
 
@@ -60,20 +64,26 @@ def _json_result(options: argparse.Namespace) -> output.JsonResult | None:
     return "profile" if options.module is None else "modules"
 
 
-def _report(profile: ProfileData, options: argparse.Namespace) -> str:
+def _text(profile: ProfileData, options: argparse.Namespace) -> str:
+    if options.module is not None:
+        return text.module_report(profile, options.module, options.top)
+    if options.operator is not None:
+        return text.operator_report(profile, options.operator, options.top)
+    return text.report(profile, options.top)
+
+
+def _report(profile: ProfileData, options: argparse.Namespace, notes: list[str]) -> str:
     if options.format == "text":
-        if options.module is not None:
-            return text.module_report(profile, options.module, options.top)
-        if options.operator is not None:
-            return text.operator_report(profile, options.operator, options.top)
-        return text.report(profile, options.top)
+        return text.with_notes(_text(profile, options), notes)
+    if options.format == "markdown":
+        return markdown.profile_markdown(profile, options.top, notes)
     if options.format == "stacks":
         return folded_stacks(profile, options.weight)
     if options.format == "html":
         from lt_modprof.reporters import html  # Jinja2 is slow to import
 
         chosen = None if options.module is None else costliest_match(profile, options.module)
-        return html.report_html(profile, options.path, chosen)
+        return html.report_html(profile, options.path, chosen, notes)
     if options.module is not None:
         names = selected_modules(profile, options.module)
         modules = tuple(row for row in profile.modules if row.name in names)
@@ -84,7 +94,7 @@ def _report(profile: ProfileData, options: argparse.Namespace) -> str:
     return to_csv(profile) if options.format == "csv" else output.as_json(profile)
 
 
-def _convert_traces(options: argparse.Namespace, progress: Progress) -> str:
+def _convert_traces(options: argparse.Namespace, progress: Progress, notes: list[str]) -> str:
     """Returns the folder, or the command that opens it."""
     if not options.output:
         raise InputError(f"--format {options.format} needs -o FOLDER")
@@ -93,7 +103,7 @@ def _convert_traces(options: argparse.Namespace, progress: Progress) -> str:
     output.refuse_to_replace(options.output, [options.path])
     paths = [options.path]
     if filesystem.is_folder(options.path):
-        window = newest_window(options.path, options.stage)
+        window = newest_window(options.path, options.stage, notes.append)
         paths = [each.trace for each in window.latest if each.trace]
         if not paths:
             raise InputError(f"{options.path}: its newest window has a saved profile but no trace")

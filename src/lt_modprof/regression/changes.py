@@ -24,6 +24,12 @@ class Key(NamedTuple):
     quantity: str
     with_children: bool = False
 
+    @property
+    def subject(self) -> str:
+        if self.module is None:
+            return f"step {self.quantity.replace('_', ' ')} time"
+        return label(self.module) + ("" if self.quantity == "all" else f" {self.quantity}")
+
 
 class Change(Struct, frozen=True, kw_only=True):
     """Mean times per step. `before_ms` is what the earlier windows predict for the later one's batches."""
@@ -52,9 +58,7 @@ class Change(Struct, frozen=True, kw_only=True):
 
     @property
     def subject(self) -> str:
-        if self.module is None:
-            return f"step {self.quantity.replace('_', ' ')} time"
-        return label(self.module) + ("" if self.quantity == "all" else f" {self.quantity}")
+        return self.key.subject
 
     def __str__(self) -> str:
         before, after = (figure(ms) if ms < 999.5 else f"{ms:.0f}" for ms in (self.before_ms, self.after_ms))

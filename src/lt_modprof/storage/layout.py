@@ -21,6 +21,7 @@ from lt_modprof.storage import filesystem
 TRACE_SUFFIX = ".pt.trace.json.gz"
 RAW_TRACE_SUFFIX = ".pt.trace.json"
 PROFILE_SUFFIX = ".modprof.json.gz"
+STATUS_FOLDER = "status"  # of the running job. Its files are no recordings
 
 _FOLDER = re.compile(
     r"(?:(?P<stage>validate|test|predict)-)?(?P<window>(?:epoch\d+-)?step\d+)-rank(?P<rank>\d+)(-v\d+)?"
@@ -62,6 +63,11 @@ class StoredWindow:
     @property
     def run(self) -> tuple[str, int]:
         return self.run_folder, self.fit
+
+    @property
+    def folder(self) -> str:
+        """The run's `dirpath`."""
+        return os.path.dirname(self.recordings[0].folder) if self.name else self.run_folder
 
     @property
     def step(self) -> int | None:
@@ -178,7 +184,9 @@ def _recordings(folder: str, by_any_name: bool) -> list[Recording]:
     others = [
         path
         for path in paths
-        if path.endswith((".json", ".json.gz")) and not _FILE.fullmatch(os.path.basename(path))
+        if path.endswith((".json", ".json.gz"))
+        and not _FILE.fullmatch(os.path.basename(path))
+        and os.path.basename(os.path.dirname(path)) != STATUS_FOLDER
     ]
     if by_any_name:
         others = [path for path in others if _TRACE_NAME.search(os.path.basename(path))]
@@ -194,6 +202,12 @@ def _recordings(folder: str, by_any_name: bool) -> list[Recording]:
         for (parent, worker, stamp), files in found.items()
     ]
     return sorted(recordings, key=lambda recording: recording.stamp)
+
+
+def stamp_of(path: str) -> int:
+    """As a `Recording` has it."""
+    match = _FILE.fullmatch(os.path.basename(path))
+    return _age(match["stamp"] if match else None, {"": path})
 
 
 def _age(stamp: str | None, files: dict[str, str]) -> int:

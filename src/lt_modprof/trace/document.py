@@ -9,8 +9,10 @@ from typing import Annotated, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
+from msgspec.structs import asdict
 
 from lt_modprof.errors import InputError, NotATrace
+from lt_modprof.profiles.merging import without_details
 from lt_modprof.profiles.schema import SCHEMA_VERSION, ProfileData
 from lt_modprof.profiles.upgrade import upgrade
 from lt_modprof.storage import filesystem
@@ -139,10 +141,22 @@ def is_bare_array(content: Content) -> bool:
     return re.match(rb"\s*\[", content) is not None
 
 
-def decode_profile(content: Content, version: int = SCHEMA_VERSION) -> ProfileData:
+class _UnreadDetails(ProfileData, frozen=True, kw_only=True):
+    operators: Raw = Raw()  # type: ignore[assignment]
+    range_gaps: Raw = Raw()  # type: ignore[assignment]
+    stacks: Raw = Raw()  # type: ignore[assignment]
+
+
+def decode_profile(content: Content, version: int = SCHEMA_VERSION, with_details: bool = True) -> ProfileData:
+    """Without operators and stacks it takes a fraction of the time."""
     check_version("schema", version, SCHEMA_VERSION)
     try:
-        profile = msgspec.json.decode(content, type=ProfileData)
+        if with_details:
+            profile = msgspec.json.decode(content, type=ProfileData)
+        else:
+            profile = ProfileData(
+                **asdict(without_details(msgspec.json.decode(content, type=_UnreadDetails)))
+            )
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"it is a damaged profile ({error})") from None
     damage = _inconsistency(profile)

@@ -11,22 +11,25 @@ from msgspec.structs import replace
 
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.redaction import for_sharing
+from lt_modprof.regression.history.history_data import HistoryData
 from lt_modprof.reporters import text
-from lt_modprof.reporters.html import assets
+from lt_modprof.reporters.html import assets, history_chart
 from lt_modprof.reporters.html.diff_view import diff_view
+from lt_modprof.reporters.html.history_page import history_page
 from lt_modprof.reporters.html.profile_view import report_view
 from lt_modprof.reporters.html.sharing import shareable_json
 from lt_modprof.reporters.html.view import View
 from lt_modprof.reporters.html.window_view import window_view
 from lt_modprof.reporters.sections.sources import run_title, source_of
+from lt_modprof.reporters.sections.values import printable
 from lt_modprof.storage import filesystem, layout
 
-__all__ = ["diff_html", "notebook_html", "profile_html", "report_html"]
+__all__ = ["diff_html", "history_html", "notebook_html", "profile_html", "report_html"]
 
 _START = 'mountPage(document.querySelector("main"), JSON.parse(document.getElementById("view").textContent));'
 
 
-def report_html(profile: ProfileData, path: str, module: str | None = None) -> str:
+def report_html(profile: ProfileData, path: str, module: str | None = None, notes: Sequence[str] = ()) -> str:
     """One self-contained file, which opens on `module`. Of a folder, it has the ranks and the trend."""
     window, others = _window_of(profile, path)
     if window:
@@ -35,7 +38,8 @@ def report_html(profile: ProfileData, path: str, module: str | None = None) -> s
         view = replace(report_view(profile), sources=[source_of(profile, path, None)])
     if module is not None:
         view = replace(view, first_choice=module)
-    return _document(view, for_sharing(text.report(profile)))
+    view = replace(view, notes=[*notes, *view.notes])
+    return _document(view, for_sharing(text.with_notes(text.report(profile), notes)))
 
 
 def diff_html(before: ProfileData, after: ProfileData, paths: Sequence[str] = ()) -> str:
@@ -47,6 +51,14 @@ def diff_html(before: ProfileData, after: ProfileData, paths: Sequence[str] = ()
     view = diff_view(before, after, sources)
     sentences = [view.verdict, *(each.message for each in view.advice)]
     return _document(view, for_sharing("\n".join(filter(None, sentences))))
+
+
+def history_html(history: HistoryData) -> str:
+    """One self-contained file without scripts."""
+    template = _templates().overlay(finalize=_shareable).get_template("history.html")
+    return template.render(
+        page=history_page(history), size=history_chart, style=Markup(assets.history_style())
+    )
 
 
 def profile_html(profile: ProfileData) -> str:
@@ -69,6 +81,11 @@ def _window_of(
     windows = [window for window in found if window.stage == profile.run.stage]
     matching = [each for each in windows if each.run == windows[-1].run and each.step == profile.run.step]
     return next(reversed(matching or windows), None), windows
+
+
+def _shareable(value: object) -> object:
+    """Numbers, and markup of our own, stay as they are."""
+    return printable(for_sharing(value)) if type(value) is str else value
 
 
 @cache

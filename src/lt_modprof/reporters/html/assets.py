@@ -39,3 +39,12 @@ def script() -> str:
 @cache
 def style() -> str:
     return "\n".join(_read("static", f"{name}.css") for name in _STYLES)
+
+
+def history_style() -> str:
+    """That page has no script to choose the theme, so the system's choice does."""
+    base = _read("static", "base.css")
+    _, found, rest = base.partition(':root[data-theme="dark"]')
+    assert found
+    dark = f"@media (prefers-color-scheme: dark) {{ :root{rest.partition('}')[0]}}} }}"
+    return "\n".join([base, dark, _read("static", "history.css")])

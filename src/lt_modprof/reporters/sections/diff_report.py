@@ -150,7 +150,7 @@ def _with_cause(change: Change, diff: DiffData) -> str:
 
 def _step_table(diff: DiffData) -> Table:
     rows = [
-        [name, ms(before), ms(after), _percent(before, after), _MARKS.get(outcome, "")]
+        [name, ms(before), ms(after), percent_change(before, after), _MARKS.get(outcome, "")]
         for name, before, after, outcome in step_lines(diff)
     ]
     return table_of(["step", "before", "after", "change", ""], rows, note_columns=1)
@@ -177,7 +177,7 @@ def _module_cells(row: ModuleDiff) -> list[str]:
     forward = after.self_forward_ms - before.self_forward_ms
     change: str = module_outcome(row)
     if change not in ("added", "removed", "moved"):
-        change = _percent(before.self_ms, after.self_ms)
+        change = percent_change(before.self_ms, after.self_ms)
     return [
         typed_label(row.name, row.type),
         ms(before.self_ms if row.before else None),
@@ -189,7 +189,7 @@ def _module_cells(row: ModuleDiff) -> list[str]:
     ]
 
 
-def _percent(before: float, after: float) -> str:
+def percent_change(before: float, after: float) -> str:
     if not before:
         return "new" if after else ""
     is_huge = 100 * (after / before - 1) >= FACTOR_FROM_PCT

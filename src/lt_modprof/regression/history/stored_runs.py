@@ -1,0 +1,142 @@
+"""From paths to runs. A saved profile is read without its operators, and no trace beside it is opened."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+from lt_modprof.analysis.profile_reader import Progress, check_stage, load_file, load_saved, load_window
+from lt_modprof.errors import InputError, NotATrace
+from lt_modprof.profiles.merging import merge
+from lt_modprof.profiles.schema import ProfileData, Stage
+from lt_modprof.regression.history.history_data import Skipped
+from lt_modprof.storage import filesystem, layout
+
+
+class ReadWindow(NamedTuple):
+    profile: ProfileData
+    path: str  # as `report` and `diff` take it
+    stamp: int  # in ns: when it was written
+    load_whole: Callable[[], ProfileData]
+
+
+class StoredRun(NamedTuple):
+    path: str
+    windows: list[ReadWindow]  # oldest first
+
+
+class RunReader:
+    """It gives one run at a time, since a thousand would not fit in memory."""
+
+    def __init__(self, stage: Stage, max_bytes: int, progress: Progress) -> None:
+        self.skipped: list[Skipped] = []
+        self._stage = stage
+        self._max_bytes = max_bytes
+        self._progress = progress
+        self._canonical = cache(filesystem.canonical)
+        self._seen: set[str] = set()  # paths may overlap
+
+    def runs_in(self, path: str) -> Iterator[StoredRun]:
+        """Raises InputError if there is no such path."""
+        try:
+            is_folder = filesystem.is_folder(path)
+            if not (is_folder or filesystem.is_file(path)):
+                raise InputError(f"{path}: no such file or folder")
+            windows = layout.find_windows(path) if is_folder else []
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error}") from None
+        if not is_folder:
+            yield from self._run_of_file(path)
+            return
+        by_folder: dict[str, list[layout.StoredWindow]] = defaultdict(list)
+        for window in windows:
+            if window.stage == self._stage or not window.name:
+                by_folder[window.folder].append(window)
+        if not by_folder:
+            self.skipped.append(Skipped(path, f"it holds no window of the stage {self._stage}"))
+        for folder, found in by_folder.items():
+            self._progress(f"reading {filesystem.shortest(folder)}")
+            yield from self._our_runs(folder, [window for window in found if window.name])
+            for window in found:
+                if not window.name:
+                    yield from self._loose_runs(window)
+
+    def _is_new(self, path: str, folder: str = "") -> bool:
+        """The `folder` that it lies below is resolved only once."""
+        place = self._canonical(folder) + path.removeprefix(folder) if folder else self._canonical(path)
+        is_new = place not in self._seen
+        self._seen.add(place)
+        return is_new
+
+    def skip(self, path: str, error: InputError) -> None:
+        self.skipped.append(Skipped(path, str(error).removeprefix(f"{path}: ")))
+
+    def _run_of_file(self, path: str) -> Iterator[StoredRun]:
+        if not self._is_new(path):
+            return
+        load = partial(load_file, path, self._max_bytes)
+        try:
+            profile = load()
+            check_stage(path, profile, self._stage)
+        except InputError as error:
+            self.skip(path, error)
+            return
+        yield StoredRun(path, [ReadWindow(profile, path, layout.stamp_of(path), load)])
+
+    def _our_runs(self, folder: str, windows: Sequence[layout.StoredWindow]) -> Iterator[StoredRun]:
+        """A resumed part counts as a run of its own, since it may be of another commit."""
+        runs: dict[tuple[int, str | None], list[ReadWindow]] = defaultdict(list)
+        for window in windows:
+            newest = window.recordings[0]
+            if not self._is_new(newest.path, folder):
+                continue
+            try:
+                profile = self._without_operators(window)
+            except InputError as error:
+                self.skip(newest.path, error)
+                continue
+            load = partial(load_window, window, self._max_bytes)
+            started = profile.origin.started if profile.origin else None
+            runs[window.fit, started].append(ReadWindow(profile, newest.folder, newest.stamp, load))
+        has_one_run = len({window.fit for window in windows}) == 1 and len(runs) == 1
+        for read in runs.values():
+            yield StoredRun(folder if has_one_run else read[-1].path, read)
+
+    def _without_operators(self, window: layout.StoredWindow) -> ProfileData:
+        saved = [each.profile for each in window.recordings if each.profile]
+        if not saved:
+            return load_window(window, self._max_bytes)
+        ranks = [load_saved(path, self._max_bytes) for path in saved]
+        return ranks[0] if len(ranks) == 1 else merge(ranks)
+
+    def _loose_runs(self, window: layout.StoredWindow) -> Iterator[StoredRun]:
+        """Each profile that someone has saved there is a run. Another tool's traces together are one."""
+        has_traces = has_profiles = False
+        for recording in reversed(window.recordings):
+            path = recording.path
+            if not self._is_new(path):
+                continue
+            try:
+                profile = load_saved(path, self._max_bytes)
+                check_stage(path, profile, self._stage)
+            except NotATrace:  # it is no profile, and may be a trace
+                has_traces = True
+                continue
+            except InputError as error:
+                self.skip(path, error)
+                continue
+            has_profiles = True
+            load = partial(load_file, path, self._max_bytes)
+            yield StoredRun(path, [ReadWindow(profile, path, recording.stamp, load)])
+        if has_traces and not has_profiles:
+            yield from self._run_of_traces(window)
+
+    def _run_of_traces(self, window: layout.StoredWindow) -> Iterator[StoredRun]:
+        folder, load = window.run_folder, partial(load_window, window, self._max_bytes)
+        try:
+            profile = load()
+            check_stage(folder, profile, self._stage)
+        except InputError as error:
+            self.skip(folder, error)
+            return
+        yield StoredRun(folder, [ReadWindow(profile, folder, window.recordings[0].stamp, load)])

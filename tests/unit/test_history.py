@@ -1,0 +1,357 @@
+"""`lt-modprof history` on built runs."""
+
+import gzip
+import os
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builder import training_trace
+from built_runs import commit_of, history_json, noisy_window, printed, save_run, save_runs, with_clock
+from built_windows import BASE, at_length, jittered, load_of, made
+from msgspec.structs import replace
+
+from lt_modprof.cli import main
+from lt_modprof.profiles.schema import Repeat
+from lt_modprof.regression.history.transitions import STEP_PRICE, cheapest_steps
+from lt_modprof.reporters.text import SCREEN_LINES
+from lt_modprof.storage import layout
+
+FORMATS = Path(__file__).parents[1] / "formats"
+RUNS = Path("runs")
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def history(capsys):
+    def of(windows):
+        save_runs(RUNS, windows)
+        return history_json(capsys, RUNS)
+
+    return of
+
+
+def found(history):
+    return [(change["module"], change["run"]) for change in history["changes"]]
+
+
+def in_modules(history):
+    return [each for each in found(history) if each[0] is not None]
+
+
+def test_a_change_has_its_module_run_commit_size_operator_and_setting(history, capsys):
+    result = history(
+        noisy_window(run, head=1.5 if run >= 11 else 1, run={"torch_version": "2.9" if run >= 11 else "2.8"})
+        for run in range(14)
+    )
+    assert [run["path"] for run in result["runs"]] == [f"runs/{run}" for run in range(14)]
+    assert [run["commit"] for run in result["runs"]] == list(map(commit_of, range(14)))
+    assert (result["verdict"], found(result)) == ("changed", [("head", "runs/11"), (None, "runs/11")])
+    change = result["changes"][0]
+    assert (change["before_ms"], change["after_ms"]) == pytest.approx((12, 18), rel=0.03)
+    assert (change["commit"], change["previous_run"], change["until"]) == (commit_of(11), "runs/10", None)
+    assert (change["quantity"], change["runs_before"], change["runs_after"]) == ("all", 11, 3)
+    operator = change["operators"][0]
+    assert (operator["name"], operator["before_ms"]) == ("aten::added", 0)
+    assert operator["after_ms"] == pytest.approx(6, rel=0.03)
+    text = " ".join(printed(capsys, "history", RUNS).split())
+    assert "Since run 11 (commit abababa, after aaaaaaa): head is up" in text
+    assert "mostly in aten::added" in text and "The torch version differs: 2.8 before, 2.9 after." in text
+    assert "lt-modprof diff runs/10 runs/11" in text
+
+
+@pytest.mark.parametrize("first_slow", [1, 2, 9])
+def test_a_change_at_either_end(history, first_slow):
+    result = history(noisy_window(run, mlp=1.15 if run >= first_slow else 1) for run in range(10))
+    assert in_modules(result) == [("layers.N.mlp", f"runs/{first_slow}")]
+
+
+def test_one_slow_commit_that_is_taken_back(history):
+    result = history(noisy_window(run, head=1.3 if run == 4 else 1) for run in range(10))
+    assert found(result) == [("head", "runs/4"), ("head", "runs/5")]
+    assert [change["after_ms"] > change["before_ms"] for change in result["changes"]] == [True, False]
+
+
+def test_a_creep_is_one_change(history, capsys):
+    result = history(noisy_window(run, attn=1.02 ** min(max(run - 5, 0), 15)) for run in range(26))
+    (change,) = [each for each in result["changes"] if each["module"]]
+    assert change["module"] == "layers.N.attn" and len({each["run"] for each in result["changes"]}) == 1
+    assert change["run"] in ("runs/5", "runs/6", "runs/7") and change["until"] in (
+        "runs/19",
+        "runs/20",
+        "runs/21",
+    )
+    assert change["after_ms"] / change["before_ms"] == pytest.approx(1.02**15, rel=0.03)
+    assert "Creeping from run" in printed(capsys, "history", RUNS)
+
+
+def test_two_changes_are_not_also_a_third_in_their_parent(history):
+    result = history(
+        noisy_window(run, head=1.5 if run >= 4 else 1, attn=1.04 ** min(max(run - 9, 0), 10))
+        for run in range(22)
+    )
+    assert in_modules(result) == [("head", "runs/4"), ("layers.N.attn", "runs/10")]
+
+
+def test_all_modules_alike_count_on_a_gpu(history):
+    result = history(noisy_window(run, pace=1.3 if run >= 6 else 1) for run in range(12))
+    assert {run for _, run in found(result)} == {"runs/6"}
+    assert all(
+        each["after_ms"] / each["before_ms"] == pytest.approx(1.3, rel=0.05) for each in result["changes"]
+    )
+
+
+def test_on_a_cpu_they_are_a_doubt_and_hide_no_module(history):
+    result = history(
+        noisy_window(run, device="cpu", pace=1.4 if run >= 6 else 1, head=2 if run >= 9 else 1)
+        for run in range(14)
+    )
+    assert in_modules(result) == [("head", "runs/9")] and {run for _, run in found(result)} == {"runs/9"}
+    assert "From runs/6 on, all modules are" in result["series"][0]["doubts"][0]
+
+
+def test_where_most_modules_get_faster_the_others_are_not_called_slower(history):
+    faster = {"attn": 0.75, "mlp": 0.75, "tiny": 0.75}
+    result = history(noisy_window(run, device="cpu", **(faster if run >= 6 else {})) for run in range(12))
+    assert not [change for change in result["changes"] if change["after_ms"] > change["before_ms"]]
+
+
+@pytest.mark.parametrize("factor", [1, 1.12])
+def test_batches_of_varying_size_neither_cause_a_change_nor_hide_one(history, factor):
+    generator = random.Random(1)
+
+    def lengths(run):  # they also grow by half
+        return [round(generator.lognormvariate(0, 0.4) * (150 if run >= 5 else 100)) for _ in range(3)]
+
+    result = history(noisy_window(run, lengths(run), attn=factor if run >= 12 else 1) for run in range(20))
+    assert len(result["series"]) == 1
+    assert in_modules(result) == ([] if factor == 1 else [("layers.N.attn", "runs/12")])
+    assert result["verdict"] == ("unchanged" if factor == 1 else "changed")
+
+
+def test_a_slightly_longer_fixed_batch_is_no_change(history):
+    assert not found(history(noisy_window(run, [120 if run >= 6 else 100] * 3) for run in range(12)))
+
+
+def test_runs_that_cannot_be_compared_form_named_series(history, capsys):
+    other_model = made([{"stem": (1, 2), "body": (3, 4)}] * 3, gpu="A100")
+    kinds = [
+        lambda run: noisy_window(run, run={"gpu": "A100"}),
+        lambda run: noisy_window(run, pace=0.5, run={"gpu": "H100"}),
+        lambda run: noisy_window(run, [400] * 3, run={"gpu": "A100"}),
+        lambda run: noisy_window(run, pace=2, run={"gpu": "A100", "eager": True}),
+        lambda run: noisy_window(run, device="cpu", pace=9),
+        lambda run: noisy_window(run, device="cpu", pace=30, run={"extras": ("with_stack",)}),
+        lambda run: other_model,
+    ]
+    result = history(kinds[run % 7](run) for run in range(21))
+    assert not found(result)
+    assert [run["series"] for run in result["runs"]] == [6, 5, 4, 3, 2, 1, 0] * 3
+    names = [series["name"] for series in reversed(result["series"])]
+    assert len(set(names)) == 7
+    for name, fact in zip(
+        names,
+        ["A100", "H100", "3,200 elements", "force_eager", "CPU", "with_stack", "3 modules"],
+        strict=True,
+    ):
+        assert fact in name
+    assert "The runs form 7 series" in printed(capsys, "history", RUNS)
+
+
+def test_a_wider_model_is_another_model(history):
+    def sized(profile, parameters):
+        return replace(profile, modules=tuple(replace(row, parameters=parameters) for row in profile.modules))
+
+    result = history(sized(noisy_window(run, pace=1 + run // 3), 100 + run // 3) for run in range(6))
+    assert (found(result), len(result["series"])) == ([], 2)
+
+
+@pytest.mark.parametrize(
+    "odd", [{"reason": "capture"}, {"reason": "slowdown"}, {"eager": True}, {"cold": True}], ids=str
+)
+def test_a_window_that_does_not_stand_for_its_run_is_left_out(capsys, odd):
+    for run in range(10):
+        extra = [noisy_window(run, head=3, run=odd)] if run >= 5 else []
+        save_run(RUNS / str(run), run, noisy_window(run), noisy_window(run + 50), *extra)
+    result = history_json(capsys, RUNS)
+    assert (result["verdict"], {run["windows"] for run in result["runs"]}) == ("unchanged", {2})
+
+
+def test_a_busy_cpu_is_no_change(history):
+    busy = {"head": 2, "loads": [load_of(30)] * 3}
+    result = history(noisy_window(run, device="cpu", **(busy if run in (4, 9) else {})) for run in range(10))
+    assert (result["verdict"], found(result)) == ("inconclusive", [])
+
+
+def test_periodic_work_that_only_some_windows_hold_is_no_change(history):
+    repeat = Repeat(period=50, steps=(6,), extra_ms=100)
+
+    def window(run):
+        steps = [
+            jittered(at_length(100, head=9 if step == 1 and run >= 5 else 1), random.Random(run), 0.02)
+            for step in range(3)
+        ]
+        return made(steps, repeat=repeat if run >= 5 else replace(repeat, steps=(20,)))
+
+    result = history(map(window, range(10)))
+    assert not found(result) and "periodic work" in result["series"][0]["notes"][0]
+
+
+def test_a_new_module_is_named_and_a_renamed_one_is_not(history):
+    def window(run):
+        base = {("output" if name == "head" and run >= 3 else name): times for name, times in BASE.items()}
+        base |= {"layers.0.mlp.extra": (2, 4)} if run >= 7 else {}
+        return made([jittered(base, random.Random(3 * run + step), 0.02) for step in range(3)])
+
+    result = history(map(window, range(11)))
+    assert in_modules(result) == [("layers.0.mlp.extra", "runs/7")] and result["changes"][0]["before_ms"] == 0
+
+
+def test_the_clock_shows_a_lasting_change_outside_modules_and_doubts_a_brief_one(history):
+    wall_ms = [100, 100, 100, 140, 100, 100, 100, 130, 130, 130, 130, 130, 170]
+    result = history(with_clock(noisy_window(run), ms) for run, ms in enumerate(wall_ms))
+    assert found(result) == [(None, "runs/7")] and result["changes"][0]["quantity"] == "wall"
+    assert "In the newest run, step wall time is up" in result["series"][0]["doubts"][0]
+
+
+def test_a_damaged_run_is_named_and_skipped(capsys):
+    files = [save_run(RUNS / str(run), run, noisy_window(run))[0] for run in range(7)]
+    content = Path(files[0]).read_bytes()
+    newer = gzip.decompress(content).replace(b'"schema_version":1', b'"schema_version":9')
+    for path, damaged in zip(files[1:], [content[:300], b"", b"{}", newer], strict=False):
+        Path(path).write_bytes(damaged)
+    result = history_json(capsys, RUNS)
+    assert [run["path"] for run in result["runs"]] == ["runs/0", "runs/5", "runs/6"]
+    assert [each["path"] for each in result["skipped"]] == files[1:5]
+    for each, cause in zip(result["skipped"], ["cut off", "empty", "damaged", "newer"], strict=True):
+        assert cause in each["reason"]
+    text = printed(capsys, "history", RUNS)
+    assert "(4 more skipped)" in text and files[1] in text
+
+
+def test_no_trace_is_opened_and_status_files_are_no_recordings(capsys):
+    for run in range(2):
+        (path,) = save_run(RUNS / str(run), run, noisy_window(run))
+        os.mkfifo(path.replace(layout.PROFILE_SUFFIX, layout.TRACE_SUFFIX))  # opening it would never return
+        (status := RUNS / str(run) / layout.STATUS_FOLDER).mkdir()
+        (status / "rank0.json").write_text("{}")
+    result = history_json(capsys, RUNS, RUNS / "1", "./runs")
+    assert (len(result["runs"]), result["skipped"]) == (2, [])
+    assert len(layout.find_windows("runs", by_any_name=True)) == 2
+
+
+def test_runs_in_one_folder_are_told_apart_and_diff_takes_their_paths(capsys):
+    for run in range(6):
+        save_run(RUNS, run, *(noisy_window(2 * run + each, head=2 if run >= 3 else 1) for each in range(2)))
+    result = history_json(capsys, RUNS)
+    assert [(run["commit"], run["windows"]) for run in result["runs"]] == [
+        (commit_of(run), 2) for run in range(6)
+    ]
+    change = result["changes"][0]
+    assert change["run"] == result["runs"][3]["path"]
+    assert main(["diff", change["previous_run"], change["run"], "--fail-above", "50%"]) == 1
+
+
+def test_ranks_are_merged(capsys):
+    for run in range(8):
+        for rank in range(2):
+            slow = 2 if rank and run >= 4 else 1
+            save_run(RUNS / str(run), run, noisy_window(run, head=slow, run={"rank": rank, "world_size": 2}))
+    change = history_json(capsys, RUNS)["changes"][0]
+    assert (change["module"], change["run"]) == ("head", "runs/4")
+    assert change["after_ms"] == pytest.approx(18, rel=0.04)
+
+
+def test_loose_profiles_other_tools_traces_and_urls(capsys):
+    for run in range(3):
+        (path,) = save_run(Path("whole") / str(run), run, noisy_window(run))
+        assert main(["report", path, "--format", "json", "-o", f"loose/{2 - run}.json"]) == 0
+        assert main(["report", path, "--format", "json", "-o", f"memory://history/{run}.json"]) == 0
+        training_trace([BASE] * 3).save(Path(f"traces/{run}/worker.{run}.pt.trace.json"))
+    for _ in range(2):  # its own result is no run, and may be replaced
+        assert main(["history", "loose", "--format", "json", "-o", "loose/history.json"]) == 0
+    assert [run["path"] for run in history_json(capsys, "loose")["runs"]] == [
+        f"loose/{run}.json" for run in (2, 1, 0)
+    ]
+    assert [run["path"] for run in history_json(capsys, "traces")["runs"]] == [
+        f"traces/{run}" for run in range(3)
+    ]
+    assert len(history_json(capsys, "memory://history")["runs"]) == 3
+
+
+def test_profiles_of_earlier_releases_take_part(capsys):
+    sides = ["before"] * 3 + ["after"] * 3
+    for run, side in enumerate(sides):
+        (folder := RUNS / str(run) / "step000005-rank0").mkdir(parents=True)
+        shutil.copy(
+            FORMATS / f"profile-v1-compared-{side}.json.gz", folder / f"host_1.{run}{layout.PROFILE_SUFFIX}"
+        )
+    result = history_json(capsys, RUNS)
+    assert {run for _, run in found(result)} == {"runs/3"} and in_modules(result)
+    assert {run["commit"] for run in result["runs"]} == {None}
+    every = sorted(FORMATS.glob("profile-*"))
+    for form in ("text", "markdown", "html"):
+        assert printed(capsys, "history", *every, "--format", form)
+    assert len(history_json(capsys, *every)["runs"]) == len(every)
+
+
+def test_runs_without_sizes_stay_in_their_series(history):
+    def without_sizes(profile):
+        return replace(profile, step_rows=tuple(replace(row, batch=None) for row in profile.step_rows))
+
+    windows = [noisy_window(run, head=1.3 if run >= 5 else 1) for run in range(10)]
+    result = history([*map(without_sizes, windows[:5]), *windows[5:]])
+    assert in_modules(result) == [("head", "runs/5")] and len(result["series"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(["nowhere"], "no such file"), (["."], "no run can be read")]
+)
+def test_nothing_to_read_is_an_error(capsys, arguments, cause):
+    assert main(["history", *arguments]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_one_run_is_inconclusive_and_other_stages_are_asked_for(history, capsys):
+    assert history([noisy_window(0)])["verdict"] == "inconclusive"
+    save_run(RUNS / "0", 0, noisy_window(0, run={"stage": "validate"}))
+    assert [run["path"] for run in history_json(capsys, RUNS, "--stage", "validate")["runs"]] == ["runs/0"]
+
+
+def test_the_text_fits_a_screen(history, capsys):
+    history(noisy_window(run, head=1 + run // 4 % 2, run={"gpu": str(max(run - 50, 0))}) for run in range(60))
+    lines = printed(capsys, "history", RUNS).splitlines()
+    assert len(lines) <= SCREEN_LINES and max(map(len, lines)) <= 100
+    assert "12 changes in 60 runs" in lines[0]
+
+
+def test_the_partition_is_the_cheapest_of_all():
+    generator = np.random.default_rng(0)
+    values, weights = generator.normal(0, 3, (20, 7)), generator.uniform(0.5, 2, (20, 7))
+
+    def cost(row, starts):
+        parts = zip(np.split(values[row], starts), np.split(weights[row], starts), strict=True)
+        return sum(w @ (v - np.average(v, weights=w)) ** 2 + STEP_PRICE for v, w in parts)
+
+    every = [[start for start in range(1, 7) if mask >> start & 1] for mask in range(0, 128, 2)]
+    for row, steps in enumerate(cheapest_steps(values, weights)):
+        assert [step.first_after for step in steps] == min(
+            every, key=lambda starts, row=row: cost(row, starts)
+        )
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "html", "json"])
+def test_report_names_the_run_that_it_shows_of_several(capsys, form):
+    save_runs(RUNS, map(noisy_window, range(3)))
+    assert main(["report", "runs", "--format", form]) == 0
+    out, err = capsys.readouterr()
+    note = " ".join((err if form == "json" else out).replace("`", "").split())
+    assert "runs holds 3 runs, and this is of the newest: runs/2." in note
+    assert main(["report", "runs/2", "--format", form]) == 0
+    assert "holds 3 runs" not in "".join(capsys.readouterr())
