@@ -39,7 +39,7 @@ class Alert:
         module: A module's name or a glob. Its time includes its children's.
         step: Instead of `module`, a quantity of the whole step, such as "wall" or "data_wait".
         above_ms: Fire when the time per step is above this.
-        increase_pct: Fire when the time is above the baseline by more than this, in two windows.
+        increase_pct: Fire when the time is above the baseline by more than this, in several windows.
         phase: For a module: "forward", "backward" or "all".
         action: "warn", "stop" (training, on all ranks), or a function that rank 0 calls with the event.
     """

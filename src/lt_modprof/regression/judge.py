@@ -1,4 +1,4 @@
-"""Follows a run window by window: a slowdown counts once a second window has confirmed it."""
+"""Follows a run window by window: a slowdown counts once further windows have confirmed it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
