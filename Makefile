@@ -92,6 +92,8 @@ bench: setup $(GPUSIM_VENV)/.installed
 	$(ON_GPUSIM) benchmarks/window_cost.py --device cuda
 	$(BIN)/python benchmarks/step_cost.py
 	$(ON_GPUSIM) benchmarks/step_cost.py --device cuda
+	$(BIN)/python benchmarks/straggler_cost.py
+	$(ON_GPUSIM) benchmarks/straggler_cost.py --device cuda
 	$(BIN)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/window_memory.py
 	$(BIN)/python benchmarks/report_speed.py

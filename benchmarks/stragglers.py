@@ -50,6 +50,7 @@ class Case:
     rotates: bool
     variant: str
     seed: int
+    cost_ms: float
 
     @property
     def accumulate(self):
@@ -61,7 +62,7 @@ class Case:
     def steps(self, rank, options, is_planted):
         """All ranks draw the same numbers."""
         draw, ranks = random.Random(self.seed + 1), options.ranks
-        cost_ms = options.step_ms / 9
+        cost_ms, cost_rows = self.cost_ms, ROWS * self.cost_ms / options.step_ms
         for index in range(options.steps):
             cycle, position = divmod(index, self.accumulate)
             if position == 0:
@@ -70,14 +71,14 @@ class Case:
             spread = 0.01 if self.variant == "varying sizes" else 0.0
             rows = [usual * draw.gauss(1, spread) for _ in range(ranks)]
             if self.cause == "larger_batches" and self.rotates:
-                rows[late] += ROWS / 9 * ranks / (ranks - 1)
+                rows[late] += cost_rows * ranks / (ranks - 1)
                 yield Step(round(rows[rank] if is_planted else fmean(rows)))
                 continue
             is_late = is_planted and rank == late
             stalls = is_late and cycle % STALL_EVERY == 0
             load_ms = STALL_EVERY * cost_ms * stalls if self.rotates else cost_ms * is_late
             yield Step(
-                rows=round(rows[rank] + (ROWS / 9 if is_late and self.cause == "larger_batches" else 0)),
+                rows=round(rows[rank] + (cost_rows if is_late and self.cause == "larger_batches" else 0)),
                 load_ms=load_ms if self.cause == "loading" else 0.0,
                 extra_ms=cost_ms if is_late and self.cause == "slower" else 0.0,
                 collects=stalls and self.cause == "garbage_collection",
@@ -193,9 +194,9 @@ def garbage(ms):
     objects = [[] for _ in range(100_000)]
     took = []
     for _ in range(5):
-        began = time.thread_time()
+        began = time.perf_counter()
         gc.collect()
-        took.append((time.thread_time() - began) * 1e3)
+        took.append((time.perf_counter() - began) * 1e3)
     return [[] for _ in range(round(len(objects) * ms / median(took)))]
 
 
@@ -208,8 +209,9 @@ def true_gain(planted, mended, straggler, accumulate):
     return median(gains) / size * 1e3
 
 
-def on_each_rank(rank, options, port):
-    settings = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": options.ranks, "MASTER_PORT": port}
+def on_each_rank(process, options, ports, results):
+    job, rank = divmod(process, options.ranks)
+    settings = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": options.ranks, "MASTER_PORT": ports[job]}
     os.environ.update({name: str(value) for name, value in settings.items()}, MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
     device = torch.device(options.device, rank) if options.device == "cuda" else torch.device("cpu")
@@ -225,29 +227,31 @@ def on_each_rank(rank, options, port):
 
     RankHistory.__init__ = remember
     kinds = list(product(VARIANTS, (False, True), CAUSES))
-    results = []
-    for index in range(options.runs):
+    healthy_ms = [options.step_ms]  # communication and a busy machine add to that
+    for index in range(job, options.runs, options.jobs):
         variant, rotates, cause = kinds[index % len(kinds)]
-        case = Case(cause, rotates, variant, 1000 * options.seed + 2 * index)
+        case = Case(cause, rotates, variant, 1000 * options.seed + 2 * index, median(healthy_ms[-3:]) / 9)
         gc.disable()  # only the planted collections have the ballast to go through
-        ballast = garbage(STALL_EVERY * options.step_ms / 9 * (cause == "garbage_collection"))
+        ballast = garbage(STALL_EVERY * case.cost_ms * (cause == "garbage_collection"))
         found, planted = run(case, options, True, device, histories)
         del ballast
         gc.enable()
         alarm, mended = run(case, options, False, device, histories)
+        measured = [(mended[-1] - mended[10]) / (len(mended) - 11) * 1e3]
+        dist.broadcast_object_list(measured)
+        healthy_ms += measured
         is_named = found is not None and (found.rank, found.cause) == (case.late_rank(options.ranks), cause)
         gain = true_gain(planted, mended, found, case.accumulate) if is_named else None
-        results.append((case, found, gain, alarm))
+        if rank == 0:
+            results.append((case, found, gain, alarm))
         if rank == 0 and options.verbose:
             print(case, found, gain, alarm, flush=True)
-    if rank == 0:
-        report(results, options)
     dist.destroy_process_group()
 
 
 def report(results, options):
     groups = {}
-    for result in results:
+    for result in sorted(results, key=lambda each: each[0].seed):
         case = result[0]
         groups.setdefault(f"{case.cause}, {'rotating' if case.rotates else 'fixed'}", []).append(result)
     rows = []
@@ -260,10 +264,13 @@ def report(results, options):
         close = sum(abs(error) <= TOLERANCE for error in errors)
         middle = f"{median(errors):+.0%}" if errors else ""
         alarms = sum(alarm is not None for *_, alarm in group)
-        rows.append([name, len(group), len(errors), wrong, close, middle, alarms])
+        shares = [gain / found.step_ms for _, found, gain, _ in group if gain]
+        share = f"{median(shares):.0%}" if shares else ""
+        rows.append([name, len(group), share, len(errors), wrong, close, middle, alarms])
     headers = [
         "cause",
         "runs",
+        "true gain",
         "named",
         "wrong rank",
         "cost within 15%",
@@ -277,18 +284,23 @@ def report(results, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=32)
-    parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--step-ms", type=float, default=150)
+    parser.add_argument("--jobs", type=int, default=1, help="share the runs among so many jobs at once")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=48)
+    parser.add_argument("--step-ms", type=float, default=300, help="long beside the noise of a busy machine")
     parser.add_argument("--loop", choices=["plain", "lightning"], default="plain")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="print each run")
     options = parser.parse_args()
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    torch.multiprocessing.spawn(on_each_rank, (options, port), options.ranks)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(options.jobs)]
+        ports = [each.getsockname()[1] for each in listeners]
+    with torch.multiprocessing.get_context("spawn").Manager() as manager:
+        results = manager.list()
+        torch.multiprocessing.spawn(on_each_rank, (options, ports, results), options.jobs * options.ranks)
+        report(list(results), options)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,15 @@ def launched(folder, *command, flags=(), given="", **environment):
     return finished([*RUN, *flags, "--", *command], folder, given, **environment)
 
 
+def seen_on_two_ranks(folder, script, **environment):
+    """What rank 0 of a script in this folder wrote."""
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    result = finished([sys.executable, *torchrun, Path(__file__).with_name(script)], folder, **environment)
+    assert result.returncode == 0, result.stderr
+    assert not [line for line in our_lines(result) if "straggler" in line]
+    return json.loads((folder / "seen0").read_text())
+
+
 def our_lines(result):
     """Warnings and the launcher's own remarks."""
     return [line for line in result.stderr.splitlines() if "lt_modprof: " in line or "lt-modprof: " in line]

@@ -64,26 +64,37 @@ def test_steps_that_may_mislead_are_left_out_with_the_one_that_follows():
     assert rank.kept[4:] == [12, 15, 18]
 
 
-@pytest.mark.parametrize("accumulate", [1, 5, 64])
+@pytest.mark.parametrize("accumulate", [1, 5, 32])
 def test_a_long_run_is_timed_in_bursts(accumulate):
     rank = Rank(accumulate=accumulate).run(FIRST_BURST * accumulate)
     assert len(rank.timed) == rank.number - 1
     rank.timed.clear()
-    rank.run(1024 * accumulate)
-    assert 0.1 < len(rank.timed) / (1024 * accumulate) < 0.28
+    rank.run(2048 * accumulate)
+    assert 0.04 < len(rank.timed) / (2048 * accumulate) < 0.1
     assert len(rank.rows) == CYCLES
-    assert rank.kept[0] > rank.number - 45 * BURST * accumulate
+    assert rank.kept[0] > rank.number - 100 * BURST * accumulate
     assert len(rank.history.packed()) < 1700
+
+
+def test_bursts_do_not_keep_time_with_the_loops_own_periods():
+    rank = Rank().run(10_000)
+    assert {each % 32 for each in rank.timed if each > 1000} == set(range(32))
+
+
+def test_a_window_is_followed_by_a_burst():
+    rank = Rank().run(200)
+    rank.history.window_ended()
+    assert rank.run(30).kept[-BURST - 1 :] == [FIRST_BURST + 1, *range(202, 202 + BURST)]
 
 
 def test_bursts_are_rarer_where_they_cost_more():
     rank = Rank(waits=[0.001] * 100).run(4096)
-    assert len([each for each in rank.timed if each > 512]) < 4096 / 25
+    assert len([each for each in rank.timed if each > 512]) < 4096 / 50
 
 
 def test_histories_of_quick_steps_overlap_though_taken_seconds_apart():
     """These two also choose different periods."""
-    one, other = Rank(step_s=0.00195).run(30_000), Rank(step_s=0.00196).run(28_500)
+    one, other = Rank(step_s=0.00275).run(30_000), Rank(step_s=0.00277).run(28_500)
     assert len(set(one.kept) & set(other.kept)) >= BURST
 
 

@@ -92,6 +92,21 @@ def test_one_rank_that_is_late_in_bursts_is_named(cause):
     assert found.cost_ms == pytest.approx(90 / 8, rel=0.05)
 
 
+def test_a_few_stalls_name_a_rank_only_if_no_other_had_any():
+    job = Job(2, cycles=24)
+    job.ms["loading"][1, 0:20:5] += 90
+    assert named(job.histories()) == (1, "loading")
+    job.ms["loading"][0, 22] += 90
+    assert named(job.histories()) == (None, "loading")
+
+
+def test_one_slow_node_of_two_is_named_after_a_short_run():
+    job = Job(16, cycles=8)
+    job.ms["slower"][8:] += 11
+    found = find_straggler(job.histories())
+    assert sorted([found.rank, *found.other_ranks]) == list(range(8, 16))
+
+
 def test_the_noise_of_a_thousand_ranks_is_none_but_a_slow_node_is_one():
     job = Job(1024, 32, noise_ms=2)
     assert job.step_ms > 95 * 1.05  # the latest of so many is always late

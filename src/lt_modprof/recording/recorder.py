@@ -171,6 +171,8 @@ class Recorder:
         )
         self.parts.runner.finish(window, run, self.loop.upcoming(within_epoch=True).cycle)
         self._last_window_end, self._last_window_steps = self.step, len(window.stepped)
+        if self.parts.history:
+            self.parts.history.window_ended()
         self.parts.delivery.add(
             window, is_due=not window.is_scheduled or bool(self._period or window.slowdown)
         )

@@ -16,16 +16,16 @@ from lt_modprof.profiles.late_rank import Straggler, StragglerCause
 
 MIN_SHARE = 0.05  # of a step
 _ONE_OFFS = 2  # so many cycles may hold a checkpoint, a compilation or a hang, which is no straggler
-_CERTAINTY = 2.0  # standard errors, beyond what the latest of so many ranks shows by chance
+_CERTAINTY = 1.5  # standard errors, beyond what the latest of so many ranks shows by chance
 _STEEPEST = 2.0  # attention's time grows with the square of the length
 _WEIGHT_BETWEEN_RANKS = 0.01
-_MOST_OF_IT = 0.75
+_MOST_OF_IT, _NEARLY_ALL = 0.75, 0.9
 
 
 class _Gain(NamedTuple):
     cause: StragglerCause
     ms: float  # in each cycle
-    late: list[int]  # rows of the tables, the latest first. None if it rotates
+    late: list[int]  # rows of the tables, the latest first. Empty if it rotates
 
 
 def costliest(cycles: CommonCycles) -> Straggler | None:
@@ -76,7 +76,7 @@ def _gains(cycles: CommonCycles) -> Iterator[_Gain]:
         rotating = float(_usual_mean(longest - (own - excess).max(axis=0)))
         if rotating > 0 and imbalance > 0:
             rotating += in_turns * min(rotating / imbalance, 1.0)
-        late = _standing_out(times)
+        late = _standing_out(times, excess)
         fixed = float(_usual_mean(longest - _like_the_others(own, times, late).max(axis=0))) if late else 0.0
         yield _Gain(cause, fixed, late) if late and fixed > rotating / 2 else _Gain(cause, rotating, [])
 
@@ -134,7 +134,7 @@ def _beyond_noise(times: Table) -> Table:
     return np.where(excess > reach, excess, np.float32(0))
 
 
-def _standing_out(times: Table) -> list[int]:
+def _standing_out(times: Table, removable: Table) -> list[int]:
     """The ranks that take longer than chance allows, and at least half as much longer as the latest."""
     ranks, cycles = times.shape
     excess = _usual_mean(times - _typical(times))
@@ -143,11 +143,14 @@ def _standing_out(times: Table) -> list[int]:
     if not is_late.any():
         return []
     late = sorted(np.flatnonzero(is_late).tolist(), key=lambda row: -excess[row])
-    others = times[~is_late]
-    # A rank that is late in bursts varies more than the others. What varies on all ranks cancels in its lead.
-    lead = times[late[0]] - others.mean(axis=0)
-    by_others = float(np.sqrt(others.var(axis=1).mean() * (1 + 1 / len(others))))
-    error = min(float(lead.std()), by_others) / sqrt(cycles)
+    # A few stalls prove little. But if no other rank had any, it has not been seen to rotate.
+    stalls = np.maximum(removable, 0)
+    if _usual_mean(stalls[late[0]]) > _NEARLY_ALL * _usual_mean(stalls.sum(axis=0)):
+        return late
+    # By its own variation, or by that which it would have if lateness were dealt to the ranks at random.
+    lead = times[late[0]] - times[~is_late].mean(axis=0)
+    at_random = sqrt(float(times.var(axis=0).mean())) * ranks / (ranks - 1)
+    error = min(float(lead.std(ddof=1)), at_random) / sqrt(cycles)
     return late if _usual_mean(lead) > (sqrt(2 * log(ranks)) + _CERTAINTY) * error else []
 
 

@@ -1,15 +1,16 @@
 """This rank's latest steps, from which rank 0 finds a straggler.
 
 Timing a step's waits costs too much for every step of a long run. So after the first steps it is done
-in bursts, which begin at round step numbers: ranks must time the same steps, and cannot ask each other.
+in bursts, which begin by the step's number: ranks must time the same steps, and cannot ask each other.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from math import ceil, log2, nan
+from math import log2, nan
 from typing import TYPE_CHECKING
+from zlib import crc32
 
 from lt_modprof.analysis.ranks.history_format import CYCLES, HEADER, MOST_STEPS, ROW, WAIT_SLOTS, pack_row
 from lt_modprof.recording.timing.clock import StepClock
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
 FIRST_BURST = 128  # cycles
 BURST = 16
 _LONGEST_CYCLE = 256  # steps. Ranks that have not met for so long may never do so
-# A burst and the rest after it last so many times as long as the burst, by the waits timed in a step.
-_PERIODS_PER_WAIT, _LONGEST_PERIOD = 4, 32
+# Of the bursts' period to their length. It grows with the waits in a step, since each costs to time.
+_LEAST_RATIO, _RATIO_PER_WAIT, _MOST_RATIO = 16, 4, 64
+_MOST_DELAY = 64  # steps, after the round number
 # Ranks send their histories seconds apart, and those of quick steps must still overlap.
 _SHORTEST_PERIOD_MS = 2000.0
 _MOST_PENDING = 256  # steps that the GPU has yet to run
@@ -48,8 +50,8 @@ class RankHistory:
         self._header = HEADER.pack(world_size)
         self._rows = b""
         self._next_burst = 0  # the step with which it begins
-        self._cycles_left = FIRST_BURST
-        self._burst_steps = self._burst_waits = self._steps_in_cycle = 0
+        self._burst_length = FIRST_BURST
+        self._burst_cycles = self._burst_steps = self._burst_waits = self._steps_in_cycle = 0
         self._in_burst = self._was_interrupted = False
         self._pending: deque[tuple[int, StepWaits]] = deque(maxlen=_MOST_PENDING)
         self._last_read = -1
@@ -61,6 +63,10 @@ class RankHistory:
     def interrupt(self) -> None:
         """Something other than a step comes next. Ranks that end it sooner wait in the next step."""
         self._was_interrupted = True
+
+    def window_ended(self) -> None:
+        """All ranks have it at the same step, and its reason may be a straggler. So a burst follows."""
+        self._next_burst = 0
 
     def step_ended(self, number: int) -> None:
         """After the clock's lap."""
@@ -82,24 +88,26 @@ class RankHistory:
         self._steps_in_cycle += 1
         if waits.aligns_ranks:
             self._steps_in_cycle = 0
-            self._cycles_left -= 1
-        if self._cycles_left < 0 or self._steps_in_cycle > _LONGEST_CYCLE:  # the first was not whole
+            self._burst_cycles += 1
+        # A burst's first cycle is not whole, so it takes one more.
+        if self._burst_cycles > self._burst_length or self._steps_in_cycle > _LONGEST_CYCLE:
             self._in_burst = False
             self._timer.switch_off()
             self._plan_next_burst(number)
 
     def _plan_next_burst(self, number: int) -> None:
         """The period is a power of two, so ranks that choose different ones still share every other burst."""
-        steps = self._burst_steps
-        periods = min(_PERIODS_PER_WAIT * max(self._burst_waits / steps, 1), _LONGEST_PERIOD)
-        cycles = (BURST if self._next_burst else FIRST_BURST) - self._cycles_left
-        shortest = periods * BURST * steps / max(cycles, 1)
+        steps, cycles = self._burst_steps, max(self._burst_cycles, 1)
+        ratio = min(max(_RATIO_PER_WAIT * self._burst_waits / steps, _LEAST_RATIO), _MOST_RATIO)
+        shortest = ratio * BURST * steps / cycles
         if self._clock.recent:
             shortest = max(shortest, _SHORTEST_PERIOD_MS / max(self._clock.recent[-1].wall_ms, 0.1))
-        period = 2 ** ceil(log2(shortest))
-        self._next_burst = ((number + 1) // period + 1) * period
-        self._cycles_left = BURST
-        self._burst_steps = self._burst_waits = self._steps_in_cycle = 0
+        period = 2 ** round(log2(shortest))
+        round_step = ((number + 1) // period + 1) * period
+        # Else what happens every 32 steps, say, would be in all bursts or in none.
+        self._next_burst = round_step + crc32(str(round_step).encode()) % _MOST_DELAY
+        self._burst_length = BURST
+        self._burst_cycles = self._burst_steps = self._burst_waits = self._steps_in_cycle = 0
 
     def _read_finished_steps(self) -> None:
         """The clock has a step once the GPU has run it, and never one that a window slowed."""
