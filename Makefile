@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: setup setup-gpusim setup-newest setup-lowest demo lint
 .PHONY: test test-fast test-newest test-lowest test-gpu test-gpusim test-gpusim-itself test-on-gpusim
 .PHONY: check-gpu check-gpusim
-.PHONY: bench bench-alerts bench-compile bench-gains bench-history
+.PHONY: bench bench-alerts bench-compile bench-gains bench-history bench-stragglers
 
 setup: $(VENV)/.installed
 
@@ -106,6 +106,11 @@ bench-compile: setup $(GPUSIM_VENV)/.installed
 
 bench-gains: $(GPUSIM_VENV)/.installed
 	GPUSIM_DEVICES=2 $(ON_GPUSIM) benchmarks/gains.py
+
+bench-stragglers: setup $(GPUSIM_VENV)/.installed
+	$(BIN)/python benchmarks/stragglers.py --runs 100 --jobs 8 --seed 1
+	$(BIN)/python benchmarks/stragglers.py --runs 16 --jobs 2 --seed 2 --ranks 4 --loop lightning
+	GPUSIM_DEVICES=2 $(ON_GPUSIM) benchmarks/stragglers.py --runs 32 --seed 3 --device cuda --step-ms 200
 
 bench-alerts: setup $(GPUSIM_VENV)/.installed
 	for machine in idle beside; do \

@@ -41,7 +41,10 @@ class Step:
     rows: int
     load_ms: float = 0.0
     extra_ms: float = 0.0
-    collects: bool = False
+    collection_ms: float = 0.0
+
+    def ms(self, usual_ms):
+        return usual_ms * self.rows / ROWS + self.load_ms + self.extra_ms + self.collection_ms
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class Case:
                 rows=round(rows[rank] + (cost_rows if is_late and self.cause == "larger_batches" else 0)),
                 load_ms=load_ms if self.cause == "loading" else 0.0,
                 extra_ms=cost_ms if is_late and self.cause == "slower" else 0.0,
-                collects=stalls and self.cause == "garbage_collection",
+                collection_ms=STALL_EVERY * cost_ms if stalls and self.cause == "garbage_collection" else 0.0,
             )
 
 
@@ -105,6 +108,16 @@ def work(tensor, ms):
         time.sleep(ms / 1e3)
 
 
+class Garbage:
+    """Only the collector can free it, which then takes this long."""
+
+    def __init__(self, ms):
+        self.ms, self.cycle = ms, self
+
+    def __del__(self):
+        time.sleep(self.ms / 1e3)
+
+
 class Net(nn.Module):
     def __init__(self, case, steps, step_ms):
         super().__init__()
@@ -116,8 +129,9 @@ class Net(nn.Module):
     def forward(self, x):
         step = next(self.steps)
         self.began.append(time.perf_counter())
-        if step.collects:
-            gc.collect()
+        if step.collection_ms:
+            Garbage(step.collection_ms)
+            gc.collect(1)
         return Work.apply(self.norm(self.linear(x)), self.step_ms * len(x) / ROWS + step.extra_ms).mean()
 
 
@@ -187,19 +201,6 @@ def run(case, options, is_planted, device, histories):
     return find_straggler(dict(enumerate(packed))), net.began
 
 
-def garbage(ms):
-    """Objects that make a collection last about this long. All others are put out of its sight."""
-    gc.collect()
-    gc.freeze()
-    objects = [[] for _ in range(100_000)]
-    took = []
-    for _ in range(5):
-        began = time.perf_counter()
-        gc.collect()
-        took.append((time.perf_counter() - began) * 1e3)
-    return [[] for _ in range(round(len(objects) * ms / median(took)))]
-
-
 def true_gain(planted, mended, straggler, accumulate):
     """Over the steps that were compared, in blocks that hold one stall each. A median withstands noise."""
     first, last = straggler.steps
@@ -207,6 +208,19 @@ def true_gain(planted, mended, straggler, accumulate):
     starts = range(first, min(last, len(planted) - 1) - size + 1)
     gains = [(planted[each + size] - planted[each]) - (mended[each + size] - mended[each]) for each in starts]
     return median(gains) / size * 1e3
+
+
+def planted_gain(case, options, straggler):
+    """The true gain if the machine added no noise, which a busy one does to both runs."""
+    first, last = straggler.steps
+
+    def step_ms(is_planted):
+        by_step = list(
+            zip(*(case.steps(rank, options, is_planted) for rank in range(options.ranks)), strict=True)
+        )
+        return fmean(max(step.ms(options.step_ms) for step in ranks) for ranks in by_step[first : last + 1])
+
+    return step_ms(True) - step_ms(False)
 
 
 def on_each_rank(process, options, ports, results):
@@ -231,11 +245,7 @@ def on_each_rank(process, options, ports, results):
     for index in range(job, options.runs, options.jobs):
         variant, rotates, cause = kinds[index % len(kinds)]
         case = Case(cause, rotates, variant, 1000 * options.seed + 2 * index, median(healthy_ms[-3:]) / 9)
-        gc.disable()  # only the planted collections have the ballast to go through
-        ballast = garbage(STALL_EVERY * case.cost_ms * (cause == "garbage_collection"))
         found, planted = run(case, options, True, device, histories)
-        del ballast
-        gc.enable()
         alarm, mended = run(case, options, False, device, histories)
         measured = [(mended[-1] - mended[10]) / (len(mended) - 11) * 1e3]
         dist.broadcast_object_list(measured)
@@ -261,24 +271,25 @@ def report(results, options):
             found is not None and found.rank not in (None, case.late_rank(options.ranks))
             for case, found, _, _ in group
         )
-        close = sum(abs(error) <= TOLERANCE for error in errors)
-        middle = f"{median(errors):+.0%}" if errors else ""
-        alarms = sum(alarm is not None for *_, alarm in group)
+        planted = [
+            found.cost_ms / planted_gain(case, options, found) - 1 for case, found, gain, _ in group if gain
+        ]
         shares = [gain / found.step_ms for _, found, gain, _ in group if gain]
-        share = f"{median(shares):.0%}" if shares else ""
-        rows.append([name, len(group), share, len(errors), wrong, close, middle, alarms])
-    headers = [
-        "cause",
-        "runs",
-        "true gain",
-        "named",
-        "wrong rank",
-        "cost within 15%",
-        "median error",
-        "healthy, but named",
-    ]
+        rows.append(
+            {
+                "cause": name,
+                "runs": len(group),
+                "true gain": f"{median(shares):.0%}" if shares else "",
+                "named": len(errors),
+                "wrong rank": wrong,
+                "cost within 15%": sum(abs(error) <= TOLERANCE for error in errors),
+                "median error": f"{median(errors):+.0%}" if errors else "",
+                "within 15% of planted": sum(abs(error) <= TOLERANCE for error in planted),
+                "healthy, but named": sum(alarm is not None for *_, alarm in group),
+            }
+        )
     title = f"{options.ranks} ranks, {options.loop} loop, {options.device}, {options.steps} steps"
-    show(f"{title} of {options.step_ms:g} ms, seed {options.seed}", headers, rows)
+    show(f"{title} of {options.step_ms:g} ms, seed {options.seed}", "keys", rows)
 
 
 def main():
@@ -287,7 +298,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="share the runs among so many jobs at once")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=48)
-    parser.add_argument("--step-ms", type=float, default=300, help="long beside the noise of a busy machine")
+    parser.add_argument("--step-ms", type=float, default=600, help="long beside the noise of a busy machine")
     parser.add_argument("--loop", choices=["plain", "lightning"], default="plain")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seed", type=int, default=0)

@@ -1,5 +1,6 @@
 """Commands under `lt-modprof run`, as users start them."""
 
+import json
 import os
 import signal
 import subprocess

@@ -24,6 +24,7 @@ class CommonCycles:
     span: tuple[int, int]  # the first step and the last
     steps: int  # in all cycles together
     wall: NDArray[np.float32]  # of each cycle
+    walls: Table  # the same on each rank's clock. Its steps end some time after the ranks have met
     waits: NDArray[np.float32]  # a table for each slot
     loading: Table
     collection: Table
@@ -47,7 +48,8 @@ def common_cycles(histories: Mapping[int, bytes]) -> CommonCycles | None:
     is_common = (places[has_them] >= 0).all(axis=0)
     keys, places = keys[is_common], places[has_them][:, is_common]
 
-    wall = np.median(_ms(rows["wall"][places]), axis=0)
+    walls = _ms(rows["wall"][places])
+    wall = np.median(walls, axis=0)
     ends, lengths = zip(*(last_step_and_steps(int(key)) for key in keys), strict=True)
     first = _after_last_change(wall / lengths)
     places = places[:, first:]
@@ -58,6 +60,7 @@ def common_cycles(histories: Mapping[int, bytes]) -> CommonCycles | None:
         span=(ends[first] - lengths[first] + 1, ends[-1]),
         steps=sum(lengths[first:]),
         wall=wall[first:],
+        walls=walls[:, first:],
         waits=np.stack([_ms(slot[places]) for slot in rows["waits"].T]),
         loading=_ms(rows["loading"][places]),
         collection=_ms(rows["collection"][places]),

@@ -15,11 +15,12 @@ from lt_modprof.analysis.ranks.common_cycles import CommonCycles, Table
 from lt_modprof.profiles.late_rank import Straggler, StragglerCause
 
 MIN_SHARE = 0.05  # of a step
+_MIN_UNEXPLAINED_SHARE = 0.075  # with neither a fixed rank nor a cause, it looks much like noise
 _ONE_OFFS = 2  # so many cycles may hold a checkpoint, a compilation or a hang, which is no straggler
-_CERTAINTY = 1.5  # standard errors, beyond what the latest of so many ranks shows by chance
+_CERTAINTY = 2.0  # standard errors, beyond what the latest of so many ranks shows by chance
 _STEEPEST = 2.0  # attention's time grows with the square of the length
 _WEIGHT_BETWEEN_RANKS = 0.01
-_MOST_OF_IT, _NEARLY_ALL = 0.75, 0.9
+_FIXED_PART, _MOST_OF_IT, _NEARLY_ALL = 0.6, 0.75, 0.9
 
 
 class _Gain(NamedTuple):
@@ -35,7 +36,8 @@ def costliest(cycles: CommonCycles) -> Straggler | None:
     if best.cause == "loading" and gains["garbage_collection"].ms > _MOST_OF_IT * best.ms:
         best = gains["garbage_collection"]
     cycle_ms = float(_usual_mean(cycles.wall))
-    if not best.ms > MIN_SHARE * cycle_ms:
+    is_unexplained = best.cause == "slower" and not best.late
+    if not best.ms > (_MIN_UNEXPLAINED_SHARE if is_unexplained else MIN_SHARE) * cycle_ms:
         return None
     steps_per_cycle = cycles.steps / len(cycles.wall)
     late = [cycles.ranks[row] for row in best.late]
@@ -57,7 +59,8 @@ def _gains(cycles: CommonCycles) -> Iterator[_Gain]:
     own = cycles.wall - waited
     longest = own.max(axis=0)
     computing = own - cycles.loading - cycles.collection
-    sizes = _time_of_sizes(cycles.elements, computing)
+    # By a rank's own clock its times are less noisy, but do not line up with the other ranks'.
+    sizes = _time_of_sizes(cycles.elements, computing + cycles.walls - cycles.wall)
     rest = computing - sizes
     # Each cause's time, and how much of it would go if the cause were removed on all ranks.
     causes: dict[StragglerCause, tuple[Table, Table]] = {
@@ -78,7 +81,11 @@ def _gains(cycles: CommonCycles) -> Iterator[_Gain]:
             rotating += in_turns * min(rotating / imbalance, 1.0)
         late = _standing_out(times, excess)
         fixed = float(_usual_mean(longest - _like_the_others(own, times, late).max(axis=0))) if late else 0.0
-        yield _Gain(cause, fixed, late) if late and fixed > rotating / 2 else _Gain(cause, rotating, [])
+        yield (
+            _Gain(cause, fixed, late)
+            if late and fixed > _FIXED_PART * rotating
+            else _Gain(cause, rotating, [])
+        )
 
 
 def _typical(table: Table) -> Table:
@@ -106,17 +113,16 @@ def _time_of_sizes(elements: Table, computing: Table) -> Table:
         return np.zeros_like(computing)
     usual = np.where(is_known, elements, 0).sum(axis=1, keepdims=True) / is_known.sum(axis=1, keepdims=True)
     sizes = np.where(is_known, elements, usual) / max(usual.mean(), 1.0)
-    size_excess = sizes - sizes.mean(axis=0)
-    time_excess = computing - computing.mean(axis=0)
-    # One long stall in a cycle with a large batch would set the slope.
-    limit = _STEEPEST * max(float(np.median(computing[0])), 0.0)
-    reach = 2 * limit * float(np.abs(size_excess).max())
-    of_rank = size_excess.mean(axis=1, keepdims=True)
-    weighted = size_excess - (1 - _WEIGHT_BETWEEN_RANKS) * of_rank
+    size_excess = sizes - sizes.mean()
+    usual_ms = max(float(np.median(computing)), 0.0)
+    limit = _STEEPEST * usual_ms
+    weighted = size_excess - (1 - _WEIGHT_BETWEEN_RANKS) * size_excess.mean(axis=1, keepdims=True)
     spread = float((weighted * size_excess).sum())
     if spread <= 0:
         return np.zeros_like(computing)
-    slope = float((weighted * np.clip(time_excess, -reach, reach)).sum()) / spread
+    # One long stall in a cycle with a large batch would set the slope.
+    reach = 2 * limit * float(np.abs(size_excess).max())
+    slope = float((weighted * np.clip(computing - usual_ms, -reach, reach)).sum()) / spread
     return np.asarray(min(max(slope, 0.0), limit) * sizes, np.float32)
 
 

@@ -110,9 +110,10 @@ class WaitTimer:
 
     def collective_began(self, group: Any, aligns_ranks: bool) -> bool:
         """A backend may queue it on the current stream, or only start it. `Work.wait` then follows."""
-        if not self._is_training():
+        ranks = group.size()
+        if ranks == 1 or not self._is_training():
             return False
-        self._step.is_comparable &= group.size() == self._world_size
+        self._step.is_comparable &= ranks == self._world_size
         self._step.aligns_ranks |= aligns_ranks
         if self._gpu is None:
             return False
