@@ -5,13 +5,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import Any, Literal, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 from lt_modprof.profiles.stage import Stage
+
+if TYPE_CHECKING:
+    from lt_modprof.profiles.job_status import CaptureRequest
 
 Ranks = Iterable[int] | Literal["all"]
 TIMEOUT_VARIABLE = "LT_MODPROF_TIMEOUT_S"
 MEMORY_VARIABLE = "LT_MODPROF_MAX_WINDOW_MIB"
+STALL_VARIABLE = "LT_MODPROF_STALL_S"
 # The two arguments that hold objects, and so are no options.
 ALERTS_HELP = "Rules to check against every window of training."
 BASELINE_HELP = "A profile, or anything `load` takes, to compare with. Default: the run's first windows."
@@ -23,6 +27,11 @@ def timeout_s() -> float:
 
 def max_window_mib() -> float:
     return _from_environment(MEMORY_VARIABLE, "MiB", 2048)
+
+
+def stall_s() -> float | None:
+    """None if the run's own history decides."""
+    return _from_environment(STALL_VARIABLE, "seconds", 1) if os.environ.get(STALL_VARIABLE) else None
 
 
 def _from_environment(name: str, unit: str, default: float) -> float:
@@ -158,7 +167,7 @@ class Options:
         False, flag, "Run compiled code eagerly in the window. This can change the numerics."
     )
     profile_slowdowns: bool = _option(
-        False, flag, "Open an extra window when steps become lastingly slower, and name the culprit."
+        True, flag, "Open an extra window when the step time changes lastingly, and name the culprit."
     )
     log_report: bool = _option(False, flag, "Put the HTML report into W&B or MLflow when the run ends.")
     stages: tuple[Stage, ...] = _option(
@@ -176,6 +185,7 @@ class Options:
             raise ValueError("every_n_epochs and every_n_train_steps exclude each other")
         timeout_s()  # so that a bad environment variable is an error now too, and not a warning later
         max_window_mib()
+        stall_s()
         return options
 
     def for_stage(self, stage: Stage) -> "Options":
@@ -184,6 +194,16 @@ class Options:
         if stage != "train":  # the session chooses the passes, and each gets one window
             return replace(self, every_n_epochs=1, every_n_train_steps=None, profile_slowdowns=False)
         return self
+
+    def for_capture(self, request: "CaptureRequest") -> "Options":
+        return replace(
+            self,
+            ranks=request.ranks or self.ranks,
+            record_shapes=request.record_shapes or self.record_shapes,
+            with_stack=request.with_stack or self.with_stack,
+            profile_memory=request.profile_memory or self.profile_memory,
+            with_flops=request.with_flops or self.with_flops,
+        )
 
     def check_ranks(self, world_size: int) -> None:
         if not self.recording_ranks(world_size):

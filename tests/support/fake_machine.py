@@ -99,13 +99,20 @@ class FakeCapture:
     def step_held_a_pass_without_grad(self):
         return False
 
+    def collective_counts(self):
+        return dict(self.run.collectives)
+
+    def locate(self, frames):
+        return None, None
+
     def ran_out_of_memory(self, error):
         return False
 
     def close(self):
         self.is_closed = True
 
-    def warm_up(self, give_up):
+    def warm_up(self, give_up, options, ranks):
+        self.options = options
         self.run.check(not any(each.is_open for each in self.run.captures), "two profilers at once")
         self.run.may_fail("warm_up")
         self.is_open = True
@@ -245,6 +252,7 @@ class FakeRun:
     tells_lengths = True
     on_gpu = False
     lasting_ms = 0.0
+    collectives = ()  # pairs of a process group and its count
     room = 1000  # steps in a window
     crash_at = None  # a step, in which the user's code raises
 
@@ -340,7 +348,7 @@ class FakeRun:
         self.step += stage == "train"
         self.session.batch_ended(is_last)
 
-    def _new_capture(self, loop, options, recording_ranks):
+    def _new_capture(self, loop, options):
         self.captures.append(FakeCapture(self, loop.stage))
         return self.captures[-1]
 
@@ -356,6 +364,12 @@ class FakeStore:
 
     def get(self, key):
         return self.values[key]
+
+    def multi_get(self, keys):
+        return [self.values[key] for key in keys]
+
+    def multi_set(self, keys, values):
+        self.values.update(zip(keys, values, strict=True))
 
     def check(self, keys):
         return all(key in self.values for key in keys)

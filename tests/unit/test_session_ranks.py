@@ -23,7 +23,8 @@ def short_waits(monkeypatch):
     monkeypatch.setattr(window_pipeline, "_ASK_AGAIN_S", 0.005)
     monkeypatch.setattr(window_pipeline, "SLICE_S", 0.005)
     monkeypatch.setattr("lt_modprof.recording.deadline.SLICE_S", 0.005)
-    monkeypatch.setattr(background, "_IDLE_POLL_S", 0.005)
+    monkeypatch.setattr(background, "IDLE_POLL_S", 0.005)
+    monkeypatch.setattr(ranks, "IDLE_POLL_S", 0.005)
 
 
 def train_two(folder, epochs, options, late, lag, rules=(), failures=(), **traits):

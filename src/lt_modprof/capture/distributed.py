@@ -1,5 +1,6 @@
 """The little we need of torch.distributed: who we are, and the key-value store that the ranks share."""
 
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Protocol, cast
 
@@ -9,10 +10,12 @@ _TIMEOUT = timedelta(seconds=30)
 
 
 class Store(Protocol):
-    """Only `get` can block, and only for a key that is not there."""
+    """Only `get` and `multi_get` can block, and only for a key that is not there."""
 
     def set(self, key: str, value: bytes, /) -> None: ...
     def get(self, key: str, /) -> bytes: ...
+    def multi_get(self, keys: list[str], /) -> list[bytes]: ...
+    def multi_set(self, keys: list[str], values: list[bytes], /) -> None: ...
     def add(self, key: str, amount: int, /) -> int: ...
     def append(self, key: str, value: bytes, /) -> None: ...
     def check(self, keys: list[str], /) -> bool: ...
@@ -24,6 +27,17 @@ def rank_and_world_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
+
+
+def collective_counts() -> dict[str, int]:
+    """How many this rank has issued, by process group. One that is ahead of another rank waits for it."""
+    counts = {}
+    if dist.is_available():
+        c10d: Any = dist
+        for group in list(c10d.distributed_c10d._world.pg_map):
+            with suppress(RuntimeError):  # not every back end counts
+                counts[group.group_name] = group._get_sequence_number_for_group()
+    return counts
 
 
 def connect_to_store() -> Store:

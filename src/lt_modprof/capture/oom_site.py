@@ -1,7 +1,7 @@
 """Where a run was when it ran out of memory, read from the exception. Nothing is recorded beforehand."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from traceback import walk_tb
@@ -69,10 +69,10 @@ def watch_failed_allocations() -> None:
     once_for_the_process(Patch.ALLOCATOR_OBSERVER, attach)
 
 
-def find_place(error: BaseException, model: nn.Module, paths: Mapping[int, str]) -> OomSite:
+def site_of(frames: Iterable[FrameType], paths: Mapping[int, str], have_ended: bool = False) -> OomSite:
     """The innermost frame that says something wins: Lightning runs forward inside the optimizer's step."""
     place = OomSite()
-    for frame in _ended_frames(error):
+    for frame in frames:
         code = frame.f_code
         if code.co_filename == _AUTOGRAD:
             place = OomSite("backward")
@@ -81,7 +81,7 @@ def find_place(error: BaseException, model: nn.Module, paths: Mapping[int, str])
         elif code.co_name in _STEP_METHODS:
             place = OomSite("forward", ROOT)
         elif code.co_name in (torch_internals.MODULE_CALL, "forward"):
-            module, inputs = _module_and_inputs(frame)
+            module, inputs = _module_and_inputs(frame, have_ended)
             path = paths.get(module)
             if path is None or (path == place.module and not inputs):
                 continue
@@ -89,6 +89,11 @@ def find_place(error: BaseException, model: nn.Module, paths: Mapping[int, str])
                 place = OomSite("recompute", path, True, inputs)
             else:
                 place = OomSite("forward", path, True, inputs, place.model_inputs or inputs)
+    return place
+
+
+def find_place(error: BaseException, model: nn.Module, paths: Mapping[int, str]) -> OomSite:
+    place = site_of(_ended_frames(error), paths, have_ended=True)
     if not (_last_failure and isinstance(error, torch.cuda.OutOfMemoryError)):
         return place
     failure = _last_failure.pop()
@@ -105,10 +110,11 @@ def _ended_frames(error: BaseException) -> Iterator[FrameType]:
     return (frame for index, (frame, _) in enumerate(walk_tb(error.__traceback__)) if index)
 
 
-def _module_and_inputs(frame: FrameType) -> tuple[int, str | None]:
+def _module_and_inputs(frame: FrameType, has_ended: bool) -> tuple[int, str | None]:
     variables = frame.f_locals
     module, given = id(variables.get("self")), variables.get("args") or variables.get("kwargs")
-    if type(variables) is dict:  # before Python 3.13 it is a copy, which `clear_frames` would not clear
+    # Before Python 3.13 it is a copy, which `clear_frames` would not clear.
+    if has_ended and type(variables) is dict:
         variables.clear()
     return module, describe_batch(given)
 

@@ -29,11 +29,9 @@ _PROC = Path("/proc")
 class SizeLimit:
     """Judges each step by the one before. `count` is a running count of operations."""
 
-    def __init__(self, options: Options, recording_ranks: int) -> None:
-        extra = sum(factor - 1 for option, factor in _FACTORS.items() if getattr(options, option))
-        self._operation_bytes = _BYTES_PER_OPERATION * (1 + extra)
-        self._event_bytes = _EVENT_BYTES_PER_OPERATION * (1 + extra)
-        self._sharers = min(recording_ranks, _MAX_RANKS_ON_A_HOST)
+    def __init__(self) -> None:
+        self._operation_bytes: float = _BYTES_PER_OPERATION
+        self._event_bytes: float = _EVENT_BYTES_PER_OPERATION
         self._stated = self._at_hand = max_window_mib() * _MIB
         self._count_at_step_start = self._events_at_step_start = self._last_step = self._recorded = 0
         self._events_at_window_start = 0
@@ -47,11 +45,15 @@ class SizeLimit:
         operations = _OVERRUN * min(self._stated, self._at_hand) / self._operation_bytes
         return ceil(operations / self._operations_per_event)
 
-    def refresh(self, on_gpu: bool) -> None:
+    def refresh(self, options: Options, recording_ranks: int, on_gpu: bool) -> None:
         """A new window begins."""
+        extra = sum(factor - 1 for option, factor in _FACTORS.items() if getattr(options, option))
+        self._operation_bytes = _BYTES_PER_OPERATION * (1 + extra)
+        self._event_bytes = _EVENT_BYTES_PER_OPERATION * (1 + extra)
+        sharers = min(recording_ranks, _MAX_RANKS_ON_A_HOST)
         event_bytes = _BYTES_PER_EVENT_ON_GPU if on_gpu else _BYTES_PER_EVENT
         self._operations_per_event = event_bytes / _BYTES_PER_OPERATION
-        self._at_hand, self._recorded = available_bytes() / 2 / self._sharers, 0
+        self._at_hand, self._recorded = available_bytes() / 2 / sharers, 0
         self._events_at_window_start = recorded_events()
 
     def begin_step(self, count: int) -> None:

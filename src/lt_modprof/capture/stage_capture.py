@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from types import FrameType
 
 from msgspec.structs import replace
 
@@ -11,13 +12,14 @@ from lt_modprof.capture.compiled.inductor import watch_compilation
 from lt_modprof.capture.compiled.recompile_log import RecompileLog
 from lt_modprof.capture.cupti_cost import CuptiCost
 from lt_modprof.capture.dataloader import WorkerTap
+from lt_modprof.capture.distributed import collective_counts
 from lt_modprof.capture.dynamo import around_compilation
 from lt_modprof.capture.gpu_memory import PeakMemory
 from lt_modprof.capture.gpu_stream import GpuStream
 from lt_modprof.capture.model_state import measure_state
-from lt_modprof.capture.module_tree import batch_shapes, describe_shapes, gpus_of
+from lt_modprof.capture.module_tree import batch_shapes, describe_shapes, gpus_of, walk
 from lt_modprof.capture.objects_in_use import watch_objects_in_use
-from lt_modprof.capture.oom_site import out_of_memory_in, watch_failed_allocations
+from lt_modprof.capture.oom_site import out_of_memory_in, site_of, watch_failed_allocations
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.profiler_run import ProfilerRun
 from lt_modprof.capture.size_limit import SizeLimit
@@ -27,7 +29,7 @@ from lt_modprof.capture.waits.collective_calls import follow_collectives
 from lt_modprof.capture.waits.wait_timer import WaitTimer
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.options import Options
-from lt_modprof.profiles.schema import BatchSize, ProfileData, Recompiles, Run
+from lt_modprof.profiles.schema import BatchSize, Phase, ProfileData, Recompiles, Run
 from lt_modprof.trace.metadata import Metadata
 
 _WHOLE_PASS = 0.9  # an evaluation may leave out the loss
@@ -37,17 +39,13 @@ class StageCapture:
     """From the moment it is made it follows compilation, peak memory and DataLoader workers."""
 
     def __init__(
-        self,
-        target: Callable[[], Target],
-        is_running: Callable[[], bool],
-        options: Options,
-        recording_ranks: int,
+        self, target: Callable[[], Target], is_running: Callable[[], bool], options: Options
     ) -> None:
         self.gpu: GpuStream | None = None  # the model's first
         self._target = target
-        self._options = options
+        self._options = options  # of the newest window
         self._patches = Patches()
-        self._size = SizeLimit(options, recording_ranks)
+        self._size = SizeLimit()
         self._batch_meter = BatchMeter()
         self._peak_memory = PeakMemory()
         self._cupti_cost = CuptiCost()
@@ -121,8 +119,20 @@ class StageCapture:
         self._waits.switch_off()
         self._patches.undo()
 
-    def warm_up(self, give_up: Callable[[Exception], None]) -> None:
-        """Opens the profiler. `give_up` is called if it has to close at once, and must call `stop`."""
+    def collective_counts(self) -> dict[str, int]:
+        return collective_counts()
+
+    def locate(self, frames: Sequence[FrameType]) -> tuple[Phase | None, str | None]:
+        """The phase and the module that a stack is in. Its outermost frame comes first."""
+        site = site_of(frames, walk(self._target().model).paths)
+        return site.phase, site.module
+
+    def warm_up(self, give_up: Callable[[Exception], None], options: Options, ranks: int) -> None:
+        """Opens the profiler, as so many `ranks` do. `give_up` is called if it has to close at once.
+
+        That must call `stop`.
+        """
+        self._options = options
         target = self._windows_target = self._target()
         self._give_up = give_up
         self._waits.hold(True)
@@ -136,7 +146,7 @@ class StageCapture:
             give_up,
             self._check_size,
         )
-        self._size.refresh(on_gpu=bool(self._profiler.gpus))
+        self._size.refresh(options, ranks, on_gpu=bool(self._profiler.gpus))
         self._follow_gpus(target)
 
     def has_room_for(self, steps: int) -> bool:

@@ -13,6 +13,8 @@ from lt_modprof.redaction import remember_secrets, without_secrets
 
 _COMMANDS = {
     "run": "profile a training command as it is",
+    "status": "how a running job is doing",
+    "capture": "have a running job record a window now",
     "report": "where the time of a step goes",
     "diff": "what changed between two runs",
     "history": "since which run and commit something is slower",

@@ -9,6 +9,7 @@ from lt_modprof.profiles.schema import Stage
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES
 
 PATH_HELP = "a trace, a saved profile, or a folder (its newest window, ranks merged)"
+JOB_HELP = "the job's dirpath, or a folder above it"
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 

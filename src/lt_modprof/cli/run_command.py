@@ -61,7 +61,9 @@ def _names() -> set[str]:
 def _add_flag(parser: argparse.ArgumentParser, option: "Field[Any]") -> None:
     flag, text = "--" + option.name.replace("_", "-"), option.metadata["help"].replace("%", "%%")
     if option.type is bool:
-        parser.add_argument(flag, action="store_true", help=text)
+        parser.add_argument(
+            flag, action=argparse.BooleanOptionalAction if option.default else "store_true", help=text
+        )
     elif option.type in (int, int | None):
         default = "" if option.default is None else f" Default: {option.default}."
         parser.add_argument(flag, type=_number, metavar="N", help=text + default)

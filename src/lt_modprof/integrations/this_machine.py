@@ -24,5 +24,5 @@ def rank_in_trainer(number: int, world_size: int) -> Rank:
     return Rank(number, world_size, connect_to_store if is_connected else None)
 
 
-def _new_capture(loop: Loop, options: Options, recording_ranks: int) -> Capture:
-    return StageCapture(loop.target, loop.is_running, options, recording_ranks)
+def _new_capture(loop: Loop, options: Options) -> Capture:
+    return StageCapture(loop.target, loop.is_running, options)

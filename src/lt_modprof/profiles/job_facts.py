@@ -1,8 +1,9 @@
 """What has happened in a job as a whole, which no single window shows."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from lt_modprof.profiles.late_rank import Straggler
 
@@ -13,8 +14,19 @@ class StepTimeChange(Struct, frozen=True, kw_only=True):
     """Steps have taken another time since this one."""
 
     step: int
-    before_ms: float
-    after_ms: float
+    before_ms: Annotated[float, Meta(gt=0)]
+    after_ms: Annotated[float, Meta(gt=0)]
+
+    @property
+    def factor(self) -> float:
+        """Above 1 in both directions."""
+        return max(self.after_ms / self.before_ms, self.before_ms / self.after_ms)
+
+
+def main_change(changes: Sequence[StepTimeChange]) -> StepTimeChange:
+    """The first of the large ones, so that a slowdown comes before its end."""
+    largest = max(each.factor for each in changes)
+    return next(each for each in changes if each.factor**2 >= largest)
 
 
 class Stall(Struct, frozen=True, kw_only=True):
@@ -24,12 +36,13 @@ class Stall(Struct, frozen=True, kw_only=True):
     seconds: float  # so far, if it is not over
     is_over: bool = False
     rank: int | None = None  # for which the others waited, if one stood out
+    phase: str = ""
     module: str | None = None
     message: str
 
 
 class JobFacts(Struct, frozen=True, kw_only=True):
-    state: JobState | None = None  # known only where the job's status was read
+    state: JobState | None = None  # in the last profile of a job, and where its status was read
     error: str | None = None  # the type of the exception with which it failed
     step: int | None = None  # that it had reached in that state
     changes: tuple[StepTimeChange, ...] = ()

@@ -27,7 +27,7 @@ Phase = Literal[
 # Why a compiled region's time is not split among its modules. reporters/sections/notes.py explains each.
 OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
 Framework = Literal["lightning", "huggingface"]
-WindowReason = Literal["schedule", "confirmation", "slowdown", "capture"]
+WindowReason = Literal["schedule", "confirmation", "slowdown", "refresh", "capture"]
 StepSource = Literal["loader", "training_batches", "optimizer", "unknown"]
 BudgetKind = Literal[
     "train", "data", "validation", "checkpoint", "callback", "logger", "start_up", "profiler", "other"
@@ -617,7 +617,7 @@ class BudgetRow(Struct, frozen=True, kw_only=True):
     """A part of the run's wall time so far. Unlike the other times it is a total, and in seconds."""
 
     kind: BudgetKind
-    name: str  # a callback's or logger's class, the part of start-up, or "CUPTI"; else empty
+    name: str  # a callback's or logger's class, the part of start-up, "CUPTI" or "stalls"; else empty
     seconds: float
     starts: int | None = None  # of "worker start": how often workers were started
 

@@ -40,7 +40,7 @@ class Delivery:
     def add(self, window: Window, is_due: bool) -> None:
         """One that is not due yet waits for `settle`, so that its clock covers the steps until then."""
         self._ended.add(window)
-        self._follow_ups.window_ended()
+        self._follow_ups.window_ended(window)
         if is_due:
             self._ended.mark_due(reset_clock=not window.only_confirms)
 
@@ -102,6 +102,7 @@ class Delivery:
     def _publish(self, wait: bool, place: str | None) -> list[Published]:
         results = []
         for window in self._ended.take(wait):
+            published = None
             with self._own_work.between_steps(), warn_on_failure("log the profile"):
                 timing = self._ended.own_timing(window)
                 if window.state is State.DROPPED:
@@ -109,6 +110,7 @@ class Delivery:
                 elif published := self._publisher.publish(window, timing):
                     stops_now = self._follow_ups.after_publication(published, place)
                     results.append(replace(published, wants_stop=stops_now))
+            window.published.set_result(published.profile if published else None)
         return results
 
     def _look_early(self, window: Window) -> None:
@@ -125,4 +127,4 @@ class Delivery:
         profile = window.merged_profile if window.merged.done() else window.own_profile
         if profile is not None:
             with warn_on_failure("log the profile"):
-                self._publisher.log_draft(profile, self._ended.timing_so_far(window))
+                self._publisher.log_draft(window, profile, self._ended.timing_so_far(window))

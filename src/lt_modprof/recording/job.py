@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from lt_modprof.profiles.schema import Framework
 from lt_modprof.recording.distributed.ranks import Rank
+from lt_modprof.recording.job_log import JobLog
 from lt_modprof.recording.machine import Analyser, Machine
 from lt_modprof.recording.pacer import DEFAULT_PACE, Pace
 from lt_modprof.recording.pipeline.origin_reader import OriginReader
@@ -32,3 +33,4 @@ class Shared:
     budget: Budget
     analyser: Analyser
     origin_reader: OriginReader
+    log: JobLog = field(default_factory=JobLog)

@@ -3,13 +3,14 @@
 integrations/this_machine.py has the real ones. With fakes, the whole core runs without torch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
 from lt_modprof.options import Options
-from lt_modprof.profiles.schema import BatchSize, ProfileData, Recompiles, Run
+from lt_modprof.profiles.schema import BatchSize, Phase, ProfileData, Recompiles, Run
 from lt_modprof.recording.protocols import Loop
 
 if TYPE_CHECKING:
@@ -37,8 +38,12 @@ class Capture(Protocol):
     def memory_facts(self, error: BaseException, in_batch: bool) -> "MemoryFacts": ...
     def close(self) -> None: ...
 
+    # For another thread, while training hangs.
+    def collective_counts(self) -> dict[str, int]: ...
+    def locate(self, frames: Sequence[FrameType]) -> tuple[Phase | None, str | None]: ...
+
     # For one window, in this order.
-    def warm_up(self, give_up: Callable[[Exception], None]) -> None: ...
+    def warm_up(self, give_up: Callable[[Exception], None], options: Options, ranks: int) -> None: ...
     def has_room_for(self, steps: int) -> bool: ...
     def start_recording(self, steps: int) -> None: ...
     def begin_step(self, number: int) -> None: ...
@@ -70,6 +75,6 @@ class Analyser(Protocol):
 @dataclass(frozen=True)
 class Machine:
     now: Callable[[], float]  # in seconds
-    new_capture: Callable[[Loop, Options, int], Capture]  # also given the number of ranks that record
+    new_capture: Callable[[Loop, Options], Capture]
     new_analyser: Callable[[], Analyser]
     code_path: str | None = None  # lies in the repository whose commit a profile names

@@ -38,7 +38,7 @@ class Parts:
         `step` tells how many batches have finished.
         """
         rank = shared.job.rank
-        recording_ranks = options.recording_ranks(rank.world_size)
+        is_training = loop.stage == "train"
         steps_budget = shared.budget if is_outermost else None
         self.options = options
         self.budget = shared.budget
@@ -48,9 +48,9 @@ class Parts:
 
         self.clock = StepClock(shared.machine.now)
         self.pipeline = Pipeline(loop.stage, options, shared, self.deadline)
-        may_act = options.profile_slowdowns or bool(self.monitor.rules)  # else no rank need poll the store
-        self.agreement = Agreement(self.pipeline.channel if may_act else None, self.pipeline.background, step)
-        self.capture = shared.machine.new_capture(loop, options, len(recording_ranks))
+        channel = self.pipeline.channel if is_training else None  # no other stage has anything to agree on
+        self.agreement = Agreement(channel, self.pipeline.background, step)
+        self.capture = shared.machine.new_capture(loop, options)
         self.step_parts = StepParts(self.clock, steps_budget, self.capture)
         if is_outermost:
             self.capture.time_compilation(self.budget.compilation.__enter__, self.budget.compilation.__exit__)
@@ -67,17 +67,14 @@ class Parts:
 
         pacer = Pacer(shared.job.pace, self.budget, rank, self.pipeline.verdicts("pace"), batches_left)
         self.schedule = Schedule(loop, options, pacer)
-        records = rank.number in recording_ranks
-        self.runner = WindowRunner(self.capture, self.pipeline, own_work, self.deadline, records)
+        self.runner = WindowRunner(self.capture, self.pipeline, own_work, self.deadline, rank)
         lasting_cost = LastingCost(self.clock, steps_budget, self.capture, own_work, self.deadline)
         ended = EndedWindows(
             self.pipeline, self.capture, self.clock, lasting_cost, steps_budget, clock_so_far
         )
         self.publisher = Publisher(shared, self.pipeline.files, sink, self.monitor, options.log_report)
-        follow_ups = FollowUps(
-            self.agreement, self.monitor, self.clock, rank.number, options.profile_slowdowns
-        )
-        self.delivery = Delivery(ended, self.publisher, follow_ups, own_work)
+        self.follow_ups = FollowUps(self.agreement, self.monitor, self.clock, options, shared, is_training)
+        self.delivery = Delivery(ended, self.publisher, self.follow_ups, own_work)
 
     def start(self, batches: Callable[[], int]) -> None:
         """`batches` tells how many have finished in this session."""

@@ -54,7 +54,7 @@ class Placement:
             self._misses += 1
             if self._misses == _MISSES_BEFORE_FORGETTING:
                 self._repeat = None
-        if clock.typical_step is not None and is_untypical(profile):
+        if clock.typical_step is not None and profile.run.reason == "schedule" and is_untypical(profile):
             self._typical_offset = clock.typical_step - self._origin
 
 

@@ -7,10 +7,12 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.findings import incomplete_trace, with_account, with_budget, with_findings
 from lt_modprof.errors import warn, warn_on_failure
+from lt_modprof.profiles.job_status import PastAlert
 from lt_modprof.profiles.merging import highest, most_recompiles
-from lt_modprof.profiles.schema import ProfileData, Run
+from lt_modprof.profiles.schema import BudgetRow, ProfileData, Run
 from lt_modprof.recording.distributed.ranks import Timing
 from lt_modprof.recording.job import Shared
+from lt_modprof.recording.job_log import KEPT
 from lt_modprof.recording.monitor import Monitor, Review
 from lt_modprof.recording.pipeline.window_files import WindowFiles
 from lt_modprof.recording.protocols import Measurement, Sink
@@ -64,6 +66,9 @@ class Publisher:
         # On a busy CPU no window is good, and a slowdown that the clock has shown is told all the same.
         usual = self._monitor.last_good or self.last_profile
         self.keep(profile)
+        self._note_in_job_log(window, profile)
+        if not window.is_usual:  # its times would make a step in every curve
+            return Published(profile)
         return Published(profile, self._review(window, profile, usual).stop)
 
     def save(self, window: Window, timing: Timing, logged_step: int | None = None) -> ProfileData | None:
@@ -86,26 +91,35 @@ class Publisher:
 
     def show_draft(self, window: Window, draft: ProfileData) -> None:
         """To other callbacks, with nothing logged or remembered."""
-        _show(self._sink, window, draft, self._monitor.preview(draft))
+        if window.is_usual:
+            _show(self._sink, window, draft, self._monitor.preview(draft))
 
-    def log_draft(self, profile: ProfileData, timing: Timing) -> None:
-        self._sink.log_early(self._monitor.unjudged_metrics(self.draft(profile, timing)))
+    def log_draft(self, window: Window, profile: ProfileData, timing: Timing) -> None:
+        self._note_in_job_log(window, profile)
+        if window.is_usual:
+            self._sink.log_early(self._monitor.unjudged_metrics(self.draft(profile, timing)))
 
     def finish(self) -> None:
         """No window is to come, and the trackers are still open."""
-        budget = self._shared.budget
         if self.last_profile and self._shared.job.rank.number == 0:
-            with budget.profiler:
-                self._words.run_ended(with_budget(self.last_profile, budget.rows(), budget.steps))
+            with self._shared.budget.profiler:
+                self._words.run_ended(self._for_whole_run(self.last_profile, self._shared.budget.rows()))
 
     def close(self) -> None:
         """The newest profile stands for the run, so it gets the whole run's budget."""
-        rows, steps = self._shared.budget.rows(), self._shared.budget.steps
+        rows = self._shared.budget.rows()
         if self.last_profile:
-            self.keep(with_budget(self.last_profile, rows, steps))
+            self.keep(self._for_whole_run(self.last_profile, rows))
         if self._newest_own:
             profile, run = self._newest_own
-            self._files.add_profile(with_budget(profile, rows, steps), run)
+            self._files.add_profile(self._for_whole_run(profile, rows), run)
+
+    def _for_whole_run(self, profile: ProfileData, rows: tuple[BudgetRow, ...]) -> ProfileData:
+        return with_budget(replace(profile, job=self._shared.log.facts()), rows, self._shared.budget.steps)
+
+    def _note_in_job_log(self, window: Window, profile: ProfileData) -> None:
+        if profile.run.stage == "train":
+            self._shared.log.newest_window = profile, window.ended_at
 
     def _complete(self, profile: ProfileData, timing: Timing, logged_step: int | None) -> ProfileData:
         return with_findings(replace(self._with_run_facts(profile, timing), logged_step=logged_step))
@@ -116,6 +130,7 @@ class Publisher:
         return replace(
             profile,
             origin=self._shared.origin_reader.origin,
+            job=self._shared.log.facts(),
             clock=timing.clock,
             overhead_ms=timing.overhead_ms,
             recompiles=most_recompiles([timing.recompiles, profile.recompiles]),
@@ -134,10 +149,11 @@ class Publisher:
                 warn(doubt)
 
     def _review(self, window: Window, profile: ProfileData, usual: ProfileData | None) -> Review:
-        sink, slower = self._sink, window.slowdown
+        sink, log = self._sink, self._shared.log
+        slower = window.change if "slowdown" in window.reasons else None
         review = self._monitor.review(
             profile,
-            is_extra=slower is not None,
+            is_extra=window.reason in ("slowdown", "capture"),
             is_confirming=window.is_confirming,
             is_scheduled=window.is_scheduled,
         )
@@ -145,8 +161,10 @@ class Publisher:
         sink.log(review.metrics)
         events: list[tuple[Alert | None, AlertEvent]] = [*review.events]
         if slower and usual:
-            events.append((None, slowdown.explain(usual, profile, slower.usual_ms, slower.slow_ms)))
+            events.append((None, slowdown.explain(usual, profile, slower)))
         if self._shared.job.rank.number == 0:
+            told = dict.fromkeys(PastAlert(event.step, event.message) for _, event in events)
+            log.alerts = (*log.alerts, *told)[-KEPT:]
             _announce(sink, events)
             self._words.window_published(profile)
             if review.warning:
@@ -166,12 +184,17 @@ def _is_whole(profile: ProfileData) -> bool:
     return profile.device == "cuda" or not profile.run.gpu_in_use
 
 
+def run_action(rule: Alert, event: AlertEvent) -> None:
+    if callable(rule.action):
+        with warn_on_failure(f"run the action for the alert '{printable(event.message)}'"):
+            rule.action(event)
+
+
 def _announce(sink: Sink, events: Sequence[tuple[Alert | None, AlertEvent]]) -> None:
     for rule, event in events:
         action = rule.action if rule else "warn"
-        if callable(action):
-            with warn_on_failure(f"run the action for the alert '{printable(event.message)}'"):
-                action(event)
+        if rule and callable(action):
+            run_action(rule, event)
         else:
             ending = " Stopping training." if action == "stop" else ""
             warn(f"alert at step {event.step}: {printable(event.message)}{ending}")

@@ -24,18 +24,25 @@ class Recorder:
         self.step = 0  # batches finished, over the whole run
         self.missed_a_window = False  # batches ran out before its first recorded step
         self.announced_epoch: int | None = None
+        self.epoch: int | None = None
+        self.last_step: int | None = None  # at which the run is to end, if the loop knows
         self.is_closed = False
         self._job = shared.job
         self._period = options.every_n_train_steps
         self._first_step = 0  # of this session, which may resume a run
         self._last_window_end = 0
         self._last_window_steps = 0
-        self._epoch: int | None = None
         self._in_epoch = False
         self._step_is_irregular = False
         # Most steps are quiet: they are only timed, and the other parts hear of them later.
         self._quiet_until = 0
         self._quiet_steps = 0
+
+    @property
+    def is_near_a_window(self) -> bool:
+        window = self.parts.runner.window
+        has_just_ended = self._last_window_steps > 0 and self.step <= self._last_window_end + 1
+        return has_just_ended or (window is not None and window.position >= window.plan.wait)
 
     def start(self) -> None:
         """The model is on its device, and all ranks have made their recorders."""
@@ -104,7 +111,7 @@ class Recorder:
         else:
             parts.delivery.log_early()
             parts.schedule.epoch_goes_on(has_window=parts.runner.window is not None)
-            if parts.schedule.requested:
+            if parts.schedule.has_request:
                 self._open_requested_window(f"step {step}")
             parts.runner.begin_step(step)
             self._quiet_until = step + self._steps_without_events()
@@ -156,26 +163,26 @@ class Recorder:
             parts.pipeline.leave_the_store()
 
     def end_window(self, window: Window) -> None:
-        rank, options = self._job.rank, self.parts.options
+        rank, options = self._job.rank, window.options
         first = self.step - len(window.stepped)
         run = Run(
             stage=self.loop.stage,
             framework=self._job.framework,
-            epoch=self._epoch,
+            epoch=self.epoch,
             step=first,
             rank=rank.number,
             world_size=rank.world_size,
             expected_ranks=None if options.ranks == "all" else options.recording_ranks(rank.world_size),
             cold=first == self._first_step,
             repeat=window.repeat,
+            reason=window.reason,
         )
         self.parts.runner.finish(window, run, self.loop.upcoming(within_epoch=True).cycle)
         self._last_window_end, self._last_window_steps = self.step, len(window.stepped)
         if self.parts.history:
             self.parts.history.window_ended()
-        self.parts.delivery.add(
-            window, is_due=not window.is_scheduled or bool(self._period or window.slowdown)
-        )
+        is_due = not window.is_scheduled or window.clock_since is not None or self._period is not None
+        self.parts.delivery.add(window, is_due)
 
     def close(self, after_exception: bool) -> None:
         """Takes back every patch, and waits for the analyses and the files as long as the deadline allows."""
@@ -239,21 +246,29 @@ class Recorder:
         parts = self.parts
         self._in_epoch = True
         own_number = self.loop.begin_epoch()
-        self._epoch = self.announced_epoch if own_number is None else own_number
+        self.epoch = self.announced_epoch if own_number is None else own_number
+        left = self.loop.upcoming(within_epoch=False).left
+        self.last_step = None if left is None else self.step + left
         # Where a window spans epochs, most steps are an epoch's first, and its clock needs them all.
         if not parts.runner.spans_epochs:
             parts.clock.ignore_next = True
             if not self._period:
                 parts.clock.reset()
-        parts.schedule.epoch_began(self._epoch, has_window=parts.runner.window is not None)
+        parts.schedule.epoch_began(self.epoch, has_window=parts.runner.window is not None)
 
     def _open_requested_window(self, place: str | None) -> None:
         parts = self.parts
+        if parts.schedule.has_capture and (waiting := parts.runner.take_back()):
+            parts.schedule.postpone(waiting, self.step)
         window = None if parts.runner.window else parts.schedule.take_request()
         if window is None:
             return
         if not parts.delivery.is_empty:
+            if window.change and window.change.step >= self._last_window_end:
+                parts.clock.forget_since(window.change.step)  # they say nothing of the window before
             self._react(parts.delivery.settle(place, reset_clock=not window.only_confirms))
+        if window.clock_since is not None:
+            parts.clock.reset(window.clock_since)
         is_confirming = parts.monitor.wants_confirmation
         if is_confirming or not window.only_confirms:  # else the suspicion has been cleared meanwhile
             parts.schedule.plan(window, self.step, is_confirming)

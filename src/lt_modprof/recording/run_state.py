@@ -33,8 +33,8 @@ class RunState:
     def checked(cls, options: Options, alerts: object, baseline: object) -> "RunState":
         """From what the user has passed. Each error names the argument."""
         rules = as_rules(alerts)
-        if "train" not in options.stages and (rules or baseline is not None or options.profile_slowdowns):
-            raise ValueError("alerts, baseline and profile_slowdowns are for training: add 'train' to stages")
+        if "train" not in options.stages and (rules or baseline is not None):
+            raise ValueError("alerts and baseline are for training: add 'train' to stages")
         return cls(options, rules, _load_baseline(baseline))
 
     def begin_anew(self) -> None:

@@ -13,10 +13,12 @@ from lt_modprof.recording.window import Request, Window
 
 
 class Schedule:
-    """Holds at most one requested window."""
+    """Holds at most one requested window, and one that a person waits for."""
 
     def __init__(self, loop: Loop, options: Options, pacer: Pacer) -> None:
-        self.requested: Window | None = None  # is planned as soon as no other is open
+        self.last_capture: Window | None = None
+        self._capture: Window | None = None  # it has options of its own, and so serves no other request
+        self._requested: Window | None = None
         self._loop = loop
         self._options = options
         self._period = options.every_n_train_steps
@@ -30,6 +32,20 @@ class Schedule:
         """It is too short to get a window."""
         return not self._pacer.has_granted_this_epoch
 
+    @property
+    def has_request(self) -> bool:
+        """It is planned as soon as no other window is open."""
+        return self._requested is not None or self._capture is not None
+
+    @property
+    def has_capture(self) -> bool:
+        """One that has no room left waits for the next epoch, unless that will be too short as well."""
+        if self._capture is None:
+            return False
+        upcoming = self._loop.upcoming(within_epoch=True)
+        needed = min(self._options.wait, Options.wait) + self._options.warmup + self._options.active
+        return upcoming.left is None or upcoming.left >= needed or upcoming.index == 0
+
     def turn(self, epoch: int, step: int) -> int:
         """Of the validations inside training, the first of each turn is profiled."""
         if self._period:
@@ -42,10 +58,25 @@ class Schedule:
         """Every reason to record comes through here."""
         if self._loop.stage not in self._options.stages:  # training is timed even if it is not profiled
             return
-        self.requested = self.requested or Window(label)
-        self.requested.add(request)
+        if request.capture is not None:
+            options = self._options.for_capture(request.capture)
+            window = Window(f"capture {request.capture.id}", options, capture_id=request.capture.id)
+            window.may_span_epochs, window.is_usual = True, options == self._options
+            self._capture = self.last_capture = window
+        else:
+            window = self._requested = self._requested or Window(label, self._options)
+        window.add(request)
         if request.reason == "schedule":
-            self.requested.label = label
+            window.label = label
+
+    def postpone(self, window: Window, step: int) -> None:
+        """It had not begun, and gives way to a capture."""
+        window.opens_at = step + window.plan.wait - window.position
+        window.position = 0
+        if self._requested is None:
+            self._requested = window
+        else:
+            self._requested.reasons |= window.reasons
 
     def period_began(self, step: int) -> None:
         if self._period:
@@ -70,7 +101,7 @@ class Schedule:
 
     def steps_to_wait(self, step: int) -> int | None:
         """So many after this one may end with only `pass_over`. None for any number."""
-        if self.requested:
+        if self.has_request:
             return 0
         return -(step + 1) % self._period if self._period else self._pacer.steps_to_wait()
 
@@ -79,7 +110,10 @@ class Schedule:
 
     def take_request(self) -> Window | None:
         """None also for a confirmation that has no room left. The schedule's next window will do that."""
-        window, self.requested = self.requested, None
+        if self.has_capture:
+            window, self._capture = self._capture, None
+        else:
+            window, self._requested = self._requested, None
         if window is None:
             return None
         window.upcoming = self._upcoming(within_epoch=not self._period)
@@ -90,9 +124,12 @@ class Schedule:
 
     def plan(self, window: Window, step: int, is_confirming: bool) -> None:
         """`step` is the next batch's number. Plans depend on earlier windows, so publish those first."""
-        window.is_confirming = is_confirming
-        wanted = Plan(self._options.wait, self._options.warmup, self._active_steps(window))
-        self._place(window, wanted, step, is_extra=not window.is_scheduled)
+        window.is_confirming = is_confirming and window.capture_id is None
+        wait = window.options.wait if window.opens_at is None else max(window.opens_at - step, 1)
+        if not window.is_scheduled:  # a long wait is meant for the start of an epoch
+            wait = min(wait, Options.wait)
+        wanted = Plan(wait, self._options.warmup, self._active_steps(window))
+        self._place(window, wanted, step, is_extra=not window.is_scheduled or window.opens_at is not None)
 
     def plan_again(self, window: Window, step: int) -> None:
         """The batch that has ended was of no use to it. If that recurs, it asks for ever fewer in a row."""

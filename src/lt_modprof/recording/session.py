@@ -12,6 +12,7 @@ from lt_modprof.profiles.schema import ProfileData, Stage
 from lt_modprof.recording import out_of_memory
 from lt_modprof.recording.distributed.verdicts import Verdicts
 from lt_modprof.recording.job import Job, Shared
+from lt_modprof.recording.live.heartbeat import Heartbeat
 from lt_modprof.recording.machine import Machine
 from lt_modprof.recording.pipeline.origin_reader import OriginReader
 from lt_modprof.recording.protocols import Loop, Sink
@@ -46,9 +47,9 @@ class Session:
         self.is_closed = False
         self.has_failed = False  # the user's code has raised
         self._has_finished = False
-        self._outermost, outermost_sink = stages[0]
+        self._outermost, self._outermost_sink = stages[0]
         self._innermost = stages[-1][0]
-        self._budget_log = BudgetLog(self.budget, outermost_sink)
+        self._budget_log = BudgetLog(self.budget, self._outermost_sink)
         self._analyser = machine.new_analyser()
         self._process = os.getpid()
         self._recorders: dict[Stage, Recorder] = {}
@@ -59,7 +60,9 @@ class Session:
         # A merged profile has its lowest rank's origin, so a shared disk is spared the other ranks' git.
         asks_git = job.rank.number in options.recording_ranks(job.rank.world_size)[:1] or not job.rank.number
         self._origin_reader = OriginReader(job.framework_version, machine.code_path if asks_git else None)
-        shared = Shared(job, state, machine, self.budget, self._analyser, self._origin_reader)
+        self._heartbeat: Heartbeat | None = None
+        self._fetches = 0  # in any loop, followed or not
+        self._shared = shared = Shared(job, state, machine, self.budget, self._analyser, self._origin_reader)
         for loop, sink in stages:
             with warn_on_failure("set up the profiler"), self.budget.profiler:
                 stages_options, is_outermost = options.for_stage(loop.stage), loop is self._outermost
@@ -72,6 +75,10 @@ class Session:
         for recorder in self._recorders.values():
             self._safely(recorder, recorder.start)
         self._current = self._recorders.get("train")
+        if self._current is not None:
+            with warn_on_failure("watch the job"):
+                sink = self._outermost_sink
+                self._heartbeat = Heartbeat(self._current, sink, self._shared, lambda: self._fetches)
 
     def epoch_began(self, epoch: int | None, starts_workers: bool = False) -> None:
         """Before its first fetch. Logs the budget of the epoch before."""
@@ -94,6 +101,8 @@ class Session:
         if self._has_finished:
             return
         self._has_finished, self._current = True, None
+        if self._heartbeat:
+            self._heartbeat.end()
         self.budget.leave_epoch()
         for recorder in self._recorders.values():
             self._safely(recorder, recorder.epoch_ended, is_last_epoch=True)
@@ -118,11 +127,13 @@ class Session:
         if hurried:
             for recorder in self._recorders.values():
                 recorder.parts.deadline.hurry()
-        self._close()
+        self._close(hurried)
 
     def close_after(self, error: BaseException) -> None:
         """In place of `finish` and `close`. The error is only read."""
         self.has_failed = True
+        if self._heartbeat:
+            self._heartbeat.end(error)
         running = [self._current] if self._current else []
         recorders = [
             each for each in dict.fromkeys([*running, *self._recorders.values()]) if not each.is_closed
@@ -144,6 +155,7 @@ class Session:
             self._safely(recorder, recorder.step_began)
 
     def fetch_started(self) -> None:
+        self._fetches += 1
         if recorder := self._current:
             self._safely(recorder, recorder.fetch_started)
 
@@ -161,6 +173,8 @@ class Session:
         if recorder := self._current:
             recorder.step += 1
             self._safely(recorder, recorder.batch_ended, is_last)
+            if self._heartbeat and self._heartbeat.wants_visit and recorder.loop is self._outermost:
+                self._safely(recorder, self._heartbeat.visit)
             # The other ranks stop there whatever has become of us, and this one would wait for them for ever.
             if recorder.parts.agreement.stop_step == recorder.step:
                 recorder.loop.stop()
@@ -216,7 +230,8 @@ class Session:
     # Other loops inside the outermost
 
     def before_validation(self) -> None:
-        """Call at its first sign. `evaluation_started` implies it."""
+        """Call at its first sign, and at any further one. `evaluation_started` implies it."""
+        self._fetches += 1
         if self._outermost.stage != "train" or self.budget.phase.kind == "validation":
             return
         if training := self._recorders.get("train"):
@@ -316,7 +331,7 @@ class Session:
                 recorder.close(after_exception=False)
             return None
 
-    def _close(self) -> None:
+    def _close(self, hurried: bool) -> None:
         self.patches.undo()
         self._current = None
         if self.is_closed or os.getpid() != self._process:  # in a forked child, all else is the parent's
@@ -325,8 +340,12 @@ class Session:
         with ExitStack() as closing:  # the last one first, since their patches lie on top of each other
             closing.callback(self._origin_reader.close)
             closing.callback(self._analyser.close)
+            if self._heartbeat:
+                closing.callback(self._heartbeat.close, hurried)
             for recorder in self._recorders.values():
                 closing.callback(recorder.close, after_exception=self.has_failed)
+            if self._heartbeat:
+                self._heartbeat.await_last_beat(hurried)
 
 
 def _check_stages(stages: Sequence[Stage], options: Options) -> None:

@@ -1,11 +1,13 @@
 """Takes one window through its plan: wait, warm up, record, export."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lt_modprof.errors import ProfilerBusy, describe, warn, warn_on_failure
 from lt_modprof.profiles.schema import Run
 from lt_modprof.recording.deadline import Deadline
+from lt_modprof.recording.distributed.ranks import Rank
 from lt_modprof.recording.machine import Capture
 from lt_modprof.recording.pipeline.window_pipeline import Pipeline
 from lt_modprof.recording.plan import step_weights
@@ -17,16 +19,15 @@ class WindowRunner:
     """If the profiler fails, the window runs its course without it, so that the ranks stay in step."""
 
     def __init__(
-        self, capture: Capture, pipeline: Pipeline, own_work: OwnWork, deadline: Deadline, records: bool
+        self, capture: Capture, pipeline: Pipeline, own_work: OwnWork, deadline: Deadline, rank: Rank
     ) -> None:
-        """`records` is false on a rank that only keeps in step with those that do."""
         self.window: Window | None = None
         self.is_recording = False
         self._capture = capture
         self._pipeline = pipeline
         self._own_work = own_work
         self._deadline = deadline
-        self._records = records
+        self._rank = rank
 
     @property
     def spans_epochs(self) -> bool:
@@ -42,9 +43,19 @@ class WindowRunner:
 
     def open(self, window: Window) -> None:
         self.window = window
-        records = self._records and not self._pipeline.has_given_up
+        # The other ranks only keep in step with those that record.
+        records = self._rank.number in self._recording_ranks(window) and not self._pipeline.has_given_up
         with self._skipping_on_failure(window):
             self._enter(window, State.WAITING if records else State.SKIPPING)
+
+    def take_back(self) -> Window | None:
+        """The open window, if it is far from beginning."""
+        window = self.window
+        if window is None or window.capture_id or not self.steps_to_wait():
+            return None
+        window.move_to(State.REQUESTED)
+        self.window = None
+        return window
 
     def steps_to_wait(self) -> int | None:
         """So many may end with only `pass_over`. None for any number."""
@@ -67,7 +78,7 @@ class WindowRunner:
             if window.state is State.WAITING:
                 self._enter(window, State.WARMING_UP)
                 self._pipeline.prepare()
-                self._capture.warm_up(self.skip)
+                self._capture.warm_up(self.skip, window.options, len(self._recording_ranks(window)))
                 self._own_work.profiler_opened()
             steps_left = window.plan.length - window.position
             may_record = window.state is State.WARMING_UP and window.position >= window.plan.first_active
@@ -102,6 +113,7 @@ class WindowRunner:
 
     def finish(self, window: Window, run: Run, cycle: int) -> None:
         """Exports the whole steps that it has, and hands it to the pipeline. `run` tells where they lie."""
+        window.ended_at = time.time()
         self._pipeline.announce(window)
         with self._skipping_on_failure(window):
             self._capture.peak_memory_bytes(is_step_end=True)
@@ -126,6 +138,9 @@ class WindowRunner:
         """An open window is thrown away."""
         self.window = None
         self._stop_profiler()
+
+    def _recording_ranks(self, window: Window) -> tuple[int, ...]:
+        return window.options.recording_ranks(self._rank.world_size)
 
     def _enter(self, window: Window, state: State) -> None:
         window.move_to(state)

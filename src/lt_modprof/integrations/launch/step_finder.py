@@ -48,7 +48,7 @@ class StepFinder:
         self._asked: list[Hashable] = []
 
     def hear(self, sign: Hashable) -> StepEnd | None:
-        """`FETCH`, `BACKWARD`, an optimizer that has stepped, or a `Skipped`. Returns None while the step goes on."""
+        """`FETCH`, `BACKWARD`, an optimizer that stepped, or a `Skipped`. None while the step goes on."""
         usual = self._last_step
         if self._repeats > _REMEMBERED_UPDATES and sign == usual[self._unasked]:
             self._unasked = (self._unasked + 1) % len(usual)

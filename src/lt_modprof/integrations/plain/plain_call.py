@@ -179,7 +179,7 @@ class PlainCall:
             self._begin_evaluation()
             self._evaluates_by_grad_mode = self.is_evaluating
         if self.is_evaluating:
-            self.session.before_validation()  # again, if this is a further loader
+            self.session.before_validation()  # again, as a sign of progress or of a further loader
         elif self.follows_loaders:
             self.on_fetch()
             self.fetch_started()

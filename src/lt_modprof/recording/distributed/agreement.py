@@ -20,7 +20,7 @@ from lt_modprof.recording.pipeline.background import Background, WaitTimer
 from lt_modprof.recording.window import Request
 
 _YES, _NO = b"yes", b"no"
-_LEAD_MS = 600  # three of the other ranks' polls
+_LEAD_POLLS, _LEAST_LEAD_S = 3, 0.6  # for the other ranks to hear of it
 _MIN_LEAD_STEPS = 2
 _ATTEMPTS = 6
 _STORE_WAIT_S = 5 * SHORT_WAIT_S
@@ -110,8 +110,9 @@ class Agreement:
 
     def _lead(self, channel: Channel) -> None:
         numbers = count()
+        lead_ms = 1e3 * max(_LEAD_POLLS * channel.idle_poll_s, _LEAST_LEAD_S)
         for action, step_ms in iter(self._wanted.get, None):
-            lead = max(ceil(_LEAD_MS / max(step_ms, 0.1)), _MIN_LEAD_STEPS)
+            lead = max(ceil(lead_ms / max(step_ms, 0.1)), _MIN_LEAD_STEPS)
             for attempt in range(_ATTEMPTS):
                 name, proposal = str(next(numbers)), _Proposal(action, self._step() + lead * 2**attempt)
                 channel.put(f"proposal/{name}", msgspec.json.encode(proposal))

@@ -20,7 +20,7 @@ from msgspec import Struct
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.merging import RankSum, highest, mean_clock, most_recompiles
 from lt_modprof.profiles.schema import Clock, ProfileData, Recompiles
-from lt_modprof.recording.pipeline.background import Background, WaitTimer, finishes
+from lt_modprof.recording.pipeline.background import IDLE_POLL_S, Background, WaitTimer, finishes
 
 if TYPE_CHECKING:
     from lt_modprof.capture.distributed import Store
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 SHORT_WAIT_S = 2.0  # for a rank that has not come to the same point
 _CLOCK_WAIT_S = 0.25
 _GREETING_POLL_S = 0.1  # at most, so that the thread ends soon after the run
+_IDLE_POLLS_PER_S = 250  # of all ranks together
 _CHILDREN = 8
 _MAX_MESSAGE = 7 << 20  # over 8 MiB, the store resets the connection
 _KEYS_KEPT = 60  # about a dozen windows', for ranks that lag
@@ -90,13 +91,29 @@ class Channel:
         """No other rank has come in good time, as when only this one has entered `profile()`."""
         return not self._has_company and self._since_opened.passed(SHORT_WAIT_S)
 
+    @property
+    def idle_poll_s(self) -> float:
+        """Between two looks for what may never come. The store's load must not grow with the job."""
+        return max(IDLE_POLL_S, self.rank.world_size / _IDLE_POLLS_PER_S)
+
     def folder(self) -> str:
         """Rank 0's, since only that rank knows a new run's version."""
         self._store.result()
         return self._folder
 
+    @property
+    def token(self) -> str | None:
+        """The same on all ranks that have joined this run, and new after a restart."""
+        return self._prefix.split("/")[1] if self._prefix else None
+
     def put(self, key: str, value: bytes = b"1") -> None:
         self._connection().set(self._prefix + key, value)
+
+    def put_many(self, keys: Sequence[str], value: bytes) -> None:
+        self._connection().multi_set([self._prefix + key for key in keys], [value] * len(keys))
+
+    def get_many(self, keys: Sequence[str]) -> list[bytes]:
+        return self._connection().multi_get([self._prefix + key for key in keys])
 
     def has(self, key: str) -> bool:
         return self._connection().check([self._prefix + key])
@@ -118,13 +135,17 @@ class Channel:
 
     def settle(self, key: str, value: bytes) -> bytes:
         """The first value that any rank gives stands for all."""
-        return self._connection().compare_set(self._prefix + key, b"", value)
+        return self.swap(key, b"", value)
+
+    def swap(self, key: str, expected: bytes, value: bytes) -> bytes:
+        """Returns what the key then holds."""
+        return self._connection().compare_set(self._prefix + key, expected, value)
 
     def arrives(self, key: str, timer: WaitTimer, seconds: Callable[[], float]) -> bool:
         while not self.has(key):
             if timer.passed(seconds()) or self.closed.cancelled:
                 return False
-            timer.pause()
+            timer.pause(idle_s=self.idle_poll_s)
         return True
 
     def delete_later(self, *keys: str) -> None:

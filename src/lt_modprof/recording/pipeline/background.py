@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from lt_modprof.errors import describe, warn
 
 _Result = TypeVar("_Result")
-_IDLE_POLL_S = 0.2
+IDLE_POLL_S = 0.2
 
 
 class Background:
@@ -93,9 +93,9 @@ class WaitTimer:
     def passed(self, seconds: float) -> bool:
         return self.cancelled or (self._since is not None and time.monotonic() - self._since > seconds)
 
-    def pause(self, longest_s: float = 1.0) -> None:
+    def pause(self, longest_s: float = 1.0, idle_s: float | None = None) -> None:
         """Between two polls: briefly just after the start, and longer as an answer grows less likely."""
         if self._since is None:
-            self._started.wait(_IDLE_POLL_S)
+            self._started.wait(idle_s or IDLE_POLL_S)
         else:
             self._ended.wait(min(max((time.monotonic() - self._since) / 20, 0.002), longest_s))

@@ -56,6 +56,9 @@ class WindowFiles:
         self._held: dict[Run, tuple[float, ProfileData]] = {}  # each until that time. The writer's own
         self._cancelled = False
 
+    def run_id(self) -> str:
+        return self._identity().id
+
     def leftovers(self) -> list[str]:
         """Globs of the local paths that exist only while a window is on its way."""
         patterns = [glob.escape(self._scratch_prefix) + "*"]
@@ -167,7 +170,7 @@ class WindowFiles:
         if run not in self._stems:
             self._stems = dict(list(self._stems.items())[-64:])
             folder = layout.new_folder(self.dirpath(), run)
-            self._stems[run] = filesystem.join(folder, layout.new_stem(self._identity().id))
+            self._stems[run] = filesystem.join(folder, layout.new_stem(self.run_id()))
         with filesystem.write_whole(self._stems[run] + suffix, self._partial()) as file:
             yield file
             if self._cancelled:

@@ -1,5 +1,6 @@
 """Takes a window from its raw trace to a merged profile and to its files, off the training thread."""
 
+import os
 from concurrent.futures import Future, wait
 from functools import partial
 
@@ -42,12 +43,15 @@ class Pipeline:
         self._analyses: list[Future[None]] = []
         self._failures = 0  # in a row
         self._is_closed = False
+        self._own_token = os.urandom(8).hex()
         identity = partial(self._identity.agreed, self.channel)
         self.files = WindowFiles(self._folder, options.keep_last, self.background, identity)
-        self._with_others: Exchange | None = None
-        if self.channel:
-            recording_ranks = options.recording_ranks(job.rank.world_size)
-            self._with_others = Exchange(self.channel, recording_ranks, self._timeout_s)
+        self._options = options  # of the newest window
+
+    @property
+    def attempt(self) -> str:
+        """Tells this start of the run from an earlier one."""
+        return (self.channel and self.channel.token) or self._own_token
 
     @property
     def has_given_up(self) -> bool:
@@ -75,8 +79,9 @@ class Pipeline:
 
     def announce(self, window: Window) -> None:
         """Tells the other ranks that it has ended. Before the export, which is long and holds the GIL."""
-        if self._exchange:
-            self.background.call("reach the other ranks", partial(self._exchange.announce, window.label), 0.1)
+        self._options = window.options
+        if exchange := self._exchange(window.options):
+            self.background.call("reach the other ranks", partial(exchange.announce, window.label), 0.1)
 
     def submit(self, window: Window) -> None:
         if window.raw_trace is None or window.run is None:
@@ -94,7 +99,7 @@ class Pipeline:
             stopwatch = Stopwatch(self._now)  # for each slice, so that it can tell a stalled process
             finishes(window.own, SLICE_S)
             window.own_ms += stopwatch.read_ms()
-        exchange = self._exchange
+        exchange = self._exchange(window.options)
         if exchange is None:
             return self._deadline.wait(window.merged, longest_s, timer)
         # This wait is no overhead: training would meet a late rank anyway.
@@ -104,8 +109,8 @@ class Pipeline:
         return has_come
 
     def agree_on(self, name: str, own: Timing) -> "Future[Timing | None]":
-        if self._exchange:
-            task = partial(self._exchange.agree_on_timing, name, own)
+        if exchange := self._exchange(self._options):
+            task = partial(exchange.agree_on_timing, name, own)
             return self.background.start("share the step times", task)
         alone: Future[Timing | None] = Future()
         alone.set_result(own)
@@ -122,7 +127,7 @@ class Pipeline:
     def finish_analyses(self) -> None:
         """One that is not done by the deadline keeps its raw trace."""
         if self.channel and not self.channel.closed.cancelled:
-            if exchange := self._exchange:
+            if exchange := self._exchange(self._options):
                 self.background.call("reach the other ranks", exchange.leave, 0.1)
             self.channel.close()
         timer = WaitTimer().start()
@@ -147,10 +152,11 @@ class Pipeline:
             self.background.join(_GRACE_FOR_THREADS_S if self._deadline.is_hurried else SHORT_WAIT_S)
             self.background.tell_problems()
 
-    @property
-    def _exchange(self) -> Exchange | None:
+    def _exchange(self, options: Options) -> Exchange | None:
         """None while there is nobody to exchange with, so that nothing waits for them."""
-        return None if self.channel is None or self.channel.is_alone else self._with_others
+        if self.channel is None or self.channel.is_alone:
+            return None
+        return Exchange(self.channel, options.recording_ranks(self._job.rank.world_size), self._timeout_s)
 
     def _folder(self) -> str:
         if self.channel and self._job.takes_rank_0s_folder:
@@ -215,5 +221,5 @@ class Pipeline:
                 limit = f"{self._timeout_s:g} s; {TIMEOUT_VARIABLE} raises that limit"
                 self._analyser.kill(f"the worker process took over {limit}")
         own = window.own.result()
-        exchange = self._exchange
+        exchange = self._exchange(window.options)
         return exchange.merge(window.label, own, window.since_needed) if exchange else own

@@ -62,6 +62,7 @@ class Budget:
         self._activities: dict[tuple[BudgetKind, str], Activity] = {}
         self._open: list[tuple[Activity, float, Mark | None]] = []
         self._queued: deque[tuple[Activity, Activity, float, Mark, Mark]] = deque()
+        self._stalls: deque[tuple[Activity, float]] = deque()
         self._logged: Counter[str] = Counter()
         self._unseen = {"data"}  # kinds of which nothing has told, so that their time is unknown
         self.train = self.phase = self.activity("train")
@@ -81,6 +82,14 @@ class Budget:
         if (kind, name) not in self._activities:
             self._activities[kind, name] = Activity(self, kind, name)
         return self._activities[kind, name]
+
+    def running_activity(self) -> Activity:
+        """Any thread may ask."""
+        return next((activity for activity, _, _ in self._open[-1:]), self.train)
+
+    def book_stall(self, activity: Activity, seconds: float) -> None:
+        """So much of the activity's time was without progress. Any thread may call it."""
+        self._stalls.append((activity, seconds))
 
     def switch(self, phase: Activity) -> None:
         """Ends all that is open. The run is in this phase until the next switch."""
@@ -150,6 +159,8 @@ class Budget:
     def rows(self) -> tuple[BudgetRow, ...]:
         """The run so far, the largest part first."""
         self._read_finished()
+        while self._stalls:
+            self._charge(self.activity("other", "stalls"), *self._stalls.popleft())
         now, around = self.now(), self.train
         seconds = {activity: activity.seconds for activity in self._activities.values()}
         for activity, began, start in self._open:

@@ -61,12 +61,17 @@ class StepClock:
         self._preparation_began: tuple[Sample, float, _Marks | None, Mark | None] | None = None
         self._sees_preparation = False
 
+    @property
+    def queued_steps(self) -> int:
+        """That have ended on the host, and not on the GPU as far as is known."""
+        return len(self._queued)
+
     def last_steps_ms(self) -> list[float]:
         return [each.wall_ms for each in list(self.recent)[-RECENT_STEPS:]]
 
     def most_queued_ms(self) -> float:
         """How much work the GPU may have had left when the last step ended, and the next one's."""
-        return (len(self._queued) + 1) * max(self.last_steps_ms(), default=0.0)
+        return (self.queued_steps + 1) * max(self.last_steps_ms(), default=0.0)
 
     def is_capturing(self) -> bool:
         return self.gpu is not None and self.gpu.is_capturing()

@@ -3,9 +3,10 @@
 from lt_modprof.profiles.folding import fold
 from lt_modprof.profiles.labels import figure, label
 from lt_modprof.profiles.schema import MAX_DOUBT, OpaqueReason, ProfileData, StepSource
+from lt_modprof.reporters.sections.job_words import job_sentences
 from lt_modprof.reporters.sections.stage_notes import stage_notes
 from lt_modprof.reporters.sections.unowned_notes import unowned_notes
-from lt_modprof.reporters.sections.values import listed
+from lt_modprof.reporters.sections.values import listed, rank_list
 
 NO_MODULES = (
     "This trace has no module ranges. To get modules, record with ModuleProfiler, lt_modprof.profile(), "
@@ -38,7 +39,7 @@ _MIN_OTHER_THREADS_SHARE = 0.01
 
 
 def notes(profile: ProfileData) -> list[str]:
-    found = []
+    found = job_sentences(profile.job)
     totals = profile.totals
     if totals.graph_cuda_ms:
         found.append(
@@ -79,7 +80,7 @@ def notes(profile: ProfileData) -> list[str]:
         whose = "those of each module's slowest rank" if by_module else f"rank {profile.run.rank}'s"
         found.append(f"Times are means over {len(profile.ranks)} ranks; operators are {whose}.")
     if profile.missing_ranks:
-        found.append(f"Missing ranks: {_runs(profile.missing_ranks)}.")
+        found.append(f"Missing ranks: {rank_list(profile.missing_ranks)}.")
     if profile.was_disturbed:
         found.append("The machine was busy, so these times are too long and the window is not judged.")
     return found
@@ -142,10 +143,3 @@ def _opaque_regions(profile: ProfileData) -> list[str]:
             error = f" ({regions[0].error})" if regions[0].error else ""
             found.append(f"Compiled time in {named} is not split by module: {text.format(error=error)}")
     return found
-
-
-def _runs(numbers: tuple[int, ...]) -> str:
-    present = set(numbers)
-    firsts = [number for number in numbers if number - 1 not in present]
-    lasts = [number for number in numbers if number + 1 not in present]
-    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))

@@ -8,6 +8,7 @@ from lt_modprof.reporters.sections.advice import advice, advice_for_summary, adv
 from lt_modprof.reporters.sections.blocks import Caption, Report, Section, headed, paragraphs, report_of
 from lt_modprof.reporters.sections.flop_rates import flop_rates
 from lt_modprof.reporters.sections.headline import heading
+from lt_modprof.reporters.sections.job_words import state_sentence
 from lt_modprof.reporters.sections.lost_time import idle_table, kind_table
 from lt_modprof.reporters.sections.memory_use import memory_sections
 from lt_modprof.reporters.sections.notes import notes
@@ -60,7 +61,7 @@ def profile_report(profile: ProfileData, top_k: int) -> Report:
     else:
         details = operator_sections(profile, profile.operators, top_k)
     return report_of(
-        _budget(profile),
+        paragraphs([state_sentence(profile.job)]) + _budget(profile),
         *_step(profile, top_k, callbacks),
         paragraphs(remarks_on_table(profile, callbacks) + notes(profile)),
         advice_section(advice(profile)),

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 DEVICE_NAMES = {"cuda": "GPU", "cpu": "CPU"}
+_RANGES = 16
 _CONTEXT = 10  # characters before the place where names differ
 
 
@@ -53,6 +54,14 @@ def _shared_length(first: str, second: str) -> int:
 def listed(names: Sequence[str], limit: int) -> str:
     text = ", ".join(names[:limit])
     return f"{text} and {len(names) - limit} more" if len(names) > limit else text
+
+
+def rank_list(numbers: Sequence[int]) -> str:
+    """They are in order, and those in a row become one range."""
+    present = set(numbers)
+    firsts = [number for number in numbers if number - 1 not in present]
+    lasts = [number for number in numbers if number + 1 not in present]
+    return listed([str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)], _RANGES)
 
 
 def short(value: float) -> float:

@@ -1,0 +1,105 @@
+"""Decides from all ranks' beats whether the job hangs, and for whom the others wait."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from lt_modprof.recording.live.beat import Beat
+
+_BEATS_BEFORE_SILENCE = 4
+_LEAST_SILENCE_S = 8.0
+_EXPORT_S = 60.0  # torch holds the GIL while it exports a window, so that the rank cannot beat
+
+
+@dataclass(frozen=True)
+class Standstill:
+    blockers: list[Beat]  # they wait for no other rank
+    waiting: list[Beat]
+
+    @property
+    def ranks(self) -> list[Beat]:
+        return [*self.blockers, *self.waiting]
+
+
+class StallJudge:
+    def __init__(self, beat_s: float) -> None:
+        self.beats: dict[int, Beat] = {}  # the newest of each rank
+        self.standstill: Standstill | None = None
+        self.suspicion: Standstill | None = None
+        self._silence_s = max(_BEATS_BEFORE_SILENCE * beat_s, _LEAST_SILENCE_S)
+        self._heard: dict[int, Beat] = {}
+        self._unheard_s: dict[int, float] = {}
+        self._suspected: dict[int, int] = {}  # the count of each rank's beat when it first was
+
+    def hear(self, beats: Iterable[Beat], awake_s: float, near_a_window: bool = False) -> None:
+        """So long has this process run since the last call."""
+        for rank in self._unheard_s:
+            self._unheard_s[rank] += awake_s
+        for beat in beats:
+            if beat.rank not in self._heard or beat.count != self._heard[beat.rank].count:
+                self._heard[beat.rank], self._unheard_s[beat.rank] = beat, 0.0
+        self.beats = {
+            rank: self._as_of_now(beat, near_a_window) for rank, beat in sorted(self._heard.items())
+        }
+        found = self.suspicion = _standstill(list(self.beats.values()))
+        if self.standstill is not None:
+            self._follow(self.standstill)
+        elif found is None:
+            self._suspected = {}
+        elif self._is_confirmed(found):
+            self.standstill, self._suspected = found, {}
+
+    def _as_of_now(self, beat: Beat, near_a_window: bool) -> Beat:
+        unheard_s = self._unheard_s[beat.rank]
+        if beat.state != "running" or unheard_s <= self._silence_s:
+            return beat
+        is_overdue = beat.is_overdue or unheard_s > max(beat.patience_s, _EXPORT_S * near_a_window)
+        since_step_s = round(beat.since_step_s + unheard_s, 1)
+        return replace(
+            beat, state="silent", since_step_s=since_step_s, is_overdue=is_overdue, in_collective=False
+        )
+
+    def _is_confirmed(self, found: Standstill) -> bool:
+        """A beat may be older than another rank's, and from before both went on. So each must come again."""
+        suspects = found.blockers or found.waiting
+        self._suspected = {each.rank: self._suspected.get(each.rank, each.count) for each in suspects}
+        return all(each.state == "silent" or each.count != self._suspected[each.rank] for each in suspects)
+
+    def _follow(self, earlier: Standstill) -> None:
+        """It lasts until one of the ranks that it rested on has moved, or ended."""
+        for then in earlier.blockers or earlier.waiting:
+            now = self.beats[then.rank]
+            if (now.step, now.fetches) != (then.step, then.fetches) or now.state in ("finished", "failed"):
+                self.standstill = None
+                return
+        self.standstill = _sorted_out(list(self.beats.values()), [each.rank for each in earlier.blockers])
+
+
+def _standstill(beats: Sequence[Beat]) -> Standstill | None:
+    """None while a rank that the others may be waiting for is busy, as with a checkpoint."""
+    if not any(each.is_overdue for each in beats):
+        return None
+    found = _sorted_out(beats, None)
+    return found if all(each.is_overdue for each in found.blockers or found.waiting) else None
+
+
+def _sorted_out(beats: Sequence[Beat], known_blockers: Sequence[int] | None) -> Standstill:
+    longest_s = max((each.since_step_s for each in beats if each.is_overdue), default=0.0)
+    alive = [each for each in beats if each.state in ("running", "silent")]
+    halted = [each for each in alive if each.is_overdue or each.since_step_s >= longest_s / 2]
+    fewest: dict[str, int] = {}
+    for beat in beats:
+        for group, count in beat.collectives.items():
+            fewest[group] = min(count, fewest.get(group, count))
+
+    def waits(beat: Beat) -> bool:
+        """On a GPU the host runs on past a collective, so its stack does not show that it waits."""
+        if known_blockers is not None:
+            return beat.rank not in known_blockers
+        is_ahead = any(count > fewest[group] for group, count in beat.collectives.items())
+        return bool(beat.in_collective) or (is_ahead and beat.state != "silent")
+
+    if known_blockers is not None:
+        halted = [each for each in alive if each in halted or each.rank in known_blockers]
+    return Standstill([each for each in halted if not waits(each)], [each for each in halted if waits(each)])
