@@ -25,7 +25,7 @@ def test_periodic_work_is_covered_from_the_second_window(tmp_path, period, batch
     events = []
     rule = Alert("*", increase_pct=10, action=events.append)
     fit_on_gpu(tmp_path, Gan(period), pinned_loader(batches), {"max_epochs": 3}, alerts=[rule])
-    first, *later = map(load, sorted(tmp_path.glob("modprof/*")))
+    first, *later = map(load, sorted(tmp_path.glob("modprof/*-rank*")))
     assert "generator" not in rows(first)
     assert "untypical-window" in {finding.code for finding in first.findings}
     assert [rows(each)["generator"].cuda.total_ms for each in later] == pytest.approx(

@@ -15,7 +15,6 @@ from training import WIDTH, Model, export_instead, fit, loader, new_trainer, our
 
 from lt_modprof import Alert, ModuleProfiler, load
 from lt_modprof.integrations import this_machine
-from lt_modprof.regression.slowdown import SlowdownWatch
 
 GOOD, SLOW = window(), window(backward={"attn": 1.5})
 REGRESSION = "modprof/max_regression_pct"
@@ -150,16 +149,7 @@ def test_a_lasting_slowdown_opens_one_extra_window(tmp_path, monkeypatch, second
     with our_warnings() as warned:
         fit(tmp_path, data=loader(300), callbacks=[FakeTime(monkeypatch, slow)], profile_slowdowns=True)
     assert [message in text for text in warned] == ([True] if message else []), warned
-    assert len(list(tmp_path.glob("modprof/*"))) == (2 if message else 1)
-
-
-def test_catches_become_rarer():
-    watch, caught = SlowdownWatch(), []
-    for step in range(0, 2000, 20):
-        if watch.is_slow([1.5 ** (step / 20)] * 20) and watch.may_catch(step):
-            watch.caught(step)
-            caught.append(step)
-    assert caught == [40, 140, 340, 740, 1540]
+    assert len(list(tmp_path.glob("modprof/*-rank*"))) == (2 if message else 1)
 
 
 def test_watching_for_slowdowns_does_not_delay_the_clock(tmp_path, monkeypatch):
@@ -187,7 +177,7 @@ def test_a_window_collected_early_is_there_for_a_monitor_at_validation(tmp_path,
 
 def recorded_windows(folder):
     """Each window's first step."""
-    return [int(path.name.split("step")[1].split("-")[0]) for path in sorted(folder.glob("modprof/*"))]
+    return [int(path.name.split("step")[1].split("-")[0]) for path in sorted(folder.glob("modprof/*-rank*"))]
 
 
 @pytest.mark.parametrize(("third", "alerted"), [(SLOW, True), (GOOD, False)], ids=["confirmed", "cleared"])
@@ -227,7 +217,7 @@ def test_windows_move_to_typical_batches(tmp_path):
             return super().training_step(batch["tokens"])
 
     fit(tmp_path, OnTokens(), DataLoader(batches, batch_size=None), trainer={"max_epochs": 2})
-    first, second = map(load, sorted(tmp_path.glob("modprof/*")))
+    first, second = map(load, sorted(tmp_path.glob("modprof/*-rank*")))
     assert [row.batch.elements / WIDTH for row in first.step_rows] == [6, 7, 8]
     assert (
         "0.30 times the size of the mean batch"

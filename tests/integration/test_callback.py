@@ -129,7 +129,7 @@ def test_the_window_holds_whole_steps(tmp_path):
 
 def test_every_n_epochs(tmp_path):
     fit(tmp_path, trainer={"max_epochs": 5}, every_n_epochs=2)
-    assert sorted(path.name[:9] for path in tmp_path.glob("modprof/*")) == [
+    assert sorted(path.name[:9] for path in tmp_path.glob("modprof/*-rank*")) == [
         "epoch0000",
         "epoch0002",
         "epoch0004",

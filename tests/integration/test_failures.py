@@ -30,7 +30,7 @@ from lt_modprof.storage import filesystem
 
 
 def files(folder):
-    return sorted(path.name.split(".", 2)[-1] for path in folder.rglob("*") if path.is_file())
+    return sorted(path.name.split(".", 2)[-1] for path in folder.rglob("*") if path.is_file() and path.suffix != ".status")
 
 
 def survives(folder, warning, **options):

@@ -46,7 +46,7 @@ def test_any_name_is_taken_literally(tmp_path, bucket, name):
         profiler, _ = fit(tmp_path, trainer={"max_epochs": 3}, dirpath=f"{bucket}/{name}", keep_last=1)
     assert not warned
     stored = [path.split(".", 2)[-1] for path in s3().find(bucket)]
-    assert sorted(stored) == ["modprof.json.gz"] * 3 + ["pt.trace.json.gz", "txt"]
+    assert sorted(stored) == ["0.status"] + ["modprof.json.gz"] * 3 + ["pt.trace.json.gz", "txt"]
     assert load(f"{bucket}/{name}") == profiler.last_profile
 
 

@@ -41,7 +41,7 @@ LINEARS = {"net.0.fc", "net.1.fc"}
 
 
 def windows(folder):
-    return sorted(path.name.removesuffix("-rank0") for path in folder.glob("modprof/*"))
+    return sorted(path.name.removesuffix("-rank0") for path in folder.glob("modprof/*-rank*"))
 
 
 @pytest.mark.parametrize(("accumulate", "steps"), [(2, 4), (4, 4), (10, 3)])
@@ -165,7 +165,7 @@ def test_stopping_before_the_window_says_so(tmp_path):
 
 def test_a_short_epoch_of_unknown_length(tmp_path):
     fit(tmp_path, data=DataLoader(Stream(8), batch_size=2), trainer={"max_epochs": 2})
-    assert [load(folder).steps for folder in sorted(tmp_path.glob("modprof/*"))] == [1, 3]
+    assert [load(folder).steps for folder in sorted(tmp_path.glob("modprof/*-rank*"))] == [1, 3]
 
 
 def test_an_endless_dataset(tmp_path):
@@ -387,7 +387,7 @@ def test_manual_accumulation_is_learned(tmp_path):
                 self.optimizers().step()
 
     fit(tmp_path, Accumulating(), loader(20), trainer={"max_epochs": 2})
-    first, second = map(load, sorted(tmp_path.glob("modprof/*")))
+    first, second = map(load, sorted(tmp_path.glob("modprof/*-rank*")))
     assert "no optimizer step" in str(first)
     assert "modprof/step/optimizer_ms" not in first.metrics()
     assert [op.calls for op in second.operators if op.name == "aten::addcdiv_"] == [pytest.approx(4 / 10)]

@@ -1,5 +1,7 @@
 """The files in `dirpath` through which a running job is seen and reached.
 
+They are hidden, so that `dirpath/*` names only windows.
+
 job-<run>.<rank>.status   rank 0 writes it for all. Another rank does only if rank 0 does not
 job-<run>.request         from `lt-modprof capture`. The job removes it
 job-<run>.capture         the profile that answers it, with its ranks merged
@@ -19,7 +21,7 @@ from lt_modprof.errors import InputError
 from lt_modprof.profiles.job_status import STATUS_VERSION, JobStatus, RankStatus, state_of_job
 from lt_modprof.storage import filesystem
 
-_STATUS = re.compile(r"job-[0-9a-f]+\.\d+\.status")
+_STATUS = re.compile(r"\.job-[0-9a-f]+\.\d+\.status")
 _MOST_BYTES = 1 << 26
 # A job is silent once it has missed so many updates, and for this long.
 _MISSED_UPDATES, _LEAST_SILENCE_S = 3, 10.0
@@ -31,15 +33,15 @@ class _Versioned(Struct):
 
 
 def status_path(dirpath: str, run_id: str, rank: int) -> str:
-    return filesystem.join(dirpath, f"job-{run_id}.{rank}.status")
+    return filesystem.join(dirpath, f".job-{run_id}.{rank}.status")
 
 
 def request_path(dirpath: str, run_id: str) -> str:
-    return filesystem.join(dirpath, f"job-{run_id}.request")
+    return filesystem.join(dirpath, f".job-{run_id}.request")
 
 
 def capture_path(dirpath: str, run_id: str) -> str:
-    return filesystem.join(dirpath, f"job-{run_id}.capture")
+    return filesystem.join(dirpath, f".job-{run_id}.capture")
 
 
 def write(path: str, message: Struct) -> None:
