@@ -30,7 +30,11 @@ from lt_modprof.storage import filesystem
 
 
 def files(folder):
-    return sorted(path.name.split(".", 2)[-1] for path in folder.rglob("*") if path.is_file() and path.suffix != ".status")
+    return sorted(
+        path.name.split(".", 2)[-1]
+        for path in folder.rglob("*")
+        if path.is_file() and path.suffix != ".status"
+    )
 
 
 def survives(folder, warning, **options):

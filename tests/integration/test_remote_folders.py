@@ -1,4 +1,5 @@
 """Real s3fs, against a moto server on loopback."""
+# ruff: noqa: F811 - fixtures are imported
 
 import os
 import threading
@@ -6,37 +7,12 @@ import time
 
 import fsspec
 import pytest
-import s3fs
 from fsspec.implementations.local import LocalFileSystem
-from moto.server import ThreadedMotoServer
+from mock_s3 import bucket, endpoint, s3  # noqa: F401
 from training import At, fit, our_warnings
 
 from lt_modprof import load
 from lt_modprof.storage import filesystem
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
-
-
-@pytest.fixture
-def bucket(endpoint, monkeypatch, tmp_path):
-    """Its URL. With keys at hand, botocore asks no other host for any."""
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    settings = {"endpoint_url": endpoint, "key": "test", "secret": "test"}
-    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
-    name = f"runs{os.urandom(4).hex()}"
-    s3().mkdir(name)
-    return f"s3://{name}"
-
-
-def s3():
-    return s3fs.S3FileSystem(skip_instance_cache=True)
 
 
 @pytest.mark.parametrize("name", ["plain", "dims=[64,64]", "what?", "a*b c"])

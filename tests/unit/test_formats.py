@@ -10,7 +10,7 @@ from built_runs import history_of_every_kind
 from training import owners_of, rows
 
 from lt_modprof import ModuleProfiler, diff, load
-from lt_modprof.profiles import schema
+from lt_modprof.profiles import job_status, schema
 from lt_modprof.recording import monitor
 from lt_modprof.regression.diff import COMPARISON_VERSION
 from lt_modprof.regression.history.history_data import HISTORY_VERSION, HistoryData
@@ -136,5 +136,6 @@ def test_each_current_version_has_a_fixture():
         "callback-state": monitor.STATE_VERSION,
         "comparison": COMPARISON_VERSION,
         "history": HISTORY_VERSION,
+        "status": job_status.STATUS_VERSION,
     }
     assert all(list(FORMATS.glob(f"{name}-v{version}*")) for name, version in versions.items())

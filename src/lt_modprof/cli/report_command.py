@@ -4,10 +4,13 @@ import argparse
 import re
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from lt_modprof.analysis.job_reader import job_of, with_job
 from lt_modprof.analysis.profile_reader import Progress, load_path, newest_window
 from lt_modprof.cli import arguments, output
 from lt_modprof.errors import InputError
@@ -16,10 +19,11 @@ from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.redaction import without_secrets
 from lt_modprof.reporters import markdown, text
 from lt_modprof.reporters.folded_stacks import folded_stacks
+from lt_modprof.reporters.sections.job_words import state_sentence
 from lt_modprof.reporters.sections.module_choice import costliest_match, selected_modules
 from lt_modprof.reporters.text.status_line import status_line
 from lt_modprof.reporters.tidy_tables import to_csv
-from lt_modprof.storage import filesystem, layout
+from lt_modprof.storage import filesystem, job_files, layout
 
 _TRACE_FORMATS = ("tensorboard", "trace")
 _FORMATS_OF_FLAG = {"module": ("text", "json", "csv", "html"), "operator": ("text",), "weight": ("stacks",)}
@@ -49,13 +53,30 @@ def execute(options: argparse.Namespace) -> int:
         return output.FINE
     output.check_file(options.output, [options.path], _json_result(options))
     with status_line(sys.stderr) as progress:
-        profile = load_path(options.path, options.max_size, progress, options.stage, notes.append)
+        with _saying_what_became_of_the_job(options.path):
+            profile = load_path(options.path, options.max_size, progress, options.stage, notes.append)
+        if filesystem.is_folder(options.path):
+            profile = with_job(profile, job_of(newest_window(options.path, options.stage)))
         progress("writing the report")
         content = _report(profile, options, notes)
     if options.format not in ("text", "markdown", "html"):
         output.tell(notes)
     output.write(content, options.output)
     return output.FINE
+
+
+@contextmanager
+def _saying_what_became_of_the_job(path: str) -> Iterator[None]:
+    """That is often why there is nothing to report."""
+    try:
+        yield
+    except InputError as error:
+        jobs = []
+        with suppress(InputError):
+            jobs = job_files.find_jobs(path)
+        if not jobs:
+            raise
+        raise InputError(f"{error}. {state_sentence(jobs[0][1].facts())}") from None
 
 
 def _json_result(options: argparse.Namespace) -> output.JsonResult | None:

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
-from math import exp, log, sqrt
-from statistics import fmean, median, pstdev
+from math import dist, exp, log, sqrt
+from statistics import fmean, median
 
 from lt_modprof.profiles.job_facts import StepTimeChange
 
@@ -15,7 +15,7 @@ _BLOCK_STEPS, _BLOCK_MS = 20, 500.0  # at least. Its mean is one value, since a 
 _ENOUGH_BLOCKS = 3  # before which start-up may be the cause of all but a large slowdown
 _BLOCKS_FOR_NOISE = 8  # from which on they show it themselves
 _MOST_USUAL, _MOST_SUSPECT = 64, 128  # blocks. The usual ones are the first, so that a creep is seen too
-_DEVIATIONS = 6
+_DEVIATIONS, _MOST_LUCK = 6, 4
 _DEVIATIONS_PER_MAD = 1.48
 
 Block = list[tuple[int, float]]  # each step's number and ms
@@ -28,9 +28,9 @@ class StepTimeWatch:
         self._block: Block = []
         self._block_ms = 0.0
         self._usual: list[float] = []  # the logarithms of the blocks' means
-        self._errors: list[float] = []  # of the first of those, from their steps' spread
-        self._level = self._noise = 0.0
-        self._last_usual: Block = []
+        self._errors: list[float] = []  # of those, from their steps' spread
+        self._level = 0.0
+        self._last_usual: deque[Block] = deque(maxlen=_BLOCKS_FOR_NOISE)  # the onset may lie in them
         self._suspects: deque[tuple[float, Block]] = deque(maxlen=_MOST_SUSPECT)
         self._side = 1
         self._excess = 0.0
@@ -57,17 +57,22 @@ class StepTimeWatch:
 
     def _accept(self, blocks: Sequence[Block]) -> None:
         self._suspects.clear()
-        self._last_usual = blocks[-1]
+        self._last_usual.extend(blocks)
         for block in blocks[: _MOST_USUAL - len(self._usual)]:
             times = [ms for _, ms in block]
-            self._usual.append(log(fmean(times)))
-            if len(self._usual) < _BLOCKS_FOR_NOISE:
-                self._errors.append(pstdev(times) / fmean(times) / sqrt(len(times)))
+            mean = fmean(times)
+            self._usual.append(log(mean))
+            self._errors.append(dist(times, [mean] * len(times)) / mean / len(times))
             self._level = median(self._usual)
-            self._noise = _DEVIATIONS_PER_MAD * median(abs(each - self._level) for each in self._usual)
-            if len(self._usual) < _BLOCKS_FOR_NOISE:
-                self._noise = max(self._noise, median(self._errors))
             self.usual_ms = _ms(self._level)
+
+    def _noise(self) -> float:
+        """Of a block. Few blocks can agree by luck, but steps that come in bursts overstate it."""
+        by_blocks = _DEVIATIONS_PER_MAD * median(abs(each - self._level) for each in self._usual)
+        by_steps = median(self._errors)
+        if len(self._usual) >= _BLOCKS_FOR_NOISE:
+            by_steps = min(by_steps, _MOST_LUCK * by_blocks)
+        return max(by_blocks, by_steps)
 
     def _change(self) -> StepTimeChange | None:
         """It looks at ever more of the latest blocks, since noise may have begun the suspicion early."""
@@ -82,8 +87,9 @@ class StepTimeWatch:
         return None
 
     def _is_clear(self, shift: float, values: Sequence[float], blocks: Sequence[Block]) -> bool:
-        error = self._noise * sqrt(1 / len(values) + 1 / len(self._usual))
-        if self._side * shift < max(LEAST_CHANGE, _DEVIATIONS * error):
+        if self._side * shift < LEAST_CHANGE:
+            return False
+        if self._side * shift < _DEVIATIONS * self._noise() * sqrt(1 / len(values) + 1 / len(self._usual)):
             return False
         if any((value - self._level) / shift < 0.5 for value in values[-2:]):  # it is over, or was a burst
             return False
@@ -91,18 +97,20 @@ class StepTimeWatch:
         return lasted_ms >= LEAST_MS * max(LARGE_CHANGE / abs(shift), 1.0) ** 2
 
     def _since_onset(self, shift: float) -> StepTimeChange | None:
-        steps = [*self._last_usual, *(step for _, block in self._suspects for step in block)]
+        blocks = [*self._last_usual, *(block for _, block in self._suspects)]
+        steps = [step for block in blocks for step in block]
         before_ms, after_ms = _ms(self._level), _ms(self._level + shift)
         middle_ms, most_ms = (before_ms + after_ms) / 2, _BLOCK_STEPS * abs(after_ms - before_ms)
         # From the onset on, the steps lie the furthest beyond the middle. One stall must not decide that.
         beyond = [self._side * min(ms - middle_ms, most_ms) for _, ms in reversed(steps)]
         sums = list(accumulate(beyond))
         later = steps[-(sums.index(max(sums)) + 1) :]
-        if len(later) < LEAST_STEPS:
+        if len(later) < LEAST_STEPS or sums[_BLOCK_STEPS // 2] < 0:  # the latter: it has just ended
             return None
         size = max(len(self._suspects[-1][1]), _BLOCK_STEPS)
         blocks = [later[first : first + size] for first in range(0, max(len(later) - size + 1, 1), size)]
         self._usual, self._errors = [], []
+        self._last_usual.clear()
         self._accept(blocks[-_MOST_USUAL:])
         if self._side * (self._level - log(before_ms)) < LEAST_CHANGE / 2:
             return None

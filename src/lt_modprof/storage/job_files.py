@@ -2,9 +2,9 @@
 
 They are hidden, so that `dirpath/*` names only windows.
 
-job-<run>.<rank>.status   rank 0 writes it for all. Another rank does only if rank 0 does not
-job-<run>.request         from `lt-modprof capture`. The job removes it
-job-<run>.capture         the profile that answers it, with its ranks merged
+.job-<run>.<rank>.status   rank 0 writes it for all. Another rank does only if rank 0 does not
+.job-<run>.request         from `lt-modprof capture`. The job removes it
+.job-<run>.capture         the profile that answers it, with its ranks merged
 """
 
 import os

@@ -44,7 +44,7 @@ class StallJudge:
         }
         found = self.suspicion = _standstill(list(self.beats.values()))
         if self.standstill is not None:
-            self._follow(self.standstill)
+            self.standstill = None if self._has_moved(self.standstill) else found or self.standstill
         elif found is None:
             self._suspected = {}
         elif self._is_confirmed(found):
@@ -66,40 +66,42 @@ class StallJudge:
         self._suspected = {each.rank: self._suspected.get(each.rank, each.count) for each in suspects}
         return all(each.state == "silent" or each.count != self._suspected[each.rank] for each in suspects)
 
-    def _follow(self, earlier: Standstill) -> None:
-        """It lasts until one of the ranks that it rested on has moved, or ended."""
-        for then in earlier.blockers or earlier.waiting:
+    def _has_moved(self, standstill: Standstill) -> bool:
+        """One of the ranks that it rests on has gone on, or ended."""
+        for then in standstill.blockers or standstill.waiting:
             now = self.beats[then.rank]
             if (now.step, now.fetches) != (then.step, then.fetches) or now.state in ("finished", "failed"):
-                self.standstill = None
-                return
-        self.standstill = _sorted_out(list(self.beats.values()), [each.rank for each in earlier.blockers])
+                return True
+        return False
 
 
 def _standstill(beats: Sequence[Beat]) -> Standstill | None:
     """None while a rank that the others may be waiting for is busy, as with a checkpoint."""
     if not any(each.is_overdue for each in beats):
         return None
-    found = _sorted_out(beats, None)
+    found = _sorted_out(beats)
     return found if all(each.is_overdue for each in found.blockers or found.waiting) else None
 
 
-def _sorted_out(beats: Sequence[Beat], known_blockers: Sequence[int] | None) -> Standstill:
-    longest_s = max((each.since_step_s for each in beats if each.is_overdue), default=0.0)
+def _sorted_out(beats: Sequence[Beat]) -> Standstill:
+    """On a GPU the host runs on past a collective, so only their counts show who waits."""
+    longest_s = max(each.since_step_s for each in beats if each.is_overdue)
     alive = [each for each in beats if each.state in ("running", "silent")]
-    halted = [each for each in alive if each.is_overdue or each.since_step_s >= longest_s / 2]
+    halted = {each.rank for each in alive if each.is_overdue or each.since_step_s >= longest_s / 2}
     fewest: dict[str, int] = {}
+    most_of_halted: dict[str, int] = {}
     for beat in beats:
         for group, count in beat.collectives.items():
             fewest[group] = min(count, fewest.get(group, count))
-
-    def waits(beat: Beat) -> bool:
-        """On a GPU the host runs on past a collective, so its stack does not show that it waits."""
-        if known_blockers is not None:
-            return beat.rank not in known_blockers
-        is_ahead = any(count > fewest[group] for group, count in beat.collectives.items())
-        return bool(beat.in_collective) or (is_ahead and beat.state != "silent")
-
-    if known_blockers is not None:
-        halted = [each for each in alive if each in halted or each.rank in known_blockers]
-    return Standstill([each for each in halted if not waits(each)], [each for each in halted if waits(each)])
+            if beat.rank in halted:
+                most_of_halted[group] = max(count, most_of_halted.get(group, count))
+    found = Standstill([], [])
+    for beat in alive:
+        counts = beat.collectives.items()
+        is_ahead = beat.state != "silent" and any(count > fewest[group] for group, count in counts)
+        is_awaited = any(count < most_of_halted.get(group, 0) for group, count in counts)
+        if beat.rank in halted and (is_ahead or beat.in_collective):
+            found.waiting.append(beat)
+        elif beat.rank in halted or is_awaited:
+            found.blockers.append(beat)
+    return found

@@ -18,7 +18,7 @@ from lt_modprof.recording.pipeline.background import Background, finishes
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.storage import filesystem, job_files
 
-REMOTE_INTERVAL_S = 15.0  # each write and each look for a request costs money there
+_BEATS_PER_REMOTE_UPDATE = 8  # each write and each look for a request costs money there
 _TOP_MODULES = 10
 
 
@@ -61,7 +61,7 @@ class StatusWriter:
     def _serve_and_write(self, ranks: Mapping[int, RankStatus], is_last: bool) -> None:
         pipeline, rank = self._recorder.parts.pipeline, self._shared.job.rank
         dirpath, run_id = pipeline.files.dirpath(), pipeline.files.run_id()
-        interval_s = self._beat_s if filesystem.local_path(dirpath) else REMOTE_INTERVAL_S
+        interval_s = self._beat_s * (1 if filesystem.local_path(dirpath) else _BEATS_PER_REMOTE_UPDATE)
         is_due = monotonic() - self._written_at > interval_s - self._beat_s / 2
         if rank.number == 0:
             self._desk = self._desk or CaptureDesk(self._recorder, pipeline.attempt, rank.world_size)
