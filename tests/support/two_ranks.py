@@ -21,9 +21,10 @@ from training import WIDTH, At, Block, Model, Planted, loader, new_trainer
 from lt_modprof import Alert, ModuleProfiler
 from lt_modprof.capture.stage_capture import StageCapture
 from lt_modprof.errors import ProfilerBusy
+from lt_modprof.profiles.job_status import CaptureRequest
 from lt_modprof.recording import pacer, recorder
 from lt_modprof.recording.delivery import Delivery
-from lt_modprof.recording.window import Window
+from lt_modprof.recording.window import Request, Window
 from lt_modprof.recording.window_runner import WindowRunner
 
 KEY = "modprof/cpu_ms/net.N.fc"
@@ -312,6 +313,11 @@ def fault(folder, broken_rank, place):
         def on_train_batch_start(self, trainer, model, _, batch_idx):
             if batch_idx == batch and after == "WAITING":
                 session_of(trainer.callbacks[0]).pause()
+            elif batch_idx == 0 and after == "REQUESTED":
+                asked = CaptureRequest(id="1", attempt="1", asked_at=0, timeout_s=60)
+                recorder_of(trainer.callbacks[0]).parts.schedule.request(
+                    Request("capture", capture=asked), ""
+                )
             elif batch_idx == batch and after == "SKIPPING" and batch:
                 with torch.profiler.profile():
                     pass
@@ -320,17 +326,17 @@ def fault(folder, broken_rank, place):
             elif batch_idx == batch and after == "ENDED" and before != "RECORDING":
                 trainer.should_stop = True
 
-    ranks = [1 - int(broken_rank)] if place in ("REQUESTED-SKIPPING", "SKIPPING-ENDED") else "all"
+    ranks = [1 - int(broken_rank)] if before == "SKIPPING" or place == "REQUESTED-SKIPPING" else "all"
     profiler = ModuleProfiler(
         ranks=ranks,
-        wait=2 if place == "WAITING-ENDED" else 1,
+        wait=4 if after == "REQUESTED" else 1 + (place == "WAITING-ENDED"),
         warmup=1 + (place == "WARMING_UP-ENDED"),
         active=2,
     )
     monitors = [EarlyStopping("modprof/step/wall_ms", patience=99), Disturber()]
     with mock.patch.object(owner, name, raising), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        train(folder, profiler, batches=6, callbacks=monitors, max_epochs=1)
+        train(folder, profiler, batches=8 if after == "REQUESTED" else 6, callbacks=monitors, max_epochs=1)
     if rank() == int(broken_rank):
         assert [each for each in caught if f"ZeroDivisionError: {place}" in str(each.message)], place
 

@@ -35,7 +35,7 @@ def collective_counts() -> dict[str, int]:
     if dist.is_available():
         c10d: Any = dist
         for group in list(c10d.distributed_c10d._world.pg_map):
-            with suppress(RuntimeError):  # not every back end counts
+            with suppress(Exception):  # not every back end counts, and some are written in Python
                 counts[group.group_name] = group._get_sequence_number_for_group()
     return counts
 

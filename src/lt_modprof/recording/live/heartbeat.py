@@ -67,6 +67,7 @@ class Heartbeat:
         self._writer = StatusWriter(recorder, shared, self._background, self._beat_s)
         self._exchanging: Future[_Heard | None] | None = None
         self._count = self._unrelayed = 0
+        self._last_place: tuple[object, Beat] | None = None
         self._gpu_peak_bytes: int | None = None
         self._has_ended, self._has_closed = threading.Event(), threading.Event()
         self._last_beat: Future[None] = Future()
@@ -133,7 +134,7 @@ class Heartbeat:
         self._count += 1
         self.wants_visit = True
         own = self._own(ending)
-        place = with_place(own, self._recorder, self._progress) if self._progress.may_be_stalled else None
+        place = self._place(own)
         heard = self._exchange(own, place)
         self._unrelayed = 0 if heard.is_relayed else self._unrelayed + 1
         may_be_relayed = self._rank and own.state == "running" and self._unrelayed <= _BEATS_UNRELAYED
@@ -146,6 +147,15 @@ class Heartbeat:
         ranks = with_places(self._judge.beats, standstill, [*heard.places, *([place] if place else [])])
         self._stalls.update(standstill, ranks, awake_s, self._progress.activity)
         return ranks
+
+    def _place(self, own: Beat) -> Beat | None:
+        """Once for each line at which the thread stands, since that walks the whole model."""
+        line = self._progress.line
+        if line is None or own.state != "running":
+            return None
+        if self._last_place is None or self._last_place[0] != (own.step, line):
+            self._last_place = (own.step, line), with_place(own, self._recorder, self._progress)
+        return self._last_place[1]
 
     def _own(self, ending: JobFacts) -> Beat:
         own = own_beat(self._recorder, self._progress, self._rank, ending.state or "running")

@@ -28,23 +28,21 @@ class ProgressWatch:
         self.activity = recorder.parts.budget.train  # of the budget, in which it is
         self.patience_s = MOST_PATIENCE_S
         self.is_in_collective = False
+        self.line: int | None = None  # stands for its stack, once that has come to rest
         self._recorder = recorder
         self._fetches = fetches
         self._thread = get_ident()
         self._anchor: thread_stack.Anchor = []
         self.fetched = 0
         self._places: set[int] = set()
+        self._last_place: int | None = None
         self._still_s = 0.0
         self._longest_pause_s = 0.0
+        self._was_in_step = False
 
     @property
     def is_overdue(self) -> bool:
         return self._still_s > self.patience_s
-
-    @property
-    def may_be_stalled(self) -> bool:
-        """Another rank may be overdue, and this one wait for it."""
-        return self._still_s > min(self._patience_in_step_s(), LEAST_PATIENCE_S) / 2
 
     def note_place(self) -> None:
         """For the training thread, after a step."""
@@ -55,29 +53,39 @@ class ProgressWatch:
 
     def look(self, awake_s: float) -> None:
         """So long has the process run since the last look."""
-        parts, frames = self._recorder.parts, self.frames()
-        step, fetched = self._recorder.step, self._fetches()
+        parts, step, fetched = self._recorder.parts, self._recorder.step, self._fetches()
         self.since_step_s += awake_s
         self._still_s += awake_s
-        if (step, fetched) != (self.step, self.fetched):
-            self._places.clear()
         if step != self.step:
             running_s = parts.budget.now() - parts.clock.began
             self.since_step_s = min(awake_s, running_s) if parts.clock.running else 0.0
+        if (step, fetched) != (self.step, self.fetched):
+            if self._was_in_step:
+                self._longest_pause_s = max(self._longest_pause_s, self._still_s - awake_s)
+            self._places.clear()
+            self.line = self._last_place = None
+            self._still_s = min(self.since_step_s, awake_s)
         self.step, self.fetched = step, fetched
-        place = thread_stack.fingerprint(frames)
-        if place not in self._places or not frames:
-            if self.patience_s < MOST_PATIENCE_S and self._still_s > awake_s:
-                self._longest_pause_s = max(self._longest_pause_s, self._still_s)
-            self._places.add(place)
-            self._still_s = 0.0
+        frames = []
+        if self._places or self._still_s > self._patience_in_step_s() / 2:  # else it is left in peace
+            frames = self.frames()
+            if self._is_at_a_new_place(frames):
+                self._still_s = 0.0
         self.activity = parts.budget.running_activity()
         self.is_in_collective = thread_stack.is_in_collective(frames)
-        # Reading the stack's code takes milliseconds, so that waits until it matters.
-        self.phase, is_in_step = self._phase(frames if self._still_s else [])
+        self.phase, self._was_in_step = self._phase(frames)
         self.patience_s = self._patience_in_step_s()
-        if not is_in_step:
+        if not self._was_in_step:
             self.patience_s = max(self.patience_s, MOST_PATIENCE_S)
+
+    def _is_at_a_new_place(self, frames: list[FrameType]) -> bool:
+        """A thread that has ended does not hang."""
+        place = thread_stack.fingerprint(frames)
+        is_new = bool(self._places) and place not in self._places
+        self._places.add(place)
+        self.line = place if place == self._last_place or self.is_overdue else None
+        self._last_place = place
+        return is_new or not frames
 
     def _phase(self, frames: list[FrameType]) -> tuple[str, bool]:
         """And whether that is a part of every step."""

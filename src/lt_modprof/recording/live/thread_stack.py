@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
 
+from lt_modprof.analysis.summary import without_gc
+
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INSTALLED = f"-packages{os.sep}"
 _MOST_LINES = 24
@@ -26,13 +28,12 @@ Anchor = list[tuple[CodeType, int]]  # each frame's code, and its place in that
 
 def frames_of(thread: int) -> list[FrameType]:
     """The outermost first. On a GPU, backward runs on threads that Python did not start, so they follow."""
-    innermost = sys._current_frames()
-    if thread not in innermost:
-        return []
-    frames = _chain(innermost.pop(thread))
-    for frame in innermost.values():
-        if frames[-1].f_code.co_name == "_engine_run_backward":
-            other = _chain(frame)
+    # Before Python 3.12 a collection could let the thread run on in the middle of these calls, and crash.
+    with without_gc():
+        stacks = {ident: _chain(frame) for ident, frame in sys._current_frames().items()}
+    frames = stacks.pop(thread, [])
+    if frames and frames[-1].f_code.co_name == "_engine_run_backward":
+        for other in stacks.values():
             if other[0].f_code.co_filename != threading.__file__:
                 frames += other
     return frames

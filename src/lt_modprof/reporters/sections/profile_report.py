@@ -61,7 +61,7 @@ def profile_report(profile: ProfileData, top_k: int) -> Report:
     else:
         details = operator_sections(profile, profile.operators, top_k)
     return report_of(
-        paragraphs([state_sentence(profile.job)]) + _budget(profile),
+        _budget(profile) + paragraphs([state_sentence(profile.job)]),
         *_step(profile, top_k, callbacks),
         paragraphs(remarks_on_table(profile, callbacks) + notes(profile)),
         advice_section(advice(profile)),
