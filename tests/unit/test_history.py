@@ -17,7 +17,7 @@ from lt_modprof.cli import main
 from lt_modprof.profiles.schema import Repeat
 from lt_modprof.regression.history.transitions import STEP_PRICE, cheapest_steps
 from lt_modprof.reporters.text import SCREEN_LINES
-from lt_modprof.storage import layout
+from lt_modprof.storage import job_files, layout
 
 FORMATS = Path(__file__).parents[1] / "formats"
 RUNS = Path("runs")
@@ -239,8 +239,7 @@ def test_no_trace_is_opened_and_status_files_are_no_recordings(capsys):
     for run in range(2):
         (path,) = save_run(RUNS / str(run), run, noisy_window(run))
         os.mkfifo(path.replace(layout.PROFILE_SUFFIX, layout.TRACE_SUFFIX))  # opening it would never return
-        (status := RUNS / str(run) / layout.STATUS_FOLDER).mkdir()
-        (status / "rank0.json").write_text("{}")
+        Path(job_files.status_path(str(RUNS / str(run)), "abc", 0)).write_text("{}")
     result = history_json(capsys, RUNS, RUNS / "1", "./runs")
     assert (len(result["runs"]), result["skipped"]) == (2, [])
     assert len(layout.find_windows("runs", by_any_name=True)) == 2

@@ -1,6 +1,5 @@
 """Adds to a stored window what its job has said since."""
 
-import os
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -17,7 +16,7 @@ def job_of(window: StoredWindow) -> JobFacts | None:
     """None if it has left no status that can be read."""
     newest = window.recordings[0]
     with suppress(InputError, OSError):
-        for _, status in job_files.jobs_in(os.path.dirname(newest.folder)) if window.name else ():
+        for _, status in job_files.jobs_in(window.folder) if window.name else ():
             if newest.worker.endswith(f"-{status.run_id}"):
                 return status.facts()
     return None

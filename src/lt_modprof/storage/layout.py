@@ -21,7 +21,6 @@ from lt_modprof.storage import filesystem
 TRACE_SUFFIX = ".pt.trace.json.gz"
 RAW_TRACE_SUFFIX = ".pt.trace.json"
 PROFILE_SUFFIX = ".modprof.json.gz"
-STATUS_FOLDER = "status"  # of the running job. Its files are no recordings
 
 _FOLDER = re.compile(
     r"(?:(?P<stage>validate|test|predict)-)?(?P<window>(?:epoch\d+-)?step\d+)-rank(?P<rank>\d+)(-v\d+)?"
@@ -184,9 +183,7 @@ def _recordings(folder: str, by_any_name: bool) -> list[Recording]:
     others = [
         path
         for path in paths
-        if path.endswith((".json", ".json.gz"))
-        and not _FILE.fullmatch(os.path.basename(path))
-        and os.path.basename(os.path.dirname(path)) != STATUS_FOLDER
+        if path.endswith((".json", ".json.gz")) and not _FILE.fullmatch(os.path.basename(path))
     ]
     if by_any_name:
         others = [path for path in others if _TRACE_NAME.search(os.path.basename(path))]
