@@ -184,7 +184,7 @@ def test_a_window_that_does_not_stand_for_its_run_is_left_out(capsys, odd):
 
 
 def test_a_busy_cpu_is_no_change(history):
-    busy = {"head": 2, "loads": [load_of(30)] * 3}
+    busy = {"tiny": 200, "loads": [load_of(30)] * 3}
     result = history(noisy_window(run, device="cpu", **(busy if run in (4, 9) else {})) for run in range(10))
     assert (result["verdict"], found(result)) == ("inconclusive", [])
 

@@ -122,12 +122,12 @@ def _series(
         device=runs[0].measuring.device,
         pace=tuple(np.exp(rows.pace.logs).round(4).tolist()),
         curves=tuple(curves),
-        doubts=tuple(_doubts(runs, rows)),
+        doubts=tuple(_doubts(runs, rows, changes)),
         notes=tuple(_notes(runs, rows)),
     )
 
 
-def _doubts(runs: Sequence[RunSample], rows: PacedRows) -> list[str]:
+def _doubts(runs: Sequence[RunSample], rows: PacedRows, changes: Sequence[HistoryChange]) -> list[str]:
     if len(runs) == 1:
         return []
     doubts = []
@@ -137,11 +137,12 @@ def _doubts(runs: Sequence[RunSample], rows: PacedRows) -> list[str]:
             f"{abs(expm1(shift.size)):.0%} {'slower' if shift.size > 0 else 'faster'} alike, which on a CPU "
             "the machine can cause as well as the code."
         )
-    if newest := _standing_out(rows, len(runs) - 1):
+    newest = _standing_out(rows, len(runs) - 1)
+    if newest and not any(change.run == runs[-1].path for change in changes):
         doubts.append(
             f"In the newest run, {newest}. A busy machine can cause that too: further runs will tell."
         )
-    if busy := sum(any(window.wait_share for window in run.windows) for run in runs):
+    if busy := sum(any(window.wait_ms for window in run.windows) for run in runs):
         doubts.append(f"The machine was busy in {busy} of {len(runs)} runs, which count for less.")
     return doubts
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import inf, log
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +55,10 @@ class PacedRows:
         self.times: dict[Key, LogTimes] = {}  # of the rows that can be tested
         self.steps: dict[Key, list[Transition]] = {}  # of those that have any
         self.spells: dict[Key, Array] = {}  # likewise. By run: whether it lies in a passing spell
-        self._wait_shares = np.array([np.mean([each.wait_share for each in run.windows]) for run in runs])
+        self._wait_ms = np.array([fmean(each.wait_ms for each in run.windows) for run in runs])
+        self._wait_shares = self._wait_ms / [
+            fmean(each.wall_ms for each in run.windows) or inf for run in runs
+        ]
         levels = run_levels(tables.of_device, _OF_DEVICE[device].noise)
         self.pace = machine_pace(levels, device)
         self._add(levels, _OF_DEVICE[device])
@@ -73,7 +77,6 @@ class PacedRows:
         ms = levels.ms / np.exp(pace)
         self.ms.update(zip(levels.keys, ms, strict=True))
         logs = np.log(np.maximum(np.nan_to_num(ms) / self.floor_ms, 1))
-        # Nothing says which modules waited for a core.
         variance = levels.variance + (_PACE_LEEWAY * pace) ** 2 + self._wait_shares**2
         factors, differences = variance_factors(logs, variance, ms > self.floor_ms)
         weights = ~np.isnan(ms) / (factors[:, None] * variance)
@@ -86,9 +89,11 @@ class PacedRows:
             self.times[key] = LogTimes(
                 logs[row], weights[row], covariates, covariances[row], pace, lasting, freedom
             )
-            self._keep_steps(key, steps, unsteadiness.spell)
+            if steps:  # nothing says which modules waited for a core, so any may hold all the waits
+                left = 1 - self._wait_ms / np.fmax(levels.ms[row], self.floor_ms)
+                self._keep_steps(key, steps, unsteadiness.spell - np.log(np.maximum(left, 1e-9)))
 
-    def _keep_steps(self, key: Key, steps: list[Transition], spell: float) -> None:
+    def _keep_steps(self, key: Key, steps: list[Transition], spell: Array) -> None:
         while (in_spell := _brief_levels(self.without_spells(key), steps, spell)).any():
             self.spells[key] = in_spell | self.spells.get(key, False)
             times = self.without_spells(key)
@@ -97,7 +102,7 @@ class PacedRows:
             self.steps[key] = steps
 
 
-def _brief_levels(times: LogTimes, steps: list[Transition], spell: float) -> Array:
+def _brief_levels(times: LogTimes, steps: list[Transition], spell: Array) -> Array:
     """By run. A stair between a lower level and a higher one is none: it may belong to a creep."""
     is_brief = np.zeros(len(times.values), bool)
     sizes = [shift.size for shift in times.shifts(steps)]
@@ -106,6 +111,10 @@ def _brief_levels(times: LogTimes, steps: list[Transition], spell: float) -> Arr
         around = sizes[max(place - 1, 0) : place + 1]
         is_stair = len(around) == 2 and around[0] * around[1] > 0
         is_known = times.weights[start:stop] > 0
-        if is_known.sum() < _LASTING_RUNS and not is_stair and min(map(abs, around)) < spell:
+        if (
+            is_known.sum() < _LASTING_RUNS
+            and not is_stair
+            and min(map(abs, around)) < spell[start:stop].min()
+        ):
             is_brief[start:stop] = is_known
     return is_brief

@@ -54,7 +54,8 @@ class WindowSample:
     misses_repeat: bool
     clock_ms: list[float]  # for each of CLOCKED
     clock_size: float
-    wait_share: float  # of a disturbed step, for a core
+    wait_ms: float  # for a core, if that disturbed the window
+    wall_ms: float
     load_whole: Callable[[], ProfileData]
 
 
@@ -115,7 +116,8 @@ class RunSampler:
             misses_repeat=misses_repeat(profile),
             clock_ms=[nan if ms is None else ms for ms in clocked],
             clock_size=log(clock.batch_elements) if clock and clock.batch_elements else nan,
-            wait_share=profile.core_wait_ms / profile.totals.wall_ms if profile.was_disturbed else 0.0,
+            wait_ms=profile.core_wait_ms if profile.was_disturbed else 0.0,
+            wall_ms=profile.totals.wall_ms,
             load_whole=window.load_whole,
         )
 

@@ -17,6 +17,7 @@ from lt_modprof.regression.history.transitions import LogTimes, Shift, Transitio
 _FALSE_CHANGE_RATE = 0.03
 _SEEN_AS_MEASURED = 1 / 3  # of a change. Else it may be that the other modules changed the other way
 _JOINS = 3.0  # deviations, for another phase or the step, at a place that is known
+_MOST_BEYOND = 2  # times the largest change there
 # By how many squared deviations another place may fit worse:
 _SAME_PLACE = 9.0  # to be taken, if a clearer row has changed there
 _SAME_PLACE_OF_KIN = 25.0  # and if one of the two rows holds the other
@@ -67,21 +68,25 @@ class TurningPoints:
         return bool(inside) and squares <= shift.squares + _SAME_PLACE
 
     def _complete(self, place: int, run_count: int) -> None:
-        """A phase must not be named alone only because it is the clearer one."""
+        """Adds other phases, so that none is named alone only because it is the clearer one, and the step."""
         point, earlier, later = self.points[place], self.points[:place], self.points[place + 1 :]
         start = max((each.transition.first_after for each in earlier), default=0)
         stop = later[0].transition.last_before + 1 if later else run_count
         if start > point.transition.last_before or stop <= point.transition.first_after:  # they overlap
             return
         modules = {None, *(key.module for key in point.rows)}
-        for key, times in sorted(self.rows.times.items(), key=lambda row: row[0].quantity != "all"):
-            if key.module in modules and key not in point.rows:
-                shift = times.shift(point.transition, range(start, stop))
-                # Of a module whose whole time has changed, even a small phase has its part in that.
-                is_part = key.module is not None and key._replace(quantity="all") in point.rows
-                change = self._change(key, times, shift, any_size=is_part)
-                if change and shift.deviations >= _JOINS:
-                    point.rows[key] = RowChange(change, shift)
+        largest_ms = max((row.change.increase_ms for row in point.rows.values()), key=abs)
+        for key in sorted(self.rows.times, key=lambda key: key.quantity != "all"):
+            if key.module not in modules or key in point.rows:
+                continue
+            times = self.rows.times[key]
+            shift = times.shift(point.transition, range(start, stop))
+            # Of a module whose whole time has changed, even a small phase has its part in that.
+            is_part = key.module is not None and key._replace(quantity="all") in point.rows
+            change = self._change(key, times, shift, any_size=is_part)
+            # A busy host may move the step at the same time, but not by just what the modules did.
+            if change and shift.deviations >= _JOINS and 0 < change.increase_ms / largest_ms <= _MOST_BEYOND:
+                point.rows[key] = RowChange(change, shift)
 
     def _add(self, key: Key, times: LogTimes, shift: Shift) -> None:
         """A parent shows its child's change less clearly, and on its own might put it a run or two off."""
