@@ -354,3 +354,20 @@ def test_report_names_the_run_that_it_shows_of_several(capsys, form):
     assert "runs holds 3 runs, and this is of the newest: runs/2." in note
     assert main(["report", "runs/2", "--format", form]) == 0
     assert "holds 3 runs" not in "".join(capsys.readouterr())
+
+
+def test_the_largest_change_comes_first_whichever_way_it_goes(history):
+    result = history(
+        noisy_window(run, **({"embed": 1.5, "mlp": 0.5} if run >= 3 else {})) for run in range(6)
+    )
+    assert in_modules(result) == [("layers.N.mlp", "runs/3"), ("embed", "runs/3")]
+
+
+def test_a_short_wait_for_data_that_doubles_does_not_matter(history):
+    def window(run):
+        profile = with_clock(noisy_window(run), 70)
+        return replace(profile, clock=replace(profile.clock, data_wait_ms=(0.4, 0.9, 9)[run // 4]))
+
+    assert [(each["quantity"], each["run"]) for each in history(map(window, range(12)))["changes"]] == [
+        ("data_wait", "runs/8")
+    ]

@@ -97,7 +97,10 @@ class Publisher:
     def log_draft(self, window: Window, profile: ProfileData, timing: Timing) -> None:
         self._note_in_job_log(window, profile)
         if window.is_usual:
-            self._sink.log_early(self._monitor.unjudged_metrics(self.draft(profile, timing)))
+            draft = self.draft(profile, timing)
+            self._sink.log_early(self._monitor.unjudged_metrics(draft))
+            if self._shared.job.rank.number == 0:
+                self._words.draft_logged(draft)
 
     def finish(self) -> None:
         """No window is to come, and the trackers are still open."""

@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 
+from lt_modprof.analysis.findings import with_findings
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.recording.protocols import Sink
 from lt_modprof.reporters import text
@@ -19,6 +20,13 @@ class TrackerWords:
         """Only news is sent, since each text may be a request to a server."""
         if self._sent is None or _gist(profile) != _gist(self._sent):
             self._send_findings(profile)
+
+    def draft_logged(self, draft: ProfileData) -> None:
+        """The run, or its tracker, may not live to the end of its first epoch."""
+        if self._sent is None:
+            self._sink.send_findings(
+                draft.run.stage, cache(lambda: text.verdict_and_findings(with_findings(draft)))
+            )
 
     def run_ended(self, newest: ProfileData) -> None:
         if self._sent is None or self._sent.run != newest.run:

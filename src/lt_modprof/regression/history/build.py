@@ -159,7 +159,7 @@ def _standing_out(rows: PacedRows, place: int) -> Change | None:
     large = [
         each
         for each in changes
-        if each.increase_ms >= rows.least_ms and each.increase_pct >= 100 * MIN_UNCLEAR
+        if each.increase_ms >= rows.least_ms(each.key) and each.increase_pct >= 100 * MIN_UNCLEAR
     ]
     return max(large, key=lambda each: (not each.with_children, each.increase_ms), default=None)
 

@@ -64,7 +64,8 @@ def _named(point: TurningPoint, before: ProfileData, after: ProfileData) -> list
     faster = tree.culprits(each for each in modules if each.increase_ms < 0)
     step = [each for each in changes if each.module is None]
     step.sort(key=lambda each: STEP_QUANTITIES.index(each.quantity))
-    return [point.rows[each.key] for each in (*slower, *faster, *step)]
+    named = sorted([*slower, *faster], key=lambda each: -abs(each.increase_ms))
+    return [point.rows[each.key] for each in (*named, *step)]
 
 
 def _operators(

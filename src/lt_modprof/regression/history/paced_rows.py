@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import inf, log
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ _OF_CLOCK: dict[Device, Unsteadiness] = {
 _OF_PROFILED_HOST = Unsteadiness(Noise(0.03, 0.07, 0.1, 0.1), inf)
 _UNKNOWN_PACE: dict[Device, float] = {"cuda": 0.005, "cpu": 0.1}  # a lasting deviation
 _PACE_LEEWAY = 0.2  # modules differ in what a slower pace costs them
+_HOST_SHARE_OF_STEP = 0.02  # a short wait for data doubles on a busy host
 _LASTING_RUNS = 3
 _FLOOR_FREEDOM = 24  # the noise within runs, which is well known, sets a floor to that between them
 _NEGLIGIBLE = 0.25  # of the least change that matters. Times below it count as equal, also 0
@@ -49,7 +50,8 @@ class PacedRows:
         tables = StepTables(runs, _OF_DEVICE[device].noise)
         self.without_periodic_work = tables.without_periodic_work
         self.clocked = tables.clocked.keys
-        self.least_ms = tables.least_ms
+        self._least_ms = tables.least_ms
+        self._of_host = {*tables.clocked.keys, *tables.of_host.keys}
         self.floor_ms = _NEGLIGIBLE * tables.least_ms
         self.ms: dict[Key, Array] = {}
         self.times: dict[Key, LogTimes] = {}  # of the rows that can be tested
@@ -59,12 +61,19 @@ class PacedRows:
         self._wait_shares = self._wait_ms / [
             fmean(each.wall_ms for each in run.windows) or inf for run in runs
         ]
+        self._wall_ms = median(window.wall_ms for run in runs for window in run.windows)
         levels = run_levels(tables.of_device, _OF_DEVICE[device].noise)
         self.pace = machine_pace(levels, device)
         self._add(levels, _OF_DEVICE[device])
         for table, unsteadiness in ((tables.clocked, _OF_CLOCK[device]), (tables.of_host, _OF_PROFILED_HOST)):
             if table.keys:
                 self._add(run_levels(table, unsteadiness.noise), unsteadiness)
+
+    def least_ms(self, key: Key) -> float:
+        """A smaller change does not matter."""
+        if key not in self._of_host:
+            return self._least_ms
+        return max(self._least_ms, _HOST_SHARE_OF_STEP * self._wall_ms)
 
     def without_spells(self, key: Key) -> LogTimes:
         times = self.times[key]

@@ -118,7 +118,9 @@ class TurningPoints:
             sides = slice(shift.span.start, first), slice(first, shift.span.stop)
             ms = np.nan_to_num(self.rows.ms[key])
             before_ms, after_ms = (float(np.average(ms[side], weights=times.weights[side])) for side in sides)
-        if abs(after_ms - before_ms) < max(0 if any_size else self.rows.least_ms, MIN_CHANGE * before_ms):
+        if abs(after_ms - before_ms) < max(
+            0 if any_size else self.rows.least_ms(key), MIN_CHANGE * before_ms
+        ):
             return None
         if (shift.size + shift.shared) / shift.size < _SEEN_AS_MEASURED:
             return None

@@ -198,7 +198,7 @@ class HistorySections:
         run = self._runs[path]
         if run.commit is None:
             return f"run {self.names[path]}"
-        if previous is None or previous.commit is None:
+        if previous is None or previous.commit is None or (run.dirty and previous.commit == run.commit):
             return f"run {self.names[path]} (commit {commit_of(run)})"
         if commit_of(previous) == commit_of(run):
             return f"run {self.names[path]} (still commit {commit_of(run)})"
