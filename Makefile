@@ -122,5 +122,5 @@ bench-alerts: setup $(GPUSIM_VENV)/.installed
 
 bench-history: setup $(GPUSIM_VENV)/.installed
 	$(ON_GPUSIM) benchmarks/alert_noise.py record --device cuda --windows 30 --seed 131 --folder build/history-windows
-	$(BIN)/python benchmarks/history_errors.py --seed 132 --folder build/history-windows
+	$(BIN)/python benchmarks/history_errors.py --seed 133 --folder build/history-windows
 	$(BIN)/python benchmarks/history_speed.py

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 from alert_replay import ACTIVE, Jitter, rescaled, targets
 from common import show
+from msgspec.structs import replace
 
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.regression.history.build import history_of
@@ -40,6 +41,12 @@ def jittered(profile, generator, jitter, slow):
         )
 
     return rescaled(profile, steps, factor)
+
+
+def without_the_host(profile):
+    """The simulator's host times are those of the recording machine, whose load does change for a while."""
+    rows = (replace(row, wall_ms=row.phases.total_ms, data_wait_ms=None) for row in profile.step_rows)
+    return replace(profile, step_rows=tuple(rows))
 
 
 def history(pool, generator, options, slow_in_run):
@@ -100,6 +107,8 @@ def main():
     rows = []
     for path in sorted(options.folder.glob(f"{options.only}.json")):
         pool = msgspec.json.decode(path.read_bytes(), type=list[ProfileData])
+        if pool[0].device == "cuda":
+            pool = list(map(without_the_host, pool))
         counts = count_errors(pool, f"{options.seed} {path.stem}", options)
         row = dict(zip(("Machine", "Lengths", "Model"), path.stem.split("."), strict=True))
         row["Slowed share"] = ", ".join(f"{share:.0%}" for _, share in targets(pool)[:2])

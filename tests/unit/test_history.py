@@ -74,8 +74,9 @@ def test_a_change_at_either_end(history, first_slow):
 
 def test_one_slow_commit_that_is_taken_back(history):
     result = history(noisy_window(run, head=1.3 if run == 4 else 1) for run in range(10))
-    assert found(result) == [("head", "runs/4"), ("head", "runs/5")]
-    assert [change["after_ms"] > change["before_ms"] for change in result["changes"]] == [True, False]
+    assert in_modules(result) == [("head", "runs/4"), ("head", "runs/5")]
+    directions = {(change["run"], change["after_ms"] > change["before_ms"]) for change in result["changes"]}
+    assert directions == {("runs/4", True), ("runs/5", False)}
 
 
 def test_a_creep_is_one_change(history, capsys):

@@ -15,6 +15,7 @@ from lt_modprof.regression.history.transitions import LogTimes, Shift, cheapest_
 _FALSE_CHANGE_RATE = 0.002
 _LEAST_DEVIATION: dict[Device, float] = {"cuda": 0.02, "cpu": PACE_DRIFT}  # between runs
 _MOST_BY_MACHINE: dict[Device, float] = {"cuda": 0.0, "cpu": SLOW_SPELL}
+_REACH = 3  # times the median distance
 _LEAST_UNSETTLED = log(1.1)
 
 
@@ -61,4 +62,10 @@ def _median_module(ms: Array) -> Array:
     own = logs - median_of(logs - pace, ran)[:, None]
     unsteadiness = (ran * (own - pace) ** 2).sum(axis=1) / ran.sum(axis=1)
     steadiest = np.argsort(unsteadiness)[: max(len(ms) * 2 // 3, PACE_ROWS)]
-    return median_of(own[steadiest].T, ran[steadiest].T)
+    own, ran = own[steadiest], ran[steadiest]
+    pace = median_of(own.T, ran.T)
+    # Their mean is steadier than their median, if it cannot be pulled far.
+    reach = _REACH * median_of(abs(own - pace).ravel(), ran.ravel())
+    return np.asarray(
+        pace + (ran * np.clip(own - pace, -reach, reach)).sum(axis=0) / np.maximum(ran.sum(axis=0), 1)
+    )

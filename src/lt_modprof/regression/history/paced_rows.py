@@ -14,7 +14,7 @@ from lt_modprof.regression.ancova import Array, Noise
 from lt_modprof.regression.changes import Key
 from lt_modprof.regression.conditions import SLOW_SPELL
 from lt_modprof.regression.history.pace import machine_pace
-from lt_modprof.regression.history.robust import variance_factors
+from lt_modprof.regression.history.robust import FLOOR_FREEDOM, variance_factors
 from lt_modprof.regression.history.run_levels import RunLevels, run_levels
 from lt_modprof.regression.history.run_sample import RunSample
 from lt_modprof.regression.history.step_tables import StepTables
@@ -37,10 +37,10 @@ _OF_CLOCK: dict[Device, Unsteadiness] = {
 }
 _OF_PROFILED_HOST = Unsteadiness(Noise(0.03, 0.07, 0.1, 0.1), inf)
 _UNKNOWN_PACE: dict[Device, float] = {"cuda": 0.005, "cpu": 0.1}  # a lasting deviation
-_PACE_LEEWAY = 0.2  # modules differ in what a slower pace costs them
+# Modules differ in what a slower pace costs them.
+_PACE_LEEWAY: dict[Device, float] = {"cuda": 0.12, "cpu": 0.2}
 _HOST_SHARE_OF_STEP = 0.02  # a short wait for data doubles on a busy host
 _LASTING_RUNS = 3
-_FLOOR_FREEDOM = 24  # the noise within runs, which is well known, sets a floor to that between them
 _NEGLIGIBLE = 0.25  # of the least change that matters. Times below it count as equal, also 0
 
 
@@ -80,21 +80,21 @@ class PacedRows:
         return replace(times, weights=times.weights * ~self.spells[key]) if key in self.spells else times
 
     def _add(self, levels: RunLevels, unsteadiness: Unsteadiness) -> None:
-        pace, lasting = self.pace.logs, unsteadiness.noise.lasting
+        pace, leeway, lasting = self.pace.logs, _PACE_LEEWAY[self._device], unsteadiness.noise.lasting
         if not self.pace.is_known:
             lasting = max(lasting, _UNKNOWN_PACE[self._device])
         ms = levels.ms / np.exp(pace)
         self.ms.update(zip(levels.keys, ms, strict=True))
         logs = np.log(np.maximum(np.nan_to_num(ms) / self.floor_ms, 1))
-        variance = levels.variance + (_PACE_LEEWAY * pace) ** 2 + self._wait_shares**2
+        variance = levels.variance + (leeway * pace) ** 2 + self._wait_shares**2
         factors, differences = variance_factors(logs, variance, ms > self.floor_ms)
         weights = ~np.isnan(ms) / (factors[:, None] * variance)
         covariates = np.column_stack([levels.sizes, pace])
         covariances = np.pad(levels.slope_covariance, ((0, 0), (0, 1), (0, 1)))
-        covariances[:, -1, -1] = _PACE_LEEWAY**2
+        covariances[:, -1, -1] = leeway**2
         regular = np.flatnonzero(levels.is_regular)
         for row, steps in zip(regular, cheapest_steps(logs[regular], weights[regular]), strict=True):
-            key, freedom = levels.keys[row], differences[row] + _FLOOR_FREEDOM
+            key, freedom = levels.keys[row], differences[row] + FLOOR_FREEDOM
             self.times[key] = LogTimes(
                 logs[row], weights[row], covariates, covariances[row], pace, lasting, freedom
             )

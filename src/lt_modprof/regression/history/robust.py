@@ -2,9 +2,12 @@
 
 import numpy as np
 
-from lt_modprof.regression.ancova import SHARED_FREEDOM, Array
+from lt_modprof.regression.ancova import Array
 
 DEVIATIONS_PER_MEDIAN = 1.4826  # of the distances in a normal distribution
+# The noise within runs and that of the typical row are well known, and count as this many differences,
+FLOOR_FREEDOM = 24
+_NOISIER_ROW = 2.5  # unless a row has so many times their variance
 _JUMP_DEVIATIONS = 3.5
 _ENOUGH_DIFFERENCES = 4  # for their median to outvote a run that went up and came down again
 
@@ -34,5 +37,6 @@ def variance_factors(logs: Array, variance: Array, used: Array) -> tuple[Array, 
     rough = np.where(counts > _ENOUGH_DIFFERENCES, np.maximum(rough, typical), typical)
     calm = pairs & (distances <= _JUMP_DEVIATIONS * rough[:, None])
     squares, counts = (calm * distances**2).sum(axis=1), calm.sum(axis=1)
-    mixed = (squares + SHARED_FREEDOM * typical**2) / (counts + SHARED_FREEDOM)
-    return np.maximum(np.maximum(squares / np.maximum(counts, 1), mixed), 1.0), counts
+    own = squares / np.maximum(counts, 1)
+    mixed = (squares + FLOOR_FREEDOM * typical**2) / (counts + FLOOR_FREEDOM)
+    return np.maximum(np.where(own > _NOISIER_ROW * typical**2, own, mixed), 1.0), counts

@@ -45,7 +45,8 @@ class StepTables:
 
         self.of_host = self._recorded(*of_step([name for name in unclocked if name in HOST_TIMES]))
         keys, ms = of_step([name for name in unclocked if name not in HOST_TIMES])
-        module_keys, module_ms = self._large_modules(noise)
+        module_keys, module_ms, hiccup_ms = self._large_modules(noise)
+        ms[[key.quantity == "cuda" for key in keys]] -= hiccup_ms
         self.of_device = self._recorded(module_keys + keys, np.concatenate([module_ms, ms]))
 
     def _clocked(self) -> SampleTable:
@@ -81,8 +82,8 @@ class StepTables:
             sets_pace=np.array(sets_pace, bool),
         )
 
-    def _large_modules(self, noise: Noise) -> tuple[list[Key], Array]:
-        """Hiccups are taken out before modules are added up: in a sum they would pass for a small change."""
+    def _large_modules(self, noise: Noise) -> tuple[list[Key], Array, Array]:
+        """Also each step's hiccups. They are taken out first: in a sum they would pass for a small change."""
         peaks = np.zeros((len(self._tree.names), 2, 1))
         for _, self_ms in self._self_times():
             peaks = np.fmax(peaks, np.fmax.reduce(self_ms, axis=2, keepdims=True))
@@ -104,7 +105,7 @@ class StepTables:
         run_starts = self._starts[np.flatnonzero(np.diff(self._runs, prepend=-1))]
         means = np.add.reduceat(ms, run_starts, axis=1) / np.diff(run_starts, append=ms.shape[1])
         large = np.flatnonzero((means >= self.least_ms).any(axis=1))
-        return [keys[kept[row]] for row in large], ms[large]
+        return [keys[kept[row]] for row in large], ms[large], hiccups.sum(axis=0)
 
     def _self_times(self) -> Iterator[tuple[slice, Array]]:
         """By module, phase and step, for some windows at a time. A module that did not run took no time."""

@@ -104,10 +104,10 @@ class LogTimes:
         return []
 
     def _share_of_rate(self, transition: Transition) -> float:
-        """The two ends get a third each, since no further run bears out the one beyond them."""
-        places = len(self.values) - 1
-        is_at_an_end = not transition.is_creep and transition.last_before in (0, places - 1)
-        return 1 / 3 if is_at_an_end else 1 / 3 / max(places - 2, 1)
+        """Places near the two ends get the most, since few runs lie beyond them to bear a change out."""
+        before = np.arange(1, len(self.values))
+        shares = np.minimum(before, before[::-1]) ** -1.5
+        return float(shares[(transition.last_before + transition.first_after) // 2] / shares.sum())
 
     def _span(self, transitions: list[Transition], first: int, last: int) -> range:
         start = transitions[first - 1].first_after if first else 0

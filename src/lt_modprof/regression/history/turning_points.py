@@ -13,8 +13,8 @@ from lt_modprof.regression.history.paced_rows import PacedRows
 from lt_modprof.regression.history.run_sample import RunSample
 from lt_modprof.regression.history.transitions import LogTimes, Shift, Transition
 
-# A bound, for a whole series. Rows go together and small changes do not count, so the rate is far lower.
-_FALSE_CHANGE_RATE = 0.03
+# A bound, for a whole series. Rows go together and small changes do not count, so the rate is lower.
+_FALSE_CHANGE_RATE = 0.02
 _SEEN_AS_MEASURED = 1 / 3  # of a change. Else it may be that the other modules changed the other way
 _JOINS = 3.0  # deviations, for another phase or the step, at a place that is known
 _MOST_BEYOND = 2  # times the largest change there
