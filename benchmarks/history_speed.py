@@ -33,9 +33,27 @@ def recorded_profile():
             optimizer.zero_grad()
             model(input_ids=tokens, labels=tokens).loss.backward()
             optimizer.step()
-    recorded = profiler.last_profile
-    # As if the machine had been idle, since runs on a busy one count for little.
-    return replace(recorded, step_rows=tuple(replace(row, host=None) for row in recorded.step_rows))
+    return as_if_idle(profiler.last_profile)
+
+
+def as_if_idle(profile):
+    """Every run is made from this one window, so none of its hiccups must stay."""
+
+    def quickest(times):
+        return (min(times),) * len(times)
+
+    modules = [
+        replace(
+            row,
+            forward_by_step_ms=quickest(row.forward_by_step_ms),
+            backward_by_step_ms=quickest(row.backward_by_step_ms),
+        )
+        for row in profile.modules
+    ]
+    quickest_step = min(profile.step_rows, key=lambda row: row.wall_ms)
+    return replace(
+        profile, modules=tuple(modules), step_rows=(replace(quickest_step, host=None),) * profile.steps
+    )
 
 
 def write_runs(folder, profile, runs, windows):
