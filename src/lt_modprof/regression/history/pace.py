@@ -7,14 +7,14 @@ import numpy as np
 
 from lt_modprof.profiles.schema import Device
 from lt_modprof.regression.ancova import SHARED_FREEDOM, Array
-from lt_modprof.regression.conditions import PACE_DRIFT, SLOW_SPELL
+from lt_modprof.regression.conditions import PACE_DRIFT
 from lt_modprof.regression.history.robust import median_of, variance_factors
 from lt_modprof.regression.history.run_levels import PACE_ROWS, RunLevels
 from lt_modprof.regression.history.transitions import LogTimes, Shift, cheapest_steps
 
 _FALSE_CHANGE_RATE = 0.002
 _LEAST_DEVIATION: dict[Device, float] = {"cuda": 0.02, "cpu": PACE_DRIFT}  # between runs
-_MOST_BY_MACHINE: dict[Device, float] = {"cuda": 0.0, "cpu": SLOW_SPELL}
+_MOST_BY_MACHINE: dict[Device, float] = {"cuda": 0.0, "cpu": log(2)}
 _REACH = 3  # times the median distance
 _LEAST_UNSETTLED = log(1.1)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from math import inf, log
+from math import inf
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Unsteadiness(NamedTuple):
 
 _OF_DEVICE: dict[Device, Unsteadiness] = {
     "cuda": Unsteadiness(Noise(0.01, 0.01, 0.02, 0.005), 0.0),
-    "cpu": Unsteadiness(Noise(0.03, 0.03, 0.1, 0.02), log(1.3)),
+    "cpu": Unsteadiness(Noise(0.03, 0.03, 0.1, 0.02), SLOW_SPELL),
 }
 # The clock's times are not of the moment at which the pace was seen.
 _OF_CLOCK: dict[Device, Unsteadiness] = {
