@@ -99,6 +99,7 @@ bench: setup $(GPUSIM_VENV)/.installed
 	$(BIN)/python benchmarks/report_speed.py
 	$(BIN)/python benchmarks/large_trace.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/many_ranks.py
 
 bench-compile: setup $(GPUSIM_VENV)/.installed
 	$(BIN)/python benchmarks/compiled.py

@@ -6,6 +6,7 @@ make the calls of the product's own Channel, Relay and Agreement. At the end one
 
 import argparse
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -70,6 +71,7 @@ def other_ranks(port, world_size, phase, totals):
     histories = {rank: history(rank, world_size) for rank in relays}
     for count in range(1, sys.maxsize):
         time.sleep(heartbeat.BEAT_S - time.time() % heartbeat.BEAT_S)
+        has_history = heartbeat.history_turn(world_size, heartbeat.BEAT_S) == 0
         for rank, relay in relays.items():
             beat = Beat(
                 rank, "running", count, 100.0, 1.0, 640.0, 6e5, 2**36, 2**33, "node-0123", 0, "training"
@@ -83,9 +85,7 @@ def other_ranks(port, world_size, phase, totals):
                 beat = replace(beat, step=0, since_step_s=20.0, is_overdue=True, collectives=issued)
                 place = replace(beat, stack=("torch/nn/parallel/distributed.py:1890 in forward",) * 24)
             if relay.is_open():
-                relay.send(
-                    beat, histories[rank] if count % heartbeat._BEATS_PER_HISTORY == 0 else None, place
-                )
+                relay.send(beat, histories[rank] if has_history else None, place)
                 relay.has_lease(count)
         totals[:] = meter["calls"], meter["bytes"], time.monotonic()
 
@@ -93,9 +93,10 @@ def other_ranks(port, world_size, phase, totals):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=1024)
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=64)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # each connection would warn of its host's name
     # The server is in a process of its own, so that rank 0's CPU time is ours alone.
     context = multiprocessing.get_context("spawn")
     port, phase, totals = context.Value("i"), context.Value("i"), context.Array("d", 3)

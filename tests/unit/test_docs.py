@@ -89,7 +89,7 @@ def test_flags_and_their_choices():
     )
     actions = [each for command in commands.choices.values() for each in command._actions]
     words = {word for each in actions for word in (*each.option_strings, *(each.choices or ()))}
-    assert not missing(words - {"-h", "--help"}, "cli.md", "run.md")
+    assert not missing(words - {"-h", "--help"}, "cli.md", "run.md", "running.md")
 
 
 def test_metric_keys():

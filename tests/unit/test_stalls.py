@@ -79,6 +79,13 @@ def test_a_silent_rank_is_waited_for_unless_it_may_be_exporting(near_a_window, e
     assert (judge.standstill and [each.rank for each in judge.standstill.blockers]) == expected
 
 
+def test_a_silent_rank_is_no_stall_while_the_others_train():
+    judge = StallJudge(BEAT_S)
+    for count in range(100):
+        judge.hear([replace(beat(0, **TRAINS), count=count), beat(1, **TRAINS)], BEAT_S)
+    assert (judge.beats[1].state, judge.standstill) == ("silent", None)
+
+
 def test_a_stall_lasts_until_its_rank_has_moved():
     judge, stuck = StallJudge(BEAT_S), [beat(0, 101), beat(1)]
     assert judged(stuck, stuck, [beat(0, 101), beat(1, is_overdue=False)], judge=judge) == ([1], [0])

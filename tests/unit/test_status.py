@@ -139,6 +139,35 @@ def test_ranks_with_no_folder_in_common(tmp_path, command):
     assert [each.state for each in status_of(tmp_path).ranks] == ["finished"] * 3
 
 
+def test_a_rank_that_fails_says_so_itself_before_rank_0_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr(heartbeat, "BEAT_S", 10_000.0)
+    store = FakeStore()
+    first, second = (FakeRun(tmp_path, [20], rank=Rank(n, 2, lambda: store), crash_at=2) for n in (0, 1))
+    batches = first.batches()
+    next(batches)
+    until(lambda: job_files.jobs_in(str(tmp_path)))
+    second.train()
+    until(lambda: len(status_of(tmp_path).ranks) == 2)
+    assert [(each.state, each.error) for each in status_of(tmp_path).ranks] == [
+        ("running", None),
+        ("failed", "Planted"),
+    ]
+    list(batches)
+
+
+def test_a_slow_store_silences_no_rank(tmp_path, monkeypatch):
+    class SlowStore(FakeStore):
+        def multi_get(self, keys):
+            time.sleep(0.02)
+            return super().multi_get(keys)
+
+    monkeypatch.setattr(heartbeat, "_STORE_WAIT_S", 0.001)
+    monkeypatch.setattr(heartbeat, "_BEATS_UNRELAYED", 10**6)
+    store = SlowStore()
+    with training(*(FakeRun(tmp_path, [10**7], rank=Rank(n, 2, lambda: store)) for n in (0, 1))):
+        until(lambda: len(status_of(tmp_path).ranks) == 2, 20)
+
+
 def test_requests_that_are_refused(tmp_path):
     def reply_to(content):
         earlier = status_of(tmp_path).captures

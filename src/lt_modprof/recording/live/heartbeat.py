@@ -31,12 +31,19 @@ BEAT_S = 2.0
 _BEATS_PER_PATIENCE = 5  # at least, where the user has set that
 _RANK_0S_DELAY = 0.05  # of a beat
 _LATE_S = 1.5  # a beat that is later than this shows that the process was suspended
-_BEATS_PER_HISTORY = 3
+_BEATS_PER_HISTORY, _HISTORIES_PER_BEAT = 2, 64  # at least, and at most on average
+_BEATS_PER_MEMORY_LOOK = 3
 _BEATS_UNRELAYED = 3  # after which a rank writes its own status
+_FAILURES_WRITTEN = 8
 _PLACES_READ = 16
 _STORE_WAIT_S = 1.0
 _LAST_BEATS_WAIT_S = 0.5
 _CLOSING_S, _HURRIED_CLOSING_S = 5.0, 0.3
+
+
+def history_turn(world_size: int, beat_s: float) -> int:
+    """All ranks send their histories at 0, so that those overlap, and the reporter reads them at 1."""
+    return round(time() / beat_s) % max(_BEATS_PER_HISTORY, world_size // _HISTORIES_PER_BEAT)
 
 
 @dataclass
@@ -65,7 +72,7 @@ class Heartbeat:
         self._judge = StallJudge(self._beat_s)
         self._stalls = StallReporter(shared, sink, recorder.parts.monitor.rules, self._background)
         self._writer = StatusWriter(recorder, shared, self._background, self._beat_s)
-        self._exchanging: Future[_Heard | None] | None = None
+        self._exchanging: Future[_Heard | None] | None = None  # one that took too long
         self._count = self._unrelayed = 0
         self._last_place: tuple[object, Beat] | None = None
         self._gpu_peak_bytes: int | None = None
@@ -77,7 +84,7 @@ class Heartbeat:
         """What only the training thread may do. Call after a batch, if `wants_visit`."""
         self.wants_visit = False
         self._progress.note_place()
-        if self._count % _BEATS_PER_HISTORY == 1 or self._gpu_peak_bytes is None:
+        if self._count % _BEATS_PER_MEMORY_LOOK == 1 or self._gpu_peak_bytes is None:
             self._gpu_peak_bytes = self._recorder.parts.capture.peak_memory_bytes(is_step_end=True)
         self._background.tell_problems()
 
@@ -116,7 +123,7 @@ class Heartbeat:
         finally:
             self._last_beat.set_result(None)
         # A script may go on for long before it closes us, or be killed.
-        if ranks and not self._has_closed.wait(self._beat_s):
+        if ranks and (ending.error or not self._has_closed.wait(self._beat_s)):
             self._writer.write_now(ranks, False, _CLOSING_S)
         self._has_closed.wait()
         if ranks or self._shared.log.ending != ending:
@@ -164,28 +171,31 @@ class Heartbeat:
     def _exchange(self, own: Beat, place: Beat | None) -> _Heard:
         """The store may be in a process that is suspended, and must not stop this thread."""
         relay, earlier = self._relay, self._exchanging
-        if relay is None or relay.is_closed or (earlier and not finishes(earlier, 0.0)):
+        if relay is None or relay.is_closed or (earlier and not earlier.done()):
             return _Heard()
         task = partial(self._through_store, relay, own, place)
-        self._exchanging = self._background.start("reach the other ranks", task)
+        latest = self._background.start("reach the other ranks", task)
         wait_s = _STORE_WAIT_S + (0.0 if own.state == "running" else _LAST_BEATS_WAIT_S)
-        if not finishes(self._exchanging, wait_s):
-            return _Heard()
-        return self._exchanging.result() or _Heard()
+        self._exchanging = None if finishes(latest, wait_s) else latest
+        answered = earlier if self._exchanging else latest  # a slow store is heard a beat late
+        return (answered and answered.result()) or _Heard()
 
     def _through_store(self, relay: Relay, own: Beat, place: Beat | None) -> _Heard:
         is_last = own.state != "running"
-        history = self._recorder.parts.history if is_last or self._count % _BEATS_PER_HISTORY == 0 else None
+        history = self._recorder.parts.history
+        turn = history_turn(self._shared.job.rank.world_size, self._beat_s)
         try:
             if not relay.is_open():
                 return _Heard()
-            relay.send(own, history.packed() if history else None, place)
+            relay.send(own, history.packed() if history and (is_last or turn == 0) else None, place)
             if is_last and self._rank == 0:
                 self._await_the_others(relay, own)
                 relay.close()
+            elif own.state == "failed" and relay.count_failure() <= _FAILURES_WRITTEN:
+                return _Heard()  # the launcher may end rank 0 before its next beat
             elif not relay.has_lease(self._count) and not self._stalls.is_open:
                 return _Heard(is_relayed=not relay.is_closed)
-            histories = relay.histories() if history else {}
+            histories = relay.histories() if is_last or turn == 1 else {}
             return _Heard(False, relay.beats(), relay.places(self._ranks_to_locate()), histories)
         except Exception:  # the store has gone with its process, and each rank now speaks for itself
             relay.is_closed = True

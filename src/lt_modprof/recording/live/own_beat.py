@@ -9,6 +9,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
+from lt_modprof.analysis.summary import without_gc
 from lt_modprof.profiles.job_facts import JobState
 from lt_modprof.recording.live import thread_stack
 from lt_modprof.recording.live.beat import Beat
@@ -59,7 +60,8 @@ def with_place(beat: Beat, recorder: Recorder, progress: ProgressWatch) -> Beat:
     """For a rank that stands still. It walks the whole model."""
     frames = progress.frames()
     phase, module = None, None
-    with suppress(Exception):  # the thread may have gone on meanwhile, and changed what is read
+    # The thread may go on meanwhile, and change what is read. `frames_of` tells why nothing may be collected.
+    with suppress(Exception), without_gc():
         phase, module = recorder.parts.capture.locate(frames)
     name = beat.phase
     if phase is not None and name == "training":

@@ -60,6 +60,10 @@ class Relay:
         self._lease = seen
         return seen == own
 
+    def count_failure(self) -> int:
+        """Returns how many ranks have failed."""
+        return self._channel.add("failures", 1)
+
     def close(self) -> None:
         """For rank 0, before it reads for the last time. A rank that sends later sees this."""
         self._channel.put(_LEASE, _CLOSED)

@@ -77,7 +77,8 @@ class StallJudge:
 
 def _standstill(beats: Sequence[Beat]) -> Standstill | None:
     """None while a rank that the others may be waiting for is busy, as with a checkpoint."""
-    if not any(each.is_overdue for each in beats):
+    # A silent rank holds nothing up while the others train on.
+    if not any(each.is_overdue and each.state == "running" for each in beats):
         return None
     found = _sorted_out(beats)
     return found if all(each.is_overdue for each in found.blockers or found.waiting) else None
