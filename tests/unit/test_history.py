@@ -372,3 +372,12 @@ def test_a_short_wait_for_data_that_doubles_does_not_matter(history):
     assert [(each["quantity"], each["run"]) for each in history(map(window, range(12)))["changes"]] == [
         ("data_wait", "runs/8")
     ]
+
+
+def test_a_window_that_has_only_its_trace_so_far_belongs_to_its_run(capsys):
+    save_run(RUNS, 0, noisy_window(0))
+    trace = RUNS / "epoch0001-step000015-rank0" / f"host_1.{2 * 10**18}{layout.RAW_TRACE_SUFFIX}"
+    training_trace([BASE] * 3, epoch=1, step=15).save(trace)
+    assert [(run["path"], run["commit"]) for run in history_json(capsys, RUNS)["runs"]] == [
+        ("runs", commit_of(0))
+    ]

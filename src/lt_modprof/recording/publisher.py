@@ -132,7 +132,6 @@ class Publisher:
         budget = self._shared.budget
         return replace(
             profile,
-            origin=self._shared.origin_reader.origin,
             job=self._shared.log.facts(),
             clock=timing.clock,
             overhead_ms=timing.overhead_ms,

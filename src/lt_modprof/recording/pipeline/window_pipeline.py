@@ -36,6 +36,7 @@ class Pipeline:
         self.channel = Channel(job.rank, stage, job.dirpath, self.background) if job.rank.connect else None
         self._identity = shared.state.identity
         self._job = job
+        self._origin_reader = shared.origin_reader
         self._now = shared.machine.now
         self._analyser = shared.analyser
         self._deadline = deadline
@@ -209,6 +210,9 @@ class Pipeline:
     def _take_profile(self, window: Window, run: Run, profile: ProfileData) -> None:
         self._failures = 0
         profile = replace(profile, run=replace(run, gpu=profile.run.gpu, extras=profile.run.extras))
+        profile = replace(
+            profile, origin=self._origin_reader.origin
+        )  # before merging, so that all ranks agree
         if self.files.keep_last == 0:  # with no trace, nothing of it would be on disk until it is due
             self.files.add_profile(with_findings(profile), run)
         window.own.set_result(profile)

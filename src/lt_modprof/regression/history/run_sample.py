@@ -21,7 +21,7 @@ from lt_modprof.profiles.schema import Device, ProfileData, StepRow
 from lt_modprof.regression.ancova import Array
 from lt_modprof.regression.changes import CLOCKED, StepQuantity
 from lt_modprof.regression.comparison import MIN_CLOCK_STEPS
-from lt_modprof.regression.history.stored_runs import ReadWindow, StoredRun
+from lt_modprof.regression.history.stored_runs import ReadWindow, StoredRun, origin_of
 from lt_modprof.regression.setting import setting_of
 
 RECORDED: tuple[StepQuantity, ...] = ("wall", "data_wait", "cuda", "optimizer", "communication", "other")
@@ -77,7 +77,10 @@ class RunSampler:
         """Raises InputError if none of its windows has times to go by."""
         windows = _typical_windows(run.windows)
         newest = windows[-1].profile
-        origin = run.windows[-1].profile.origin or Origin()  # git may have answered late
+        origins = (
+            origin_of(window.profile) for window in reversed(run.windows)
+        )  # git may have answered late
+        origin = next(filter(None, origins), newest.origin or Origin())
         setting = setting_of(newest)
         if newest.run.batch_shape and not newest.step_rows[0].batch:
             setting["batch shape"] = newest.run.batch_shape

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lt_modprof.analysis.profile_reader import Progress, check_stage, load_file, load_saved, load_window
 from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.profiles.merging import merge
+from lt_modprof.profiles.origin import Origin
 from lt_modprof.profiles.schema import ProfileData, Stage
 from lt_modprof.regression.history.history_data import Skipped
 from lt_modprof.storage import filesystem, layout
@@ -23,6 +24,12 @@ class ReadWindow(NamedTuple):
 class StoredRun(NamedTuple):
     path: str
     windows: list[ReadWindow]  # oldest first
+
+
+def origin_of(profile: ProfileData) -> Origin | None:
+    """A trace has none, and only the first of the recording ranks has asked git."""
+    first_rank = min(profile.run.expected_ranks or (0,))
+    return profile.origin if profile.run.rank == first_rank else None
 
 
 class RunReader:
@@ -86,6 +93,7 @@ class RunReader:
     def _our_runs(self, folder: str, windows: Sequence[layout.StoredWindow]) -> Iterator[StoredRun]:
         """A resumed part counts as a run of its own, since it may be of another commit."""
         runs: dict[tuple[int, str | None], list[ReadWindow]] = defaultdict(list)
+        starts: dict[int, str | None] = {}
         for window in windows:
             newest = window.recordings[0]
             if not self._is_new(newest.path, folder):
@@ -96,8 +104,11 @@ class RunReader:
                 self.skip(newest.path, error)
                 continue
             load = partial(load_window, window, self._max_bytes)
-            started = profile.origin.started if profile.origin else None
-            runs[window.fit, started].append(ReadWindow(profile, newest.folder, newest.stamp, load))
+            if origin := origin_of(profile):
+                starts[window.fit] = origin.started
+            runs[window.fit, starts.get(window.fit)].append(
+                ReadWindow(profile, newest.folder, newest.stamp, load)
+            )
         has_one_run = len({window.fit for window in windows}) == 1 and len(runs) == 1
         for read in runs.values():
             yield StoredRun(folder if has_one_run else read[-1].path, read)
