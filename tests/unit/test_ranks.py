@@ -17,7 +17,7 @@ from lt_modprof.profiles.schema import Clock
 from lt_modprof.recording.distributed import ranks
 from lt_modprof.recording.distributed.agreement import Agreement, Stop
 from lt_modprof.recording.distributed.ranks import Channel, Exchange, Rank, Timing
-from lt_modprof.recording.pipeline.background import Background, WaitTimer, finishes
+from lt_modprof.recording.pipeline.background import Background, LazyTimer, finishes
 
 LAYERS = {f"layers.{index}.{part}": (1, 2) for index in range(25) for part in ("attn", "mlp")}
 
@@ -81,7 +81,7 @@ def profile_of(tmp_path):
 
 def gone():
     """So that no rank waits, and they can run one after another: the highest first."""
-    deadline = WaitTimer()
+    deadline = LazyTimer()
     deadline.cancel()
     return deadline
 
@@ -269,7 +269,7 @@ def test_a_waiting_rank_starts_the_roots_clock_for_a_rank_that_is_behind(connect
     monkeypatch.setattr(ranks, "SHORT_WAIT_S", 0.01)
     root, _, waiting = (Exchange(channel, [0, 1], 600) for channel in connect(3))
     root.announce("w")
-    merged = connect.background.start("", lambda: root.merge("w", profile_of(0, 2), WaitTimer()))
+    merged = connect.background.start("", lambda: root.merge("w", profile_of(0, 2), LazyTimer()))
     assert not finishes(merged, 0.5)
     assert waiting.ask_for("w") > 600
     assert merged.result(60).missing_ranks == (1,)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import Any
 
-from lt_modprof.recording.pipeline.background import WaitTimer, finishes
+from lt_modprof.recording.pipeline.background import LazyTimer, finishes
 
 HURRIED_S = 0.7  # for analyses after an exception or a signal. Writing their files comes on top
 SLICE_S = 0.05  # between two looks at whether a signal has come
@@ -34,9 +34,9 @@ class Deadline:
             return self.is_interrupted()
         return monotonic() >= self._end
 
-    def wait(self, future: "Future[Any]", seconds: float, timer: WaitTimer | None = None) -> bool:
+    def wait(self, future: "Future[Any]", seconds: float, timer: LazyTimer | None = None) -> bool:
         """Whether the future is done within so many seconds, by `timer` if that runs already."""
-        timer = timer or WaitTimer().start()
+        timer = timer or LazyTimer().start()
         while not future.done():
             if timer.passed(seconds) or self.has_passed:
                 return False

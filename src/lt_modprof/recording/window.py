@@ -11,7 +11,7 @@ from lt_modprof.profiles.job_facts import StepTimeChange
 from lt_modprof.profiles.job_status import CaptureRequest
 from lt_modprof.profiles.schema import Clock, ProfileData, Repeat, Run, WindowReason
 from lt_modprof.recording.distributed.ranks import Timing
-from lt_modprof.recording.pipeline.background import WaitTimer
+from lt_modprof.recording.pipeline.background import LazyTimer
 from lt_modprof.recording.plan import Plan, UpcomingBatches
 
 
@@ -82,11 +82,11 @@ class Window:
     # Pipeline
     own: "Future[ProfileData | None]" = field(default_factory=Future)
     merged: "Future[ProfileData | None]" = field(default_factory=Future)
-    since_needed: WaitTimer = field(default_factory=WaitTimer)
+    since_needed: LazyTimer = field(default_factory=LazyTimer)
     waited_ms: float = 0.0  # for the other ranks
 
     # EndedWindows
-    since_end: WaitTimer = field(default_factory=WaitTimer)
+    since_end: LazyTimer = field(default_factory=LazyTimer)
     clock: Clock | None = None  # once it is due
     lasting_ms: float = 0.0  # what CUPTI cost the unprofiled steps since the last window was due
     agreed_timing: "Future[Timing | None] | None" = None

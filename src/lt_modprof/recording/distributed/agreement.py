@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S, Channel
-from lt_modprof.recording.pipeline.background import Background, WaitTimer
+from lt_modprof.recording.pipeline.background import Background, LazyTimer
 from lt_modprof.recording.window import Request
 
 _YES, _NO = b"yes", b"no"
@@ -103,7 +103,7 @@ class Agreement:
         def decide() -> bool:
             if wait_s:
                 _vote(channel, name)
-                channel.arrives(f"outcome/{name}", WaitTimer().start(), lambda: wait_s)
+                channel.arrives(f"outcome/{name}", LazyTimer().start(), lambda: wait_s)
             return channel.settle(f"outcome/{name}", _NO) == _YES
 
         return bool(self._background.call("agree with the other ranks", decide, wait_s + _STORE_WAIT_S))

@@ -20,7 +20,7 @@ from msgspec import Struct
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.merging import RankSum, highest, mean_clock, most_recompiles
 from lt_modprof.profiles.schema import Clock, ProfileData, Recompiles
-from lt_modprof.recording.pipeline.background import IDLE_POLL_S, Background, WaitTimer, finishes
+from lt_modprof.recording.pipeline.background import IDLE_POLL_S, Background, LazyTimer, finishes
 
 if TYPE_CHECKING:
     from lt_modprof.capture.distributed import Store
@@ -61,7 +61,7 @@ class Channel:
 
     def __init__(self, rank: Rank, stage: str, folder: str, background: Background) -> None:
         self.rank = rank
-        self.closed = WaitTimer()
+        self.closed = LazyTimer()
         self._folder = folder
         self._background = background
         self._greeting = f"modprof/{stage}/greeting"
@@ -69,8 +69,8 @@ class Channel:
         self._answered = f"modprof/{stage}/answered"  # the last ticket that a living rank 0 has seen
         self._prefix = ""
         self._old_keys: deque[str] = deque()
-        self._opened = WaitTimer()
-        self._since_opened = WaitTimer()
+        self._opened = LazyTimer()
+        self._since_opened = LazyTimer()
         self._has_company = False
         self._store = background.start("reach the other ranks", self._connect)
         if rank.number == 0:
@@ -141,7 +141,7 @@ class Channel:
         """Returns what the key then holds."""
         return self._connection().compare_set(self._prefix + key, expected, value)
 
-    def arrives(self, key: str, timer: WaitTimer, seconds: Callable[[], float]) -> bool:
+    def arrives(self, key: str, timer: LazyTimer, seconds: Callable[[], float]) -> bool:
         while not self.has(key):
             if timer.passed(seconds()) or self.closed.cancelled:
                 return False
@@ -189,7 +189,7 @@ class Channel:
     def _answer_tickets(self) -> None:
         """Until all ranks have joined, and a last time when this one leaves."""
         store, answered = self._store.result(), None
-        since_news = WaitTimer()
+        since_news = LazyTimer()
         if store is None:
             return
         while (joined := store.add(self._prefix + "joined", 0)) < self.rank.world_size - 1:
@@ -198,7 +198,7 @@ class Channel:
             last_ticket = store.add(self._tickets, 0)
             if last_ticket != answered:
                 store.set(self._answered, str(last_ticket).encode())
-                answered, since_news = last_ticket, WaitTimer().start()
+                answered, since_news = last_ticket, LazyTimer().start()
             if is_leaving:
                 return
             since_news.pause(_GREETING_POLL_S)
@@ -234,7 +234,7 @@ class Exchange:
             self._channel.put(f"due/{label}")
         return self._patience_s(label, self._root)
 
-    def merge(self, label: str, own: ProfileData | None, timer: WaitTimer) -> ProfileData | None:
+    def merge(self, label: str, own: ProfileData | None, timer: LazyTimer) -> ProfileData | None:
         channel, result = self._channel, f"profile/{label}"
         if self._records:
             total = RankSum.of_all(self._parts(label, own, timer))
@@ -256,7 +256,7 @@ class Exchange:
         if not channel.has(agreed):
             channel.append(each, msgspec.json.encode(own) + b"\n")
             is_last = channel.is_last_of_all_ranks(counted)
-            if is_last or not channel.arrives(agreed, WaitTimer().start(), lambda: _CLOCK_WAIT_S):
+            if is_last or not channel.arrives(agreed, LazyTimer().start(), lambda: _CLOCK_WAIT_S):
                 timings = msgspec.json.Decoder(Timing).decode_lines(channel.get(each))
                 mean = Timing(
                     mean_clock([t.clock for t in timings]),
@@ -268,7 +268,7 @@ class Exchange:
                     channel.delete_later(each, counted, agreed)
         return msgspec.json.decode(channel.get(agreed), type=Timing)
 
-    def _parts(self, label: str, own: ProfileData | None, timer: WaitTimer) -> Iterator[RankSum]:
+    def _parts(self, label: str, own: ProfileData | None, timer: LazyTimer) -> Iterator[RankSum]:
         if own is not None:
             yield RankSum.of(own)
         for child in self._children:
@@ -279,7 +279,7 @@ class Exchange:
                 if part is not None:
                     yield part
 
-    def _patience_for_part_s(self, label: str, child: int, timer: WaitTimer) -> float:
+    def _patience_for_part_s(self, label: str, child: int, timer: LazyTimer) -> float:
         """The time runs once any rank waits: the child may be waiting for that one in a collective."""
         if not timer.passed(0) and self._channel.has(f"due/{label}"):
             timer.start()

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S, Channel
-from lt_modprof.recording.pipeline.background import WaitTimer
+from lt_modprof.recording.pipeline.background import LazyTimer
 
 # Lightning's loggers give each resumed part of a run a folder of its own, beside the earlier ones.
 _VERSION = re.compile(r"(?<![^/\\])version_\d+(?=[/\\][^/\\]+[/\\]?$)")
@@ -56,7 +56,7 @@ class RunIdentity(Struct):
         if channel is None or channel.rank.number == 0 or self.is_restored or channel.is_alone:
             return self
         with suppress(Exception):
-            if channel.arrives(_STORE_KEY, WaitTimer().start(), lambda: SHORT_WAIT_S):
+            if channel.arrives(_STORE_KEY, LazyTimer().start(), lambda: SHORT_WAIT_S):
                 self.id = channel.get(_STORE_KEY).decode()
         return self
 

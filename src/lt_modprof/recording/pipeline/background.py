@@ -70,7 +70,7 @@ def finishes(future: "Future[Any]", seconds: float) -> bool:
     return not wait([future], max(seconds, 0)).not_done
 
 
-class WaitTimer:
+class LazyTimer:
     """Time that runs only from when a result is needed. Until then, the work on it may take its time."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class WaitTimer:
         self._started = threading.Event()
         self._ended = threading.Event()
 
-    def start(self) -> "WaitTimer":
+    def start(self) -> "LazyTimer":
         if self._since is None:
             self._since = time.monotonic()
             self._started.set()

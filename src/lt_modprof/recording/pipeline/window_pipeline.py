@@ -14,7 +14,7 @@ from lt_modprof.recording.deadline import SLICE_S, Deadline
 from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S, Channel, Exchange, Timing
 from lt_modprof.recording.distributed.verdicts import Verdicts
 from lt_modprof.recording.job import Shared
-from lt_modprof.recording.pipeline.background import Background, WaitTimer, finishes
+from lt_modprof.recording.pipeline.background import Background, LazyTimer, finishes
 from lt_modprof.recording.pipeline.window_files import WindowFiles, discard
 from lt_modprof.recording.pipeline.worker import TRAINING_ENDED
 from lt_modprof.recording.timing.overhead import Stopwatch
@@ -131,7 +131,7 @@ class Pipeline:
             if exchange := self._exchange(self._options):
                 self.background.call("reach the other ranks", exchange.leave, 0.1)
             self.channel.close()
-        timer = WaitTimer().start()
+        timer = LazyTimer().start()
         try:
             for analysis in self._analyses:
                 self._deadline.wait(analysis, self._timeout_s, timer)
