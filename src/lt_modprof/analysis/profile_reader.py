@@ -24,6 +24,7 @@ from lt_modprof.trace.reader import Trace, read_trace
 Progress = Callable[[str], None]
 # A comparison and a history begin alike, but have a verdict.
 _PROFILE_START = re.compile(rb'\A\s*\{\s*"schema_version":\s*(\d{1,9})\s*,(?![^{]*"verdict")')
+_PROFILE_SCALE = 16  # most profiles then come in one chunk. Joining several costs as much as unpacking them
 _SAME_WINDOW_NS = 3600 * 10**9  # generous, since the clocks of hosts differ
 
 
@@ -54,7 +55,7 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
 def load_saved(path: str, max_bytes: int = DEFAULT_MAX_BYTES) -> ProfileData:
     """A saved profile without its operators and stacks. Raises NotATrace for any other kind of file."""
     with reading(path):
-        chunks = TraceSource(path, max_bytes).chunks()
+        chunks = TraceSource(path, max_bytes).chunks(_PROFILE_SCALE)
         start = next(filter(bytes.strip, chunks), b"")
         version = _PROFILE_START.search(start)
         if version is None and path.endswith(layout.PROFILE_SUFFIX):
