@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import threading
 import time
 from datetime import datetime, timezone
 from types import SimpleNamespace
@@ -55,6 +56,19 @@ def test_what_makes_a_tree_dirty(repository):
     (repository.folder / "model.py").write_text("changed")
     assert origin_of(script).dirty is True
     assert index.read_bytes() == before
+
+
+def test_training_may_remove_a_variable_while_git_is_asked(repository, monkeypatch):
+    def names_with_a_removed_one(environment):
+        yield from names
+        if threading.current_thread() is not threading.main_thread():
+            yield "REMOVED_MEANWHILE"
+
+    names = list(os.environ)
+    with monkeypatch.context() as patched:
+        patched.setattr(type(os.environ), "__iter__", names_with_a_removed_one)
+        origin = origin_of(repository.folder)
+    assert origin.commit == repository.head()
 
 
 def test_without_a_repository_a_commit_or_git_it_is_unknown(repository, tmp_path, monkeypatch, capfd):

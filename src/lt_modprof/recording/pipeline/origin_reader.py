@@ -29,6 +29,8 @@ class OriginReader:
         """`code_path` is the training script or a folder. With None, git is not asked."""
         started = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         self.origin = Origin(started=started, framework_version=framework_version)
+        # Copied here, since the training thread may change it while another reads it.
+        self._environment = {key: value for key, value in os.environ.items() if key not in _OTHER_REPOSITORY}
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._read, args=(code_path,), name="lt_modprof", daemon=True)
         if code_path is not None:
@@ -58,7 +60,6 @@ class OriginReader:
         program = shutil.which("git")
         if program is None:
             raise OSError("no git")
-        environment = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
         # DataLoader workers are forked at this very time, and would hold a pipe open for as long as they
         # live. So the output goes to a file, and `close_fds=False` spares Popen a pipe of its own.
         with tempfile.TemporaryFile() as output:
@@ -67,7 +68,7 @@ class OriginReader:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.DEVNULL,
-                env=environment,
+                env=self._environment,
                 close_fds=False,
             )
             until = time.monotonic() + _TIMEOUT_S

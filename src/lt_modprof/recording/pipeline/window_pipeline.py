@@ -210,9 +210,8 @@ class Pipeline:
     def _take_profile(self, window: Window, run: Run, profile: ProfileData) -> None:
         self._failures = 0
         profile = replace(profile, run=replace(run, gpu=profile.run.gpu, extras=profile.run.extras))
-        profile = replace(
-            profile, origin=self._origin_reader.origin
-        )  # before merging, so that all ranks agree
+        # Before merging, so that all ranks agree.
+        profile = replace(profile, origin=self._origin_reader.origin)
         if self.files.keep_last == 0:  # with no trace, nothing of it would be on disk until it is due
             self.files.add_profile(with_findings(profile), run)
         window.own.set_result(profile)
