@@ -58,6 +58,11 @@ def test_any_text_is_shown_as_it_is(pieces):
         assert shown == ["title", wanted, wanted, "a", "b", wanted, "end"]
 
 
+def test_an_ordinary_sentence_is_not_set_as_code():
+    sentence = "2 of 8 runs don't record the batches' sizes (25%)."
+    assert sentence in markdown._document("title", (Paragraph(sentence),), ())
+
+
 def test_it_has_the_verdict_first_and_every_figure_of_the_text():
     before, after = noisy_window(0), noisy_window(1, head=2)
     pairs = [

@@ -35,7 +35,7 @@ _SHORT_VERDICT = 6  # paragraphs
 # GitHub finds mentions, links and emoji after it has undone any escapes, so only a code span is safe. These
 # words and numbers need none.
 _PLAIN_WORD = re.compile(
-    r"\(?(?:[A-Za-z0-9]+(?:[-'][A-Za-z]+)*|[-+]?\d[\d,]*(?:\.\d+)?[%x]?)[).,;]{0,3}:?|[!?]"
+    r"\(?(?:[A-Za-z0-9]+(?:[-'][A-Za-z]+)*'?|[-+]?\d[\d,]*(?:\.\d+)?[%x]?)[).,;]{0,3}:?|[!?]"
 )
 _STARTS_A_LIST = re.compile(r"\d+[.)]")
 _ENDING = re.compile(r"(?<=[\w)\]])[.,:;]\Z")
