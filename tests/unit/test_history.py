@@ -4,6 +4,7 @@ import gzip
 import os
 import random
 import shutil
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -163,6 +164,8 @@ def test_runs_that_cannot_be_compared_form_named_series(history, capsys):
     ):
         assert fact in name
     assert "The runs form 7 series" in printed(capsys, "history", RUNS)
+    unfolded = printed(capsys, "history", RUNS, "--format", "markdown").partition("<details>")[0]
+    assert "No significant change in 21 runs (7 series, each judged alone)." in unfolded
 
 
 def test_a_wider_model_is_another_model(history):
@@ -171,6 +174,33 @@ def test_a_wider_model_is_another_model(history):
 
     result = history(sized(noisy_window(run, pace=1 + run // 3), 100 + run // 3) for run in range(6))
     assert (found(result), len(result["series"])) == ([], 2)
+
+
+def maybe_compiled(run, is_compiled, device="cuda"):
+    """As a whole, so that only the root has a row."""
+    generator = random.Random(run)
+    times, pace = (
+        {"": (16, 32)} if is_compiled else BASE | {"": (0.3, 0.3)},
+        generator.lognormvariate(0, 0.01),
+    )
+    steps = [jittered(times, generator, 0.02, pace) for _ in range(3)]
+    return made(steps, device, compiled=[""] * is_compiled)
+
+
+@pytest.mark.parametrize("compiled", [range(4), range(4, 10)])
+def test_compiling_the_model_is_a_change_and_not_another_model(history, compiled):
+    result = history(maybe_compiled(run, run in compiled) for run in range(10))
+    assert (len(result["series"]), in_modules(result)) == (1, [("", "runs/4")])
+    change = result["changes"][0]
+    assert sorted([change["before_ms"], change["after_ms"]]) == pytest.approx([48, 70.7], rel=0.03)
+    assert any("torch.compile differs" in each for each in change["also_changed"])
+
+
+def test_a_compiled_run_has_no_pace_and_no_times_of_the_modules_inside(history):
+    (series,) = history(maybe_compiled(run, run < 3, "cpu") for run in range(10))["series"]
+    assert series["pace"] == pytest.approx([1] * 10, abs=0.05) and len(set(series["pace"][:3])) == 1
+    (head,) = [curve["ms"] for curve in series["curves"] if curve["module"] == "head"]
+    assert head[:3] == [None] * 3 and head[3:] == pytest.approx([12] * 7, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +263,7 @@ def test_a_damaged_run_is_named_and_skipped(capsys):
     for each, cause in zip(result["skipped"], ["cut off", "empty", "damaged", "newer"], strict=True):
         assert cause in each["reason"]
     text = printed(capsys, "history", RUNS)
-    assert "(4 more skipped)" in text and files[1] in text
+    assert "(4 paths skipped)" in text and files[1] in text
 
 
 def test_no_trace_is_opened_and_status_files_are_no_recordings(capsys):
@@ -266,6 +296,59 @@ def test_ranks_are_merged(capsys):
     change = history_json(capsys, RUNS)["changes"][0]
     assert (change["module"], change["run"]) == ("head", "runs/4")
     assert change["after_ms"] == pytest.approx(18, rel=0.04)
+
+
+def save_ranks(folder, run, ranks=(0, 1), windows=1):
+    """The second rank is the slower one. Returns each rank's files."""
+    profiles = [noisy_window(run, head=1 + rank, run={"rank": rank, "world_size": 2}) for rank in ranks]
+    return [save_run(folder, run, *[profile] * windows) for profile in profiles]
+
+
+def test_a_window_that_lacks_a_rank_is_left_out_or_else_said_to(capsys):
+    for run in range(8):
+        _, of_second = save_ranks(RUNS / str(run), run, windows=2)
+        for path in of_second[: max(run - 3, 0)]:
+            os.remove(path)
+    result = history_json(capsys, RUNS)
+    assert (in_modules(result), result["runs"][4]["windows"]) == ([("head", "runs/5")], 1)
+    assert "The number of recorded ranks differs: 2 before, 1 after." in result["changes"][0]["also_changed"]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_of_several_ranks_the_damaged_one_is_named(capsys, rank):
+    damaged = save_ranks(RUNS, 0, windows=2)[rank][0]
+    os.truncate(damaged, 100)
+    (skipped,) = history_json(capsys, RUNS)["skipped"]
+    assert skipped == {"path": damaged, "reason": "it is cut off: the gzip stream ends early"}
+
+
+def test_a_reason_for_skipping_hides_the_host_from_others(capsys, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "node17")
+    save_runs(RUNS, map(noisy_window, range(2)))
+    (folder := RUNS / "Dec31_node17").mkdir()
+    (folder / "worker.1.pt.trace.json").write_text('{"traceEvents": [')
+    page = printed(capsys, "history", RUNS, "--format", "markdown")
+    assert "worker.1.pt.trace.json" in page and "node17" not in page
+
+
+def test_runs_in_one_folder_are_compared_by_their_first_ranks(capsys):
+    for run in range(2):
+        save_ranks(RUNS, run)
+    paths = [run["path"] for run in history_json(capsys, RUNS)["runs"]]
+    assert paths == ["runs/epoch0000-step000005-rank0", "runs/epoch0000-step000005-rank0-v1"]
+
+
+def test_runs_that_wrote_into_one_folder_at_the_same_time_stay_whole(capsys):
+    for run in range(2):
+        for epoch, path in enumerate(save_run(RUNS, run, *map(noisy_window, range(3)))):
+            os.rename(path, Path(path).with_name(f"host_1.{10 * epoch + run}{layout.PROFILE_SUFFIX}"))
+    runs = history_json(capsys, RUNS)["runs"]
+    assert [(run["commit"], run["windows"]) for run in runs] == [(commit_of(0), 3), (commit_of(1), 3)]
+
+
+def test_a_window_that_is_given_by_itself_keeps_its_path(capsys):
+    folders = [os.path.dirname(path) for path in save_run(RUNS, 0, noisy_window(0), noisy_window(1))]
+    assert [run["path"] for run in history_json(capsys, *folders)["runs"]] == folders
 
 
 def test_loose_profiles_other_tools_traces_and_urls(capsys):
@@ -311,7 +394,7 @@ def test_runs_without_sizes_stay_in_their_series(history):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [(["nowhere"], "no such file"), (["."], "no run can be read")]
+    ("arguments", "cause"), [(["nowhere"], "no such file"), (["."], "it holds no traces or saved profiles")]
 )
 def test_nothing_to_read_is_an_error(capsys, arguments, cause):
     assert main(["history", *arguments]) == 2

@@ -24,6 +24,8 @@ def setting_of(profile: ProfileData) -> dict[str, str]:
         "use of activation checkpointing": _on(any(row.times.self_recompute_ms for row in profile.modules)),
         "use of torch.compile": _on(any(row.compiled for row in profile.modules)),
     }
+    if run.world_size > 1:  # their times may differ, and a profile has their mean
+        facts["number of recorded ranks"] = str(len(profile.ranks) or 1)
     if profile.device == "cpu":
         facts["set of recording options that slow the host"] = ", ".join(run.extras) or "none"
     return {what: value for what, value in facts.items() if what and value is not None}

@@ -11,7 +11,7 @@ from lt_modprof.analysis.summary import without_gc
 from lt_modprof.errors import InputError
 from lt_modprof.regression.changes import Change, Key
 from lt_modprof.regression.comparison import MIN_UNCLEAR
-from lt_modprof.regression.history.comparable_runs import comparable_series, series_names
+from lt_modprof.regression.history.comparable_runs import comparable_series, series_names, unsplit_modules
 from lt_modprof.regression.history.explanation import explain
 from lt_modprof.regression.history.history_data import (
     Curve,
@@ -37,7 +37,7 @@ def read_history(
     """`shown` hides what a path must not give away. Raises InputError if no run can be read."""
     with without_gc():
         runs = _samples(reader, paths, shown)
-    skipped = [Skipped(shown(each.path), each.reason) for each in reader.skipped]
+    skipped = [Skipped(shown(each.path), shown(each.reason)) for each in reader.skipped]
     if not runs:
         raise InputError(f"no run can be read: {skipped[0].path}: {skipped[0].reason}")
     return history_of(runs, top_k, skipped)
@@ -111,12 +111,13 @@ def _series(
     modules.sort(key=lambda key: -np.nan_to_num(rows.ms[key]).sum())
     keys = [key for key in (_WALL, Key(None, "cuda")) if key in rows.ms]
     keys += [*list(dict.fromkeys(changed))[:top_k], *modules[:top_k]]
-    curves = [
-        Curve(
-            **key._asdict(), ms=tuple(None if np.isnan(ms) else round(ms, 6) for ms in rows.ms[key].tolist())
+    hides_modules = np.array([bool(unsplit_modules(run.windows[-1].outline)) for run in runs])
+    curves = []
+    for key in dict.fromkeys(keys):
+        times = np.where(hides_modules & (rows.ms[key] == 0), np.nan, rows.ms[key]).tolist()
+        curves.append(
+            Curve(**key._asdict(), ms=tuple(None if np.isnan(ms) else round(ms, 6) for ms in times))
         )
-        for key in dict.fromkeys(keys)
-    ]
     return RunSeries(
         name=name,
         device=runs[0].measuring.device,

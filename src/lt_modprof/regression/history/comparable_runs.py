@@ -5,7 +5,7 @@ from math import exp, inf, log
 
 import numpy as np
 
-from lt_modprof.profiles.schema import ROOT, ProfileData
+from lt_modprof.profiles.schema import ROOT, ModuleRow, ProfileData
 from lt_modprof.regression.conditions import SIZE_MARGIN
 from lt_modprof.regression.history.run_sample import RunSample
 
@@ -48,13 +48,28 @@ def _is_one_model(one: ProfileData, other: ProfileData) -> bool:
     """Most modules are on both sides, and most weights have their size."""
     if one is other:
         return True
-    old, new = ({(row.name, row.type): row.parameters for row in each.modules} for each in (one, other))
+    unsplit = unsplit_modules(one) | unsplit_modules(other)
+    sides = [_outside_of(unsplit, each.modules) for each in (one, other)]
+    old, new = ({(row.name, row.type): row.parameters for row in rows} for rows in sides)
     shared = old.keys() & new.keys()
     if len(shared) < max(len(old), len(new)) / 2:
         return False
-    parents = {row.parent for row in one.modules}
+    parents = {row.parent for row in sides[0]}
     sized = [key for key in shared if old[key] and new[key] and key[0] not in parents]
     return sum(old[key] != new[key] for key in sized) <= len(sized) / 2
+
+
+def unsplit_modules(profile: ProfileData) -> set[str]:
+    """Compiled modules whose children have no rows. They are still the same model."""
+    return {row.name for row in profile.modules if row.compiled} - {row.parent for row in profile.modules}
+
+
+def _outside_of(names: set[str], modules: Sequence[ModuleRow]) -> list[ModuleRow]:
+    holders: set[str | None] = set(names)
+    for row in modules:  # parents first
+        if row.parent in holders:
+            holders.add(row.name)
+    return [row for row in modules if row.parent not in holders]
 
 
 def _span(run: RunSample, axis: int) -> tuple[float, float] | None:

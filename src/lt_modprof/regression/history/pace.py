@@ -22,16 +22,18 @@ _LEAST_UNSETTLED = log(1.1)
 @dataclass(frozen=True)
 class MachinePace:
     logs: Array  # by run
-    is_known: bool = True
+    is_known: Array  # by run
     unsettled: tuple[Shift, ...] = ()  # lasting changes that were put down to the machine, and may not be
 
 
 def machine_pace(levels: RunLevels, device: Device) -> MachinePace:
     count = levels.ms.shape[1]
     rows = np.flatnonzero(levels.sets_pace & levels.is_regular & ((levels.ms > 0).mean(axis=1) > 0.5))
-    if len(rows) < PACE_ROWS or count < 2:
-        return MachinePace(np.zeros(count), is_known=False)
-    shared = _median_module(levels.ms[rows])
+    # A run in which the model was compiled as a whole may have too few of them.
+    is_known = (levels.ms[rows] > 0).sum(axis=0) >= PACE_ROWS
+    if is_known.sum() < 2:
+        return MachinePace(np.zeros(count), np.zeros(count, bool))
+    shared = _median_module(levels.ms[rows] * is_known)
     variance = (_LEAST_DEVIATION[device] ** 2 + levels.pace_variance)[None]
     factors, differences = variance_factors(shared[None], variance, np.ones((1, count), bool))
     weights = 1 / (factors[0] * variance[0])
@@ -51,7 +53,7 @@ def machine_pace(levels: RunLevels, device: Device) -> MachinePace:
             shared = shared - shift.size * shift.transition.progress(np.arange(count))
         elif abs(shift.size) >= _LEAST_UNSETTLED:
             unsettled.append(shift)
-    return MachinePace(shared - np.median(shared), unsettled=tuple(unsettled))
+    return MachinePace(shared - np.median(shared), is_known, tuple(unsettled))
 
 
 def _median_module(ms: Array) -> Array:
@@ -60,7 +62,7 @@ def _median_module(ms: Array) -> Array:
     logs = np.log(np.where(ran, ms, 1.0))
     pace = median_of((logs - median_of(logs, ran)[:, None]).T, ran.T)
     own = logs - median_of(logs - pace, ran)[:, None]
-    unsteadiness = (ran * (own - pace) ** 2).sum(axis=1) / ran.sum(axis=1)
+    unsteadiness = (ran * (own - pace) ** 2).sum(axis=1) / np.maximum(ran.sum(axis=1), 1)
     steadiest = np.argsort(unsteadiness)[: max(len(ms) * 2 // 3, PACE_ROWS)]
     own, ran = own[steadiest], ran[steadiest]
     pace = median_of(own.T, ran.T)

@@ -80,10 +80,10 @@ class PacedRows:
         return replace(times, weights=times.weights * ~self.spells[key]) if key in self.spells else times
 
     def _add(self, levels: RunLevels, unsteadiness: Unsteadiness) -> None:
-        pace, leeway, lasting = self.pace.logs, _PACE_LEEWAY[self._device], unsteadiness.noise.lasting
-        if not self.pace.is_known:
-            lasting = max(lasting, _UNKNOWN_PACE[self._device])
+        pace, leeway = self.pace.logs, _PACE_LEEWAY[self._device]
         ms = levels.ms / np.exp(pace)
+        lacks_pace = (ms[:, ~self.pace.is_known] > 0).any(axis=1)
+        lasting = np.maximum(unsteadiness.noise.lasting, lacks_pace * _UNKNOWN_PACE[self._device])
         self.ms.update(zip(levels.keys, ms, strict=True))
         logs = np.log(np.maximum(np.nan_to_num(ms) / self.floor_ms, 1))
         variance = levels.variance + (leeway * pace) ** 2 + self._wait_shares**2
@@ -96,7 +96,7 @@ class PacedRows:
         for row, steps in zip(regular, cheapest_steps(logs[regular], weights[regular]), strict=True):
             key, freedom = levels.keys[row], differences[row] + FLOOR_FREEDOM
             self.times[key] = LogTimes(
-                logs[row], weights[row], covariates, covariances[row], pace, lasting, freedom
+                logs[row], weights[row], covariates, covariances[row], pace, lasting[row], freedom
             )
             if steps:  # nothing says which modules waited for a core, so any may hold all the waits
                 left = 1 - self._wait_ms / np.fmax(levels.ms[row], self.floor_ms)

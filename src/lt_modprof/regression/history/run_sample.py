@@ -77,9 +77,8 @@ class RunSampler:
         """Raises InputError if none of its windows has times to go by."""
         windows = _typical_windows(run.windows)
         newest = windows[-1].profile
-        origins = (
-            origin_of(window.profile) for window in reversed(run.windows)
-        )  # git may have answered late
+        # The newest first, since git may have answered late.
+        origins = (origin_of(window.profile) for window in reversed(run.windows))
         origin = next(filter(None, origins), newest.origin or Origin())
         setting = setting_of(newest)
         if newest.run.batch_shape and not newest.step_rows[0].batch:
@@ -133,6 +132,7 @@ def _typical_windows(windows: Sequence[ReadWindow]) -> list[ReadWindow]:
     preferences: list[Callable[[ProfileData], bool]] = [
         lambda profile: profile.run.reason in (None, "schedule"),
         lambda profile: not profile.run.cold,
+        lambda profile: not profile.missing_ranks,
         lambda profile: not profile.was_disturbed,
         lambda profile: not misses_repeat(profile),
     ]

@@ -60,10 +60,11 @@ class RunReader:
             if window.stage == self._stage or not window.name:
                 by_folder[window.folder].append(window)
         if not by_folder:
-            self.skipped.append(Skipped(path, f"it holds no window of the stage {self._stage}"))
+            lacks = f"window of the stage {self._stage}" if windows else "traces or saved profiles"
+            self.skipped.append(Skipped(path, f"it holds no {lacks}"))
         for folder, found in by_folder.items():
             self._progress(f"reading {filesystem.shortest(folder)}")
-            yield from self._our_runs(folder, [window for window in found if window.name])
+            yield from self._our_runs(folder, [window for window in found if window.name], path)
             for window in found:
                 if not window.name:
                     yield from self._loose_runs(window)
@@ -90,35 +91,44 @@ class RunReader:
             return
         yield StoredRun(path, [ReadWindow(profile, path, layout.stamp_of(path), load)])
 
-    def _our_runs(self, folder: str, windows: Sequence[layout.StoredWindow]) -> Iterator[StoredRun]:
-        """A resumed part counts as a run of its own, since it may be of another commit."""
-        runs: dict[tuple[int, str | None], list[ReadWindow]] = defaultdict(list)
+    def _our_runs(
+        self, folder: str, windows: Sequence[layout.StoredWindow], given: str
+    ) -> Iterator[StoredRun]:
+        """Runs are told apart by their start, so a resumed part is one: it may be of another commit."""
+        runs: dict[str | int, list[ReadWindow]] = defaultdict(list)
         starts: dict[int, str | None] = {}
         for window in windows:
             newest = window.recordings[0]
             if not self._is_new(newest.path, folder):
                 continue
-            try:
-                profile = self._without_operators(window)
-            except InputError as error:
-                self.skip(newest.path, error)
+            profile = self._without_operators(window)
+            if profile is None:
                 continue
             load = partial(load_window, window, self._max_bytes)
             if origin := origin_of(profile):
                 starts[window.fit] = origin.started
-            runs[window.fit, starts.get(window.fit)].append(
-                ReadWindow(profile, newest.folder, newest.stamp, load)
+            first_rank = min(window.recordings, key=lambda each: window.rank_of(each) or 0)
+            runs[starts.get(window.fit) or window.fit].append(
+                ReadWindow(profile, first_rank.folder, newest.stamp, load)
             )
         has_one_run = len({window.fit for window in windows}) == 1 and len(runs) == 1
         for read in runs.values():
-            yield StoredRun(folder if has_one_run else read[-1].path, read)
+            is_whole_folder = has_one_run and self._canonical(read[-1].path) != self._canonical(given)
+            yield StoredRun(folder if is_whole_folder else read[-1].path, read)
 
-    def _without_operators(self, window: layout.StoredWindow) -> ProfileData:
+    def _without_operators(self, window: layout.StoredWindow) -> ProfileData | None:
+        """None if it is skipped."""
         saved = [each.profile for each in window.recordings if each.profile]
-        if not saved:
-            return load_window(window, self._max_bytes)
-        ranks = [load_saved(path, self._max_bytes) for path in saved]
-        return ranks[0] if len(ranks) == 1 else merge(ranks)
+        path, ranks = window.recordings[0].path, []
+        try:
+            if not saved:
+                return load_window(window, self._max_bytes)
+            for path in saved:
+                ranks.append(load_saved(path, self._max_bytes))
+        except InputError as error:
+            self.skip(path, error)
+            return None
+        return merge(ranks)
 
     def _loose_runs(self, window: layout.StoredWindow) -> Iterator[StoredRun]:
         """Each profile that someone has saved there is a run. Another tool's traces together are one."""

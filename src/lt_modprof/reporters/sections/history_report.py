@@ -80,8 +80,13 @@ class HistorySections:
     def verdict(self, most_turns: int = _TURNS) -> Section:
         history = self._history
         count = _count(len(history.runs), "run")
+        limits = []
+        if len(history.series) > 1:  # the largest change of all may lie between two of them
+            limits.append(f"{len(history.series):,} series, each judged alone")
         if history.skipped:
-            count += f" ({len(history.skipped):,} more skipped)"
+            limits.append(f"{_count(len(history.skipped), 'path')} skipped")
+        if limits:
+            count += f" ({'; '.join(limits)})"
         if not self.turns:
             doubts = [doubt for series in history.series for doubt in series.doubts]
             if history.verdict == "inconclusive":
