@@ -13,6 +13,7 @@ from spending import budget
 from training import owners_of, rows, saved_profiles
 
 from lt_modprof import load
+from lt_modprof.storage import job_files
 
 PYTHON = sys.executable
 LOOP = """
@@ -169,6 +170,12 @@ def test_it_says_why_nothing_was_recorded(tmp_path, job, reason):
     result = launched(tmp_path, *script(tmp_path, LOOP, job))
     assert result.returncode == 0
     assert [reason in line for line in our_lines(result)] == [True]
+
+
+def test_a_script_that_gives_up_has_failed(tmp_path):
+    result = launched(tmp_path, *script(tmp_path, LOOP, "import sys; train(3); sys.exit(4)"))
+    ((_, status),) = job_files.find_jobs(str(tmp_path))
+    assert (result.returncode, status.state, status.error) == (4, "failed", "SystemExit")
 
 
 def test_a_thread_that_trains_may_end_inside_the_window(tmp_path):

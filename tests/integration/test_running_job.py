@@ -7,7 +7,7 @@ import pytest
 from mock_s3 import bucket, endpoint  # noqa: F401
 from processes import until
 from steering import STALL_S, check_capture, check_hang, steered_job
-from training import At, fit, loader, our_warnings
+from training import At, fit, loader
 
 from lt_modprof import Alert
 from lt_modprof.storage import job_files
@@ -66,7 +66,7 @@ def test_through_s3(tmp_path, bucket):  # noqa: F811
         check_hang(job, 1)
 
 
-def test_a_hang_under_lightning_reaches_the_alerts_and_never_stops_the_run(tmp_path, monkeypatch):
+def test_a_hang_under_lightning_reaches_the_alerts_and_never_stops_the_run(tmp_path, monkeypatch, caplog):
     def hang(*_):
         until(lambda: events)
         seen.append(job_files.find_jobs(str(tmp_path))[0][1])
@@ -74,8 +74,7 @@ def test_a_hang_under_lightning_reaches_the_alerts_and_never_stops_the_run(tmp_p
     monkeypatch.setenv("LT_MODPROF_STALL_S", "0.3")
     events, seen = [], []
     rules = [Alert(step="wall", above_ms=250, action=action) for action in (events.append, "stop")]
-    with our_warnings() as warned:
-        _, trainer = fit(tmp_path, data=loader(40), callbacks=[At(hang, 20)], alerts=rules)
+    _, trainer = fit(tmp_path, data=loader(40), callbacks=[At(hang, 20)], alerts=rules)
     assert trainer.global_step == 40
     assert events[0].quantity == "stall" and "(callback At)" in events[0].message
-    assert any("Training is at step 20" in text for text in warned)
+    assert "Training is at step 20" in caplog.text

@@ -221,6 +221,32 @@ def test_a_pause_that_the_run_has_had_before_is_no_news(tmp_path):
         assert seconds_until_overdue(watch) == pytest.approx(61, abs=4)
 
 
+def test_so_is_a_wait_for_the_first_batch_of_an_epoch(tmp_path):
+    def in_first_fetch(session, wait):
+        session.epoch_began(0, starts_workers=True)
+        in_a_fetch(session, wait)
+
+    with standing_still(tmp_path, in_first_fetch) as (watch, run):
+        for _ in range(20):
+            watch.look(1.0)
+        run.session.budget.step_began(), run.session.fetch_started()
+        assert seconds_until_overdue(watch) == pytest.approx(61, abs=4)
+
+
+@pytest.mark.parametrize(
+    ("work", "is_overdue"), [(evaluate, False), (in_validation, False), (in_a_step, True)]
+)
+@pytest.mark.parametrize("sign", ["lines", "collectives"])
+def test_only_outside_a_step_is_going_round_a_loop_progress(tmp_path, monkeypatch, work, is_overdue, sign):
+    looks = iter(range(10**6))
+    with standing_still(tmp_path, work) as (watch, run):
+        if sign == "lines":
+            monkeypatch.setattr(thread_stack, "fingerprint", lambda _: next(looks) // 10 % 2)
+        else:
+            monkeypatch.setattr(run.captures[0], "collective_counts", lambda: {"0": next(looks)})
+        assert (seconds_until_overdue(watch) is not None) is is_overdue
+
+
 def test_a_host_that_is_far_ahead_may_wait_for_its_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr("lt_modprof.recording.timing.clock.StepClock.queued_steps", 400)
     with standing_still(tmp_path, in_a_step) as (watch, _):

@@ -2,8 +2,11 @@
 
 import json
 import os
+import subprocess
+import sys
 import threading
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -89,6 +92,107 @@ def test_a_job_that_failed_names_its_exception(tmp_path, command):
         assert "The job failed at step 15, with Planted." in command(name, tmp_path)[1]
 
 
+class Terminated(SystemExit):
+    """As Lightning raises for SIGTERM."""
+
+
+@pytest.mark.parametrize(
+    ("error", "name"), [(SystemExit(0), None), (SystemExit(1), "SystemExit"), (Terminated(), "Terminated")]
+)
+def test_only_a_clean_exit_is_no_failure(tmp_path, error, name):
+    run = FakeRun(tmp_path, [20])
+    next(run.batches())
+    run.session.end(error)
+    until(lambda: job_files.jobs_in(str(tmp_path)) and status_of(tmp_path).is_over)
+    assert (status_of(tmp_path).state, status_of(tmp_path).error) == ("failed" if name else "finished", name)
+
+
+def test_a_beat_that_fails_is_not_the_last(tmp_path, monkeypatch):
+    run, failures = FakeRun(tmp_path, [10**7]), [ZeroDivisionError(), ZeroDivisionError()]
+
+    def counts():
+        if failures:
+            raise failures.pop()
+        return {}
+
+    monkeypatch.setattr(run.captures[0], "collective_counts", counts)
+    with pytest.warns(UserWarning, match="could not watch the job") as warned, training(run):
+        assert status_of(tmp_path).state == "running"
+    assert len(warned) == 1 and status_of(tmp_path).state == "finished"
+
+
+def test_a_job_that_we_no_longer_time_has_no_step_time(tmp_path):
+    run = FakeRun(tmp_path, [30])
+    for _ in run.batches():
+        if run.step == 20:
+            until(lambda: job_files.jobs_in(str(tmp_path)) and status_of(tmp_path).ranks[0].step_ms)
+            run.session._current.close(after_exception=False)
+            until(lambda: status_of(tmp_path).ranks[0].step_ms is None, 20)
+
+
+def test_a_hang_is_logged_where_warnings_are_ignored(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("LT_MODPROF_STALL_S", "0.05")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step, _ in enumerate(FakeRun(tmp_path, [4]).batches(), 1):
+            if step == 3:
+                until(lambda: "Training is at step 3" in caplog.text, 20)
+
+
+def test_a_rank_that_cannot_reach_the_store_does_not_take_the_blame(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("LT_MODPROF_STALL_S", "0.05")
+    monkeypatch.setattr("lt_modprof.recording.live.relay.Relay.is_open", lambda _: False)
+    store = FakeStore()
+    runs = [FakeRun(tmp_path, [10**7], rank=Rank(n, 2, lambda: store)) for n in (0, 1)]
+    for batches in [run.batches() for run in runs]:
+        next(batches), next(batches)
+    try:
+        until(lambda: "The cause may lie with rank 0, from which nothing is heard." in caplog.text, 20)
+    finally:
+        for run in runs:
+            run.session.close(hurried=True)
+
+
+IMPORTS_OF_OUR_THREADS = """
+import sys, threading
+from fake_machine import FakeRun, FakeStore
+from lt_modprof.analysis.ranks.history_format import HEADER, pack_row
+from lt_modprof.analysis.ranks.stragglers import find_straggler
+from lt_modprof.recording.distributed.ranks import Rank
+
+def note(event, arguments):
+    if event == "import" and threading.current_thread() is not threading.main_thread():
+        print(arguments[0])
+
+def history(wait_s):
+    rows = [pack_row(step, 1, step, 8.0, [0.1, 0.0, 0.0, wait_s, 0.0, 0.0, 0.0]) for step in range(30)]
+    return HEADER.pack(2) + b"".join(rows)
+
+sys.addaudithook(note)
+run = FakeRun("memory://job", [20], rank=Rank(0, 2, FakeStore))
+run.session.start()
+thread = threading.Thread(target=lambda: print(find_straggler({0: history(0.05), 1: history(0.0)}).rank))
+thread.start(), thread.join()
+run.session.close()
+"""
+
+
+def test_our_thread_imports_nothing_that_a_forked_worker_would_wait_for():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", IMPORTS_OF_OUR_THREADS]
+    ran = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert ran.stdout.split() == ["1"]
+
+
+def test_the_job_writes_through_no_link(tmp_path, command):
+    (other := tmp_path / "other").write_text("kept")
+    run = FakeRun(tmp_path / "job", [10**7])
+    with training(run):
+        os.symlink(other, job_files.capture_path(str(tmp_path / "job"), run.state.identity.id))
+        assert command("capture", tmp_path / "job")[0] == 0
+    assert other.read_text() == "kept"
+
+
 def test_a_job_that_failed_before_any_window_says_so_in_the_report(tmp_path, command):
     FakeRun(tmp_path, [20], crash_at=2).train()
     status, said, _ = command("report", tmp_path)
@@ -153,6 +257,18 @@ def test_a_rank_that_fails_says_so_itself_before_rank_0_is_killed(tmp_path, monk
         ("failed", "Planted"),
     ]
     list(batches)
+
+
+def test_a_rank_learns_the_runs_id_while_the_store_is_there(tmp_path):
+    store = FakeStore()
+    first, second = (FakeRun(tmp_path, [20], rank=Rank(n, 2, lambda: store)) for n in (0, 1))
+    for run in (first, second):
+        next(run.batches())
+    until(lambda: job_files.jobs_in(str(tmp_path)) and len(status_of(tmp_path).ranks) == 2)
+    learnt = second.state.identity.id
+    for run in (second, first):
+        run.session.close(hurried=True)
+    assert learnt == first.state.identity.id
 
 
 def test_a_slow_store_silences_no_rank(tmp_path, monkeypatch):
@@ -228,6 +344,12 @@ def test_a_job_that_has_stopped_writing_is_silent(tmp_path, command):
     job_files.write(job_files.status_path(str(tmp_path), status.run_id, 0), stale)
     for name in ("status", "report", "capture"):
         assert "The job went silent after step 17" in command(name, tmp_path)[1]
+
+
+@pytest.mark.parametrize(("step_ms", "is_told"), [(30.0, True), (15_000.0, False)])
+def test_a_late_step_shows_before_it_is_a_hang(tmp_path, command, step_ms, is_told):
+    built(tmp_path, [RankStatus(0, "running", 5, step_ms, phase="training", since_step_s=20.0)])
+    assert ("20.0 s after the last step" in command("status", tmp_path)[1]) is is_told
 
 
 def test_a_capture_that_no_job_reads_leaves_no_request(tmp_path, command):

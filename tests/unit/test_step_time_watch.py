@@ -108,7 +108,7 @@ def test_the_largest_change_is_told(changes, sentence):
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_each_side_of_a_slowdown_gets_a_window_with_its_own_clock(tmp_path, on_gpu):
     run = FakeRun(tmp_path, [400], on_gpu=on_gpu, step_ms=lambda step: 600 if step >= 100 else STEP_MS)
-    with pytest.warns(UserWarning, match="steps slowed from 100 to 600 ms: varying .* It began at step 100"):
+    with pytest.warns(UserWarning, match="steps slowed from 100 to 600 ms: varying .* It began at batch 100"):
         run.train()
     assert len(run.windows) == 2 and 140 <= run.windows[1][0] < 190
     assert [metrics[WALL] for _, _, metrics in run.sinks["train"].logged] == pytest.approx([100, 600])

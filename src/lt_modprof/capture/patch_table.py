@@ -175,6 +175,12 @@ class Patch(Enum):
         reason="A Trainer gets our callback when it is called.",
         fallback="They are public, and always there.",
     )
+    SCRIPT_EXIT = Declaration(
+        targets=("sys.exit",),
+        lifetime="run",
+        reason="A script that gives up has failed, and at the process's exit nothing else tells.",
+        fallback="It is public, and always there.",
+    )
 
     # Optimizers and DataLoaders.
 

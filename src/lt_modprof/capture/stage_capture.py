@@ -6,6 +6,7 @@ from types import FrameType
 
 from msgspec.structs import replace
 
+from lt_modprof.analysis.summary import without_gc
 from lt_modprof.capture import cupti, oom_facts
 from lt_modprof.capture.batch_size import BatchMeter
 from lt_modprof.capture.compiled.inductor import watch_compilation
@@ -123,8 +124,13 @@ class StageCapture:
         return collective_counts()
 
     def locate(self, frames: Sequence[FrameType]) -> tuple[Phase | None, str | None]:
-        """The phase and the module that a stack is in. Its outermost frame comes first."""
-        site = site_of(frames, walk(self._target().model).paths)
+        """The phase and the module that another thread's stack is in. Its outermost frame comes first."""
+        paths = walk(self._target().model).paths
+        # Before Python 3.13, reading a frame's variables copies them, and the copy would keep the user's
+        # activations alive. A collection could let the frame end in the middle of that, and crash.
+        without_forward = [each for each in frames if each.f_code.co_name != "forward"]
+        with without_gc():
+            site = site_of(without_forward, paths)
         return site.phase, site.module
 
     def warm_up(self, give_up: Callable[[Exception], None], options: Options, ranks: int) -> None:

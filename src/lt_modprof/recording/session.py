@@ -129,11 +129,15 @@ class Session:
                 recorder.parts.deadline.hurry()
         self._close(hurried)
 
+    def note_failure(self, error: BaseException) -> None:
+        """For the job's status. No batch is to come."""
+        if self._heartbeat:
+            self._heartbeat.end(error)
+
     def close_after(self, error: BaseException) -> None:
         """In place of `finish` and `close`. The error is only read."""
         self.has_failed = True
-        if self._heartbeat:
-            self._heartbeat.end(error)
+        self.note_failure(error)
         running = [self._current] if self._current else []
         recorders = [
             each for each in dict.fromkeys([*running, *self._recorders.values()]) if not each.is_closed

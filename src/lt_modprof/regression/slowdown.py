@@ -21,7 +21,7 @@ def explain(good: ProfileData, slow: ProfileData, found: StepTimeChange) -> Aler
         each for each in comparison.suspects if each.module is None and each.quantity in _STEP_CULPRITS
     ]
     conditions = [
-        f"It began at step {found.step}.",
+        f"It began at batch {found.step}.",  # the alert goes by the step of the trackers, which may be lower
         *comparison.conditions.doubts,
         *comparison.conditions.notes,
     ]

@@ -29,6 +29,16 @@ def _filesystem(url: str) -> tuple[Any, str]:
     return filesystem, inner
 
 
+def import_backend(path: str) -> None:
+    """It does not connect. A scheme that cannot be served is left for the first use to tell."""
+    if is_remote(path):
+        import fsspec
+
+        fsspec.core.url_to_fs(os.sep)  # for what that imports itself
+        with suppress(ImportError, ValueError):
+            fsspec.get_filesystem_class(path.partition("://")[0].rpartition("::")[2])
+
+
 def join(folder: str, name: str) -> str:
     return f"{folder.removesuffix('/')}/{name}" if is_remote(folder) else os.path.join(folder, name)
 
@@ -120,7 +130,7 @@ def remove(path: str) -> None:
 
 
 @contextmanager
-def write_whole(path: str, partial: str | None = None) -> Iterator[IO[bytes]]:
+def write_whole(path: str, partial: str | None = None, follows_links: bool = True) -> Iterator[IO[bytes]]:
     """A file that appears under its name complete, or not at all. Until then it may be called `partial`."""
     local = local_path(path)
     if local is None:
@@ -128,11 +138,11 @@ def write_whole(path: str, partial: str | None = None) -> Iterator[IO[bytes]]:
         yield content
         _upload(path, content.getvalue(), partial or _beside(path))
         return
-    if is_stream(local):
+    if follows_links and is_stream(local):
         with open(local, "ab") as device:  # it may stand for a log that the shell appends to
             yield device
         return
-    local = os.path.realpath(local)
+    local = os.path.realpath(local) if follows_links else os.path.abspath(local)
     partial = (partial and local_path(partial)) or _beside(local)
     try:
         os.makedirs(os.path.dirname(partial), exist_ok=True)

@@ -45,8 +45,13 @@ def capture_path(dirpath: str, run_id: str) -> str:
 
 
 def write(path: str, message: Struct) -> None:
-    with filesystem.write_whole(path) as file:
-        file.write(msgspec.json.encode(message))
+    write_bytes(path, msgspec.json.encode(message))
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    """It replaces a link or a pipe, so that whoever may send a request cannot redirect the answer."""
+    with filesystem.write_whole(path, follows_links=False) as file:
+        file.write(content)
 
 
 def read(path: str, kind: type[_Message], most_bytes: int = _MOST_BYTES) -> _Message:

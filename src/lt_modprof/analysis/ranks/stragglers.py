@@ -1,6 +1,7 @@
 """Names the rank that holds the others up, and says so in words."""
 
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from itertools import groupby
 
 from lt_modprof.profiles.labels import figure
@@ -39,6 +40,12 @@ def find_straggler(histories: Mapping[int, bytes]) -> Straggler | None:
 
     cycles = common_cycles(histories)
     return costliest(cycles) if cycles else None
+
+
+def import_straggler_analysis() -> None:
+    """All that `find_straggler` would import, also through numpy."""
+    for name in ("numpy.ma", f"{__package__}.common_cycles", f"{__package__}.counterfactuals"):
+        import_module(name)
 
 
 def describe_straggler(straggler: Straggler, advice: str | None = None) -> str:

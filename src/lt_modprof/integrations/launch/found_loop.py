@@ -5,13 +5,14 @@ import multiprocessing.util
 import os
 import sys
 import weakref
-from collections.abc import Hashable
-from functools import partial
+from collections.abc import Callable, Hashable
+from functools import partial, wraps
 from threading import current_thread, get_ident, local, main_thread
 from typing import TYPE_CHECKING, Any
 
 from lt_modprof.capture.held_modules import attributes_of
 from lt_modprof.capture.live_models import trained_models
+from lt_modprof.capture.patch_table import Patch
 from lt_modprof.capture.profiler_run import any_profiler_is_open
 from lt_modprof.capture.several_models import Models, named_by_class, names_of_models
 from lt_modprof.capture.target import Target
@@ -57,6 +58,8 @@ class FoundLoop:
         self._call = PlainCall(self._target, dirpath, options, state, pace=SPARING_PACE, began=began)
         self._call.on_fetch = partial(self._finder.hear, FETCH)
         self._reports = JobReports(settings["notes"], options.top_k)
+        self._gave_up_at: int | None = None  # the step at which the script called `sys.exit` with an error
+        self._call.session.patches.wrap(Patch.SCRIPT_EXIT, sys, "exit", self._noting_exit)
         atexit.register(self.end)
         if current_thread() is not main_thread():  # a profiler that outlives its thread crashes the process
             _threads_own.token = token = _Token()
@@ -98,8 +101,19 @@ class FoundLoop:
                 "the process ended while another thread was training, inside the first window"
             )
             return
+        if self._gave_up_at == self._call.loop.step:  # else it was caught
+            self._call.session.note_failure(SystemExit(1))
         self._call.session.end(getattr(sys, "last_value", None))  # the exception that ends the script
         self._reports.ended(self._call.session, [])
+
+    def _noting_exit(self, original: Callable[[object], object]) -> Callable[[object], object]:
+        @wraps(original)
+        def exit(status: object = None, /) -> object:
+            if current_thread() is main_thread():
+                self._gave_up_at = self._call.loop.step if status else None
+            return original(status)
+
+        return exit
 
     def _target(self) -> Target:
         """Anew each time, since a job may train one model after another."""

@@ -109,8 +109,7 @@ class CaptureDesk:
         if profile is None:
             return CaptureReply(request.id, "failed", _NO_PROFILE)
         try:
-            with filesystem.write_whole(path) as file:
-                file.write(encode_profile(profile, compressed=True))
+            job_files.write_bytes(path, encode_profile(profile, compressed=True))
         except OSError as error:
             return CaptureReply(request.id, "failed", f"the job could not write it ({describe(error)})")
         return CaptureReply(request.id, "done")

@@ -12,7 +12,8 @@ from time import monotonic, sleep, time
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.ranks.stragglers import find_straggler
+from lt_modprof.analysis.ranks.stragglers import find_straggler, import_straggler_analysis
+from lt_modprof.errors import describe
 from lt_modprof.profiles.job_facts import JobFacts
 from lt_modprof.profiles.job_status import RankStatus
 from lt_modprof.recording.job import Shared
@@ -26,6 +27,7 @@ from lt_modprof.recording.live.status_writer import StatusWriter
 from lt_modprof.recording.pipeline.background import Background, finishes
 from lt_modprof.recording.protocols import Sink
 from lt_modprof.recording.recorder import Recorder
+from lt_modprof.storage import filesystem
 
 BEAT_S = 2.0
 _BEATS_PER_PATIENCE = 5  # at least, where the user has set that
@@ -74,10 +76,12 @@ class Heartbeat:
         self._writer = StatusWriter(recorder, shared, self._background, self._beat_s)
         self._exchanging: Future[_Heard | None] | None = None  # one that took too long
         self._count = self._unrelayed = 0
+        self._has_warned = False
         self._last_place: tuple[object, Beat] | None = None
         self._gpu_peak_bytes: int | None = None
         self._has_ended, self._has_closed = threading.Event(), threading.Event()
         self._last_beat: Future[None] = Future()
+        self._import_ahead()
         self._background.start("watch the job", self._run)
 
     def visit(self) -> None:
@@ -91,7 +95,9 @@ class Heartbeat:
     def end(self, error: BaseException | None = None) -> None:
         """No batch is to come. It does not wait."""
         log, step = self._shared.log, self._recorder.step
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+        # Not a subclass: Lightning raises one without a code for SIGTERM.
+        is_clean_exit = type(error) is SystemExit and not error.code
+        if error is not None and not is_clean_exit:
             log.ending = JobFacts(state="failed", error=type(error).__name__, step=step)
         elif log.ending.state is None:
             log.ending = JobFacts(state="finished", step=step)
@@ -107,19 +113,26 @@ class Heartbeat:
         self._background.join(_HURRIED_CLOSING_S if hurried else _CLOSING_S)
         self._background.tell_problems()
 
+    def _import_ahead(self) -> None:
+        """A loader's worker that is forked while our thread imports a module could never import that one."""
+        if self._relay:
+            import_straggler_analysis()
+        if self._rank == 0:
+            filesystem.import_backend(self._shared.job.dirpath)
+
     def _run(self) -> None:
         try:
             awake_s = 0.0
             while not self._has_ended.is_set():
                 began = monotonic()
-                if ranks := self._beat(awake_s, JobFacts()):
+                if ranks := self._try_beat(awake_s, JobFacts()):
                     self._writer.offer(ranks)
                 self._has_ended.wait(self._until_next_beat_s())
                 awake_s = monotonic() - began
                 if awake_s > self._beat_s + _LATE_S:
                     awake_s = self._beat_s
             ending = self._shared.log.ending
-            ranks = self._beat(awake_s, ending)
+            ranks = self._try_beat(awake_s, ending)
         finally:
             self._last_beat.set_result(None)
         # A script may go on for long before it closes us, or be killed.
@@ -134,6 +147,16 @@ class Heartbeat:
         """By the time of day, so that the ranks' beats are of one moment. Rank 0 comes just after them."""
         share = 0.0 if self._rank else _RANK_0S_DELAY
         return self._beat_s - (time() - share * self._beat_s) % self._beat_s
+
+    def _try_beat(self, awake_s: float, ending: JobFacts) -> dict[int, RankStatus]:
+        """If one failure ended the beats, a rank that trains on would be taken for dead."""
+        try:
+            return self._beat(awake_s, ending)
+        except Exception as error:
+            if not self._has_warned:
+                self._background.note(f"could not watch the job ({describe(error)}).")
+            self._has_warned = True
+            return {self._rank: self._own(ending).as_status()} if ending.state else {}
 
     def _beat(self, awake_s: float, ending: JobFacts) -> dict[int, RankStatus]:
         """Returns the ranks that this one reports."""
@@ -187,6 +210,7 @@ class Heartbeat:
         try:
             if not relay.is_open():
                 return _Heard()
+            self._recorder.parts.pipeline.files.run_id()  # for its own file, once the store has gone
             relay.send(own, history.packed() if history and (is_last or turn == 0) else None, place)
             if is_last and self._rank == 0:
                 self._await_the_others(relay, own)

@@ -9,7 +9,6 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.summary import without_gc
 from lt_modprof.profiles.job_facts import JobState
 from lt_modprof.recording.live import thread_stack
 from lt_modprof.recording.live.beat import Beat
@@ -38,10 +37,10 @@ def own_beat(recorder: Recorder, progress: ProgressWatch, rank: int, state: JobS
         fetches=progress.fetched,
         is_overdue=progress.is_overdue and state == "running",
         patience_s=progress.patience_s,
-        collectives=recorder.parts.capture.collective_counts(),
+        collectives=progress.collectives,
     )
     steps = _recent(list(clock.recent))
-    if not steps:
+    if not steps or (recorder.is_closed and state == "running"):  # after a failure of ours, they are old
         return beat
     sized = [(each.wall_ms / 1e3, each.size) for each in steps if each.size]
     sized_s = sum(seconds for seconds, _ in sized) or float("inf")
@@ -60,8 +59,7 @@ def with_place(beat: Beat, recorder: Recorder, progress: ProgressWatch) -> Beat:
     """For a rank that stands still. It walks the whole model."""
     frames = progress.frames()
     phase, module = None, None
-    # The thread may go on meanwhile, and change what is read. `frames_of` tells why nothing may be collected.
-    with suppress(Exception), without_gc():
+    with suppress(Exception):  # the thread may go on meanwhile, and change what is read
         phase, module = recorder.parts.capture.locate(frames)
     name = beat.phase
     if phase is not None and name == "training":

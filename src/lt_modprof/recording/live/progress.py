@@ -17,7 +17,10 @@ _PHASES = {"train": "training", "data": "data loading", "start_up": "start-up", 
 
 
 class ProgressWatch:
-    """A rank moves if it ends a batch, fetches one, or is seen at a line where it was not since then."""
+    """A rank moves if it ends a batch, fetches one, or is seen at a line where it was not since then.
+
+    Outside a step it may go round a loop for ever, so there any change of line counts, or a collective.
+    """
 
     def __init__(self, recorder: Recorder, fetches: Callable[[], int]) -> None:
         """Make it on the training thread."""
@@ -34,6 +37,7 @@ class ProgressWatch:
         self._thread = get_ident()
         self._anchor: thread_stack.Anchor = []
         self.fetched = 0
+        self.collectives: dict[str, int] = {}
         self._places: set[int] = set()
         self._last_place: int | None = None
         self._still_s = 0.0
@@ -60,12 +64,16 @@ class ProgressWatch:
             running_s = parts.budget.now() - parts.clock.began
             self.since_step_s = min(awake_s, running_s) if parts.clock.running else 0.0
         if (step, fetched) != (self.step, self.fetched):
-            if self._was_in_step:
+            # An epoch's first fetch is start-up in the first epoch, but takes as long in the next.
+            if self._was_in_step or self.activity in (parts.budget.data, parts.budget.worker_start):
                 self._longest_pause_s = max(self._longest_pause_s, self._still_s - awake_s)
             self._places.clear()
             self.line = self._last_place = None
             self._still_s = min(self.since_step_s, awake_s)
         self.step, self.fetched = step, fetched
+        collectives, self.collectives = self.collectives, parts.capture.collective_counts()
+        if collectives != self.collectives and not self._was_in_step:
+            self._still_s = 0.0
         frames = []
         if self._places or self._still_s > self._patience_in_step_s() / 2:  # else it is left in peace
             frames = self.frames()
@@ -81,7 +89,8 @@ class ProgressWatch:
     def _is_at_a_new_place(self, frames: list[FrameType]) -> bool:
         """A thread that has ended does not hang."""
         place = thread_stack.fingerprint(frames)
-        is_new = bool(self._places) and place not in self._places
+        seen = self._places if self._was_in_step else {self._last_place}
+        is_new = bool(self._places) and place not in seen
         self._places.add(place)
         self.line = place if place == self._last_place or self.is_overdue else None
         self._last_place = place

@@ -1,10 +1,11 @@
 """Tells of a stall once when it begins, and once when it is over."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
-from lt_modprof.errors import warn
 from lt_modprof.profiles.job_facts import Stall
 from lt_modprof.profiles.job_status import RankStatus
 from lt_modprof.recording.job import Shared
@@ -15,6 +16,7 @@ from lt_modprof.recording.pipeline.background import Background
 from lt_modprof.recording.protocols import Sink
 from lt_modprof.recording.publisher import run_action
 from lt_modprof.recording.timing.budget import Activity
+from lt_modprof.redaction import without_secrets
 from lt_modprof.regression.alerts import Alert, AlertEvent
 from lt_modprof.reporters.sections.stall_words import stall_sentences
 from lt_modprof.reporters.sections.values import duration, printable
@@ -57,14 +59,15 @@ class StallReporter:
         blockers, waiting = (
             [ranks[b.rank] for b in part] for part in (standstill.blockers, standstill.waiting)
         )
-        shown = ranks[first.rank]
+        shown, world_size = ranks[first.rank], self._shared.job.rank.world_size
+        unheard = [rank for rank in range(world_size) if rank not in ranks]  # as when the store's host hangs
         stall = Stall(
             step=first.step,
             seconds=first.since_step_s,
-            rank=first.rank if len(blockers) == 1 and waiting else None,
+            rank=first.rank if len(blockers) == 1 and waiting and not unheard else None,
             phase=shown.phase if shown.stack else "",
             module=shown.module,
-            message=stall_sentences(blockers, waiting, self._shared.job.rank.world_size),
+            message=stall_sentences(blockers, waiting, world_size, unheard),
         )
         self._keep(stall)
         self._first_rank = first.rank
@@ -92,7 +95,10 @@ class StallReporter:
 
     def _tell(self, text: str, stack: Sequence[str], stall: Stall, epoch: int | None, is_alarm: bool) -> None:
         lines = [text, *(f"  {line}" for line in stack)]
-        warn("\n".join(map(printable, lines)))
+        # No warning, since many scripts ignore all of those. And the log may be what hangs.
+        logged = without_secrets("\n".join(map(printable, lines)))
+        write = partial(logging.getLogger("lt_modprof").warning, "lt_modprof: %s", logged)
+        self._background.start("write to the log", write)
         if self._shared.job.rank.number != 0:  # only that has the trackers
             return
         value_ms = 1e3 * stall.seconds

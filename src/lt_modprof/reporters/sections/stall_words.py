@@ -10,17 +10,26 @@ from lt_modprof.reporters.sections.values import rank_list
 _DESCRIBED = 2
 
 
-def stall_sentences(blockers: Sequence[RankStatus], waiting: Sequence[RankStatus], world_size: int) -> str:
-    """`blockers` wait for no other rank."""
+def stall_sentences(
+    blockers: Sequence[RankStatus],
+    waiting: Sequence[RankStatus],
+    world_size: int,
+    unheard: Sequence[int] = (),
+) -> str:
+    """`blockers` wait for no other rank that has been heard from."""
     sentences = [_position(each, world_size) for each in (blockers or waiting)[:_DESCRIBED]]
     if more := blockers[_DESCRIBED:]:
-        sentences.append(f"{_subject(more)} {'stands' if len(more) == 1 else 'stand'} still too.")
+        sentences.append(
+            f"{_subject([each.rank for each in more])} {'stands' if len(more) == 1 else 'stand'} still too."
+        )
     if waiting:
         verb = "waits" if len(waiting) == 1 else "wait"
         whom = "" if not blockers else " for it" if len(blockers) == 1 else " for them"
-        sentences.append(f"{_subject(waiting)} {verb}{whom} in a collective.")
+        sentences.append(f"{_subject([each.rank for each in waiting])} {verb}{whom} in a collective.")
     elif len(blockers) > 1:
         sentences.append("No rank has issued more collectives than another.")
+    if unheard:
+        sentences.append(f"The cause may lie with {_subject(unheard).lower()}, from which nothing is heard.")
     return " ".join(sentences)
 
 
@@ -41,5 +50,5 @@ def _position(rank: RankStatus, world_size: int) -> str:
     return f"{who} is at step {rank.step} ({place_of(rank)})."
 
 
-def _subject(ranks: Sequence[RankStatus]) -> str:
-    return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {rank_list([each.rank for each in ranks])}"
+def _subject(ranks: Sequence[int]) -> str:
+    return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {rank_list(ranks)}"

@@ -27,6 +27,7 @@ _MODULES = 6
 _ALERTS = 2
 _STACK_LINES = 8
 _LINE = 96
+_LATE_STEP = 3  # times the usual one
 _WHY = {"slowdown": ", for the slowdown", "capture": ", on demand", "confirmation": ", to confirm"}
 
 
@@ -48,7 +49,8 @@ def _progress(status: JobStatus, now: float) -> str:
     first, step_ms = status.ranks[0], _mean([each.step_ms for each in status.ranks])
     if first.epoch is not None:
         sentences.append(f"Epoch {first.epoch}.")
-    if status.state == "running" and first.phase != "training" and first.since_step_s > status.interval_s:
+    usual_s = _LATE_STEP * (step_ms or 0.0) / 1e3 if first.phase == "training" else 0.0
+    if status.state == "running" and first.since_step_s > max(status.interval_s, usual_s):
         sentences.append(f"Now: {first.phase}, {duration(first.since_step_s)} after the last step.")
     if status.last_step and status.step < status.last_step and status.state != "finished":
         sentences.append(f"{status.step / status.last_step:.0%} of {status.last_step:,} steps are done.")
