@@ -225,7 +225,7 @@ def test_unseen_batches_are_not_called_equal():
     assert named(job.histories()) == (1, "larger_batches")
     job.knows_sizes[:] = False
     text = describe_straggler(find_straggler(job.histories()))
-    assert "batch sizes were not seen" in text and "equal work" not in text
+    assert "its batches were not seen" in text and "equal work" not in text
 
 
 def test_the_words():

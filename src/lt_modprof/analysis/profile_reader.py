@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution.attribute import attribute
 from lt_modprof.analysis.findings import with_account, with_findings
+from lt_modprof.analysis.job_reader import job_of, with_job
 from lt_modprof.analysis.summary import summarise, without_gc
 from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.profiles.merging import merge
@@ -218,7 +219,7 @@ def load_path(
         raise InputError(f"{path}: cannot be read: {error}") from None
     profile = load_window(window, max_bytes, progress) if window else load_file(path, max_bytes, progress)
     check_stage(path, profile, stage)
-    return profile
+    return with_job(profile, job_of(window)) if window else profile
 
 
 def check_stage(name: str, profile: ProfileData, stage: Stage | None) -> None:

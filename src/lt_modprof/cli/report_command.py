@@ -10,7 +10,6 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.job_reader import job_of, with_job
 from lt_modprof.analysis.profile_reader import Progress, load_path, newest_window
 from lt_modprof.cli import arguments, output
 from lt_modprof.errors import InputError
@@ -55,8 +54,6 @@ def execute(options: argparse.Namespace) -> int:
     with status_line(sys.stderr) as progress:
         with _saying_what_became_of_the_job(options.path):
             profile = load_path(options.path, options.max_size, progress, options.stage, notes.append)
-        if filesystem.is_folder(options.path):
-            profile = with_job(profile, job_of(newest_window(options.path, options.stage)))
         progress("writing the report")
         content = _report(profile, options, notes)
     if options.format not in ("text", "markdown", "html"):

@@ -52,7 +52,7 @@ def describe_straggler(straggler: Straggler, advice: str | None = None) -> str:
     """A sentence on who, why and how much, and one of advice. `advice` replaces the usual one."""
     seen, for_fixed, for_rotating = _WORDS[straggler.cause]
     if straggler.cause == "slower" and not straggler.knows_batches:
-        seen = "slower steps (loading and batch sizes were not seen)"
+        seen = "slower steps (its batches were not seen, and may be the cause)"
     if straggler.rank is None:
         who = "A rank that changes from step to step holds"
     elif straggler.other_ranks:
