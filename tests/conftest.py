@@ -41,6 +41,13 @@ def cupti_stays_attached(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def the_machines_load_opens_no_window(request, monkeypatch):
+    """A test that starts beside this one really does slow its steps. Unit tests have a clock of their own."""
+    if request.path.parent.name != "unit" and not request.node.get_closest_marker("watches_step_time"):
+        monkeypatch.setattr("lt_modprof.regression.step_time_watch.LEAST_MS", float("inf"))
+
+
+@pytest.fixture(autouse=True)
 def nothing_left_behind(tmp_path_factory, monkeypatch):
     """Fails any test that leaves a profiler, patch, thread, worker process or temporary file of ours."""
     scratch = tmp_path_factory.mktemp("scratch")

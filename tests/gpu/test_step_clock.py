@@ -63,6 +63,7 @@ def test_data_wait_is_the_time_that_the_gpu_lost(tmp_path):
     assert lost - max(host_ms[8:]) - 2 < logged(trainer, "data_wait") < lost + 2
 
 
+@pytest.mark.watches_step_time
 def test_a_steady_run_raises_no_slowdown_and_a_slow_one_does(tmp_path):
     def warnings_if_kernels_take(later_ms):
         busy = Busy(5, 10)

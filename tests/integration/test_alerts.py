@@ -143,6 +143,7 @@ class FakeTime(lightning.Callback):
     ],
     ids=["module", "data", "communication", "passing"],
 )
+@pytest.mark.watches_step_time
 def test_a_lasting_slowdown_opens_one_extra_window(tmp_path, monkeypatch, second, slow, message):
     first = window(data_wait=1, communication=1)
     export_instead(monkeypatch, first.save(tmp_path / "1.json"), second.save(tmp_path / "2.json"))
@@ -152,6 +153,7 @@ def test_a_lasting_slowdown_opens_one_extra_window(tmp_path, monkeypatch, second
     assert len(list(tmp_path.glob("modprof/*-rank*"))) == (2 if message else 1)
 
 
+@pytest.mark.watches_step_time
 def test_watching_for_slowdowns_does_not_delay_the_clock(tmp_path, monkeypatch):
     class SlowFirstEpoch(FakeTime):
         def on_train_epoch_start(self, trainer, model):

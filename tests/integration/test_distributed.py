@@ -11,6 +11,7 @@ from processes import run_script
 from training import fit, owners_of, rows, saved_profiles
 
 from lt_modprof import load
+from lt_modprof.analysis.findings import with_budget
 from lt_modprof.integrations import this_machine
 from lt_modprof.recording.window import TRANSITIONS, State
 from lt_modprof.reporters.text import module_report
@@ -51,9 +52,8 @@ FAULTS = [f"fault:{rank}:{place}" for rank in (0, 1) for place in PLACES]
 
 
 def shared_part(profile):
-    """Each rank has its own budget, and logs at its own step."""
-    findings = tuple(each for each in profile.findings if each.code != "outside-model")
-    return replace(profile, logged_step=None, budget=(), findings=findings)
+    """Each rank has its own budget, and logs at its own step. Only rank 0 follows the job."""
+    return with_budget(replace(profile, logged_step=None, job=None), (), profile.budget_steps)
 
 
 @dataclass

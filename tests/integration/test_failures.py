@@ -286,7 +286,8 @@ def test_a_remote_folder(tmp_path):
     url = f"memory://{tmp_path.name}/modprof"
     profiler, _ = fit(tmp_path, trainer={"max_epochs": 3}, dirpath=url, keep_last=1)
     stored = fsspec.filesystem("memory").find(url)
-    assert sorted(path.split(".", 2)[-1] for path in stored) == ["modprof.json.gz"] * 3 + ["pt.trace.json.gz"]
+    endings = sorted(path.split(".", 2)[-1] for path in stored)
+    assert endings == ["0.status", *["modprof.json.gz"] * 3, "pt.trace.json.gz"]
     assert load(url) == profiler.last_profile
     assert files(tmp_path) == []
 

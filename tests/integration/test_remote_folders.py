@@ -41,8 +41,9 @@ def test_a_mistyped_bucket_is_not_created(tmp_path, bucket):
     with our_warnings() as warned:
         profiler, _ = fit(tmp_path, dirpath=f"{bucket}-typo/run")
     assert profiler.last_profile.steps == 3
-    assert warned
-    assert all(f"could not write to {bucket}-typo/run" in text for text in warned)
+    of_windows = [text for text in warned if "could not write the job's status" not in text]
+    assert len(warned) - 1 == len(of_windows) > 0
+    assert all(f"could not write to {bucket}-typo/run" in text for text in of_windows)
     assert not s3().exists(f"{bucket}-typo")
 
 

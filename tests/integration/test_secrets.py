@@ -21,8 +21,11 @@ def test_the_summary_the_files_and_the_checkpoint(tmp_path, capfd, url):
     profiler, _ = fit(tmp_path, dirpath=url, with_stack=True)
     said = "".join(capfd.readouterr())
     assert re.search(r"lt-modprof report '\S*mock://\S*\*\*\*\S*'\n", said)
-    stored = [gzip.decompress(file.getvalue()).decode() for file in MemoryFileSystem.store.values()]
-    assert len(stored) == 2
+    stored = [
+        (gzip.decompress(file.getvalue()) if path.endswith(".gz") else file.getvalue()).decode()
+        for path, file in MemoryFileSystem.store.items()
+    ]
+    assert len(stored) == 3  # the trace, the profile and the status
     assert not leaked("".join([said, *stored, str(profiler.state_dict())]))
 
 

@@ -359,7 +359,7 @@ def test_a_loop_of_any_length(tmp_path, batches, found):
         for batch in itertools.islice(Stream(), batches):
             model(batch)
             session.step()
-    assert [load(folder).steps for folder in sorted(tmp_path.iterdir())] == found
+    assert [load(folder).steps for folder in sorted(tmp_path.glob("*-rank*"))] == found
     assert ["Nothing was recorded" in text for text in warned] == ([] if found else [True])
 
 

@@ -121,10 +121,10 @@ def test_the_window_moves_to_batches_of_typical_size():
     typical = find_typical_step(rising, 3)
     assert typical == 73  # the first within a tenth of the mean
     clock = Clock(steps=152, wall_ms=80, batch_elements=8 * 103.5, typical_step=typical)
-    short = made([at_length(26)] * 3, lengths=[26] * 3, clock=clock)
     placement = Placement()
-    assert placement.plan(DEFAULT, UpcomingBatches(), 0, is_extra=False)[0] == DEFAULT
-    placement.learn(short)
+    for reason in ("capture", "schedule"):  # one that was asked for says nothing of the schedule's place
+        assert placement.plan(DEFAULT, UpcomingBatches(), 0, is_extra=False)[0] == DEFAULT
+        placement.learn(made([at_length(26)] * 3, lengths=[26] * 3, clock=clock, reason=reason))
     assert placement.plan(DEFAULT, UpcomingBatches(), 160, is_extra=False)[0] == Plan(71, 2, 3)
     assert placement.plan(DEFAULT, UpcomingBatches(), 260, is_extra=True)[0] == DEFAULT
 
