@@ -7,6 +7,7 @@ from pathlib import Path
 from lt_modprof import load
 
 FOLDER = Path(__file__).parents[1] / "simulated"
+RESUMED_RUN = FOLDER / "resumed_run"  # record_resumed_run.py says what happens in it
 SIMULATED = ["ddp", "fsdp", "full_buffer", "graph", "input_bound", "item", "mixed_precision"]
 
 
