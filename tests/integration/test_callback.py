@@ -243,6 +243,6 @@ def test_ranks_that_do_not_exist_and_a_model_that_is_none(tmp_path):
         profile(print, tmp_path)
 
 
-def test_the_printed_command_covers_curves_and_windows_in_different_places(tmp_path, capsys):
+def test_the_printed_command_leads_to_the_windows_if_the_curves_are_elsewhere(tmp_path, capsys):
     fit(tmp_path, dirpath=tmp_path / "traces", trainer={"logger": TensorBoardLogger(tmp_path / "curves")})
-    assert f"--logdir_spec {tmp_path}/curves/lightning_logs,{tmp_path}/traces " in capsys.readouterr().out
+    assert f"--logdir {tmp_path}/traces " in capsys.readouterr().out

@@ -23,7 +23,7 @@ def summary(session: Session, top_k: int, log_folders: Sequence[str]) -> str:
     for profile in profiles:
         flag = "" if profile.run.stage == "train" else f" --stage {profile.run.stage}"
         lines.append(f"Details: lt-modprof report {shlex.quote(filesystem.shortest(dirpath))}{flag}")
-    lines.append(f"Charts:  {_tensorboard_command([*log_folders, dirpath])}  # the Modules tab")
+    lines.append(f"Charts:  {tensorboard_command(dirpath, log_folders)}  # the Modules tab")
     return "\n".join(lines)
 
 
@@ -32,11 +32,8 @@ def print_text(content: str) -> None:
     print(content.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _tensorboard_command(folders: Sequence[str]) -> str:
-    def lies_in_another(folder: str) -> bool:
-        return any(folder != other and folder.startswith(filesystem.join(other, "")) for other in folders)
-
-    outermost = [filesystem.shortest(each) for each in dict.fromkeys(folders) if not lies_in_another(each)]
-    if len(outermost) == 1:
-        return f"tensorboard --logdir {shlex.quote(outermost[0])}"
-    return f"tensorboard --logdir_spec {shlex.quote(','.join(outermost))}"
+def tensorboard_command(dirpath: str, log_folders: Sequence[str]) -> str:
+    """One folder: under --logdir_spec, torch-tb-profiler's tab scans the working directory instead."""
+    around = [folder for folder in log_folders if dirpath.startswith(filesystem.join(folder, ""))]
+    outermost = min([*around, dirpath], key=len)
+    return f"tensorboard --logdir {shlex.quote(filesystem.shortest(outermost))}"
