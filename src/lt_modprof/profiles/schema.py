@@ -674,6 +674,7 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     overhead_ms: float | None = None
     budget: tuple[BudgetRow, ...] = ()  # adds up to the run's wall time
     budget_steps: int = 0  # the training batches that it covers
+    budget_is_resumed: bool = False  # it covers only the part since a resume
     job: JobFacts | None = None  # up to this window's publication
     account: Account | None = None  # adds up to `wall_ms`
     bound: Bound | None = None

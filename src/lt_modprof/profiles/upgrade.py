@@ -22,6 +22,9 @@ def upgrade(profile: ProfileData) -> ProfileData:
     if profile.device == "cuda" and profile.what_ifs is None:
         # 0.1.0 replayed nothing, and gave the time that a cause took. A fix may save less.
         profile = replace(profile, findings=tuple(replace(each, up_to=True) for each in profile.findings))
+    if profile.run.stage == "train" and 0 < profile.budget_steps < (profile.run.step or 0):
+        # 0.2.0 did not mark a resume, but steps before the window are missing from its budget.
+        profile = replace(profile, budget_is_resumed=True)
     if profile.has_host_times_only:
         # 0.2.0 took the time of launching an operator for the time of its FLOPs.
         profile = replace(profile, modules=tuple(replace(row, flops_ms=None) for row in profile.modules))

@@ -139,6 +139,7 @@ class Publisher:
             peak_memory_bytes=highest([timing.peak_memory_bytes, profile.peak_memory_bytes]),
             budget=budget.rows(),
             budget_steps=budget.steps,
+            budget_is_resumed=budget.is_resumed,
         )
 
     def _warn_of_doubts(self, own: ProfileData) -> None:

@@ -76,6 +76,7 @@ class Session:
             self._safely(recorder, recorder.start)
         self._current = self._recorders.get("train")
         if self._current is not None:
+            self.budget.is_resumed = self._current.step > 0
             with warn_on_failure("watch the job"):
                 sink = self._outermost_sink
                 self._heartbeat = Heartbeat(self._current, sink, self._shared, lambda: self._fetches)

@@ -4,14 +4,14 @@
                                          <host>_<pid>-<run>.<ns>.modprof.json.gz
 
 Other stages than training have their name in front, as in `validate-epoch0003-step000040-rank0`.
+A window on demand is `epoch0003-step000131-capture-rank0`, so that a listing tells it from the others.
 torch-tb-profiler reads a folder only once, so every window of every rank has its own.
 """
 
 import os
 import re
 import time
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -23,9 +23,13 @@ RAW_TRACE_SUFFIX = ".pt.trace.json"
 PROFILE_SUFFIX = ".modprof.json.gz"
 
 _FOLDER = re.compile(
-    r"(?:(?P<stage>validate|test|predict)-)?(?P<window>(?:epoch\d+-)?step\d+)-rank(?P<rank>\d+)(-v\d+)?"
+    r"(?:(?P<stage>validate|test|predict)-)?"
+    r"(?P<window>(?:epoch\d+-)?step\d+(?:-capture)?)-rank(?P<rank>\d+)(-v\d+)?"
 )
 _FILE = re.compile(r"(?P<worker>.*?)(?:\.(?P<stamp>\d+))?\.(?P<kind>pt\.trace|modprof)\.json(?:\.gz)?")
+_RUN_ID = re.compile(r"-([0-9a-f]{12})$")
+# Lightning's loggers give each resumed part of a run a folder of its own, beside the earlier ones.
+_LOGGERS_VERSION = re.compile(r"(?<![^/\\])version_\d+(?![^/\\])")
 _RANK_FOLDER = re.compile(r"rank[-_]?\d+")
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _TRACE_NAME = re.compile(r"trace|rank[-_]?\d", re.IGNORECASE)
@@ -57,11 +61,27 @@ class StoredWindow:
     name: str  # empty in a folder that another tool wrote
     recordings: tuple[Recording, ...]
     stage: Stage = "train"
-    fit: int = 0  # counts the runs that were written into one folder
+    fit: int = 0  # counts the runs that began in one folder
+    resumes: int = 0  # how often its run had been resumed
+    first_folder: str | None = None  # the `run_folder` in which its run began
 
     @property
     def run(self) -> tuple[str, int]:
-        return self.run_folder, self.fit
+        return self.first_folder or self.run_folder, self.fit
+
+    @property
+    def stamp(self) -> int:
+        return self.recordings[0].stamp
+
+    @property
+    def is_capture(self) -> bool:
+        """It was recorded on demand, perhaps with other options or on other ranks."""
+        return "-capture" in self.name
+
+    @property
+    def epoch(self) -> int | None:
+        match = re.match(r"epoch(\d+)", self.name)
+        return int(match[1]) if match else None
 
     @property
     def folder(self) -> str:
@@ -124,7 +144,9 @@ def traces_of(dirpath: str, run_id: str, stage: Stage, rank: int) -> list[str]:
 def new_folder(dirpath: str, run: Run) -> str:
     epoch = "" if run.epoch is None else f"epoch{run.epoch:04d}-"
     stage = "" if run.stage == "train" else f"{run.stage}-"
-    folder = first = filesystem.join(dirpath, f"{stage}{epoch}step{run.step or 0:06d}-rank{run.rank}")
+    capture = "-capture" if run.reason == "capture" else ""
+    name = f"{stage}{epoch}step{run.step or 0:06d}{capture}-rank{run.rank}"
+    folder = first = filesystem.join(dirpath, name)
     version = 0
     while filesystem.is_folder(folder):
         version += 1
@@ -138,7 +160,9 @@ def find_windows(folder: str, by_any_name: bool = False) -> list[StoredWindow]:
     runs: dict[tuple[str, str, Stage], list[dict[object, Recording]]] = defaultdict(list)
     for recording in reversed(_recordings(folder, by_any_name)):
         parent, name = os.path.split(recording.folder)
-        if ours := _FOLDER.fullmatch(name):
+        # We stamp every file, so any other has only been put there.
+        ours = _FOLDER.fullmatch(name) if recording.is_stamped else None
+        if ours:
             stage = cast("Stage", ours["stage"] or "train")
             key = (filesystem.join(parent, stage) if ours["stage"] else parent, ours["window"], stage)
         else:
@@ -152,19 +176,85 @@ def find_windows(folder: str, by_any_name: bool = False) -> list[StoredWindow]:
         for (run_folder, name, stage), newest_first in runs.items()
         for version, run in enumerate(reversed(newest_first))
     ]
-    return list(_with_fits(sorted(windows, key=lambda window: window.recordings[0].stamp)))
+    return _with_runs(sorted(windows, key=lambda window: window.stamp))
 
 
-def _with_fits(windows: list[StoredWindow]) -> Iterator[StoredWindow]:
-    """Within one run steps only grow, also across a resume."""
-    latest: dict[str, StoredWindow] = {}
+class _Part:
+    """The windows of one run from its start or a resume on. Within it, steps only grow."""
+
+    def __init__(self, first: StoredWindow) -> None:
+        self.first = first
+        self.windows: list[StoredWindow] = []
+        self.workers: dict[int | None, str] = {}  # by rank
+        self.ids: set[str] = set()  # files up to release 0.2.0 have none
+        self.add(first)
+
+    def add(self, window: StoredWindow) -> None:
+        self.windows.append(window)
+        self.workers |= {window.rank_of(each): each.worker for each in window.recordings}
+        self.ids |= {match[1] for each in window.recordings if (match := _RUN_ID.search(each.worker))}
+
+    def goes_on_with(self, window: StoredWindow) -> bool:
+        if (window.step or 0) <= (self.windows[-1].step or 0):
+            return False
+        other = _Part(window)
+        if not self.ids and not other.ids:
+            return True
+        shared = self.workers.keys() & other.workers.keys()
+        if shared:
+            return any(self.workers[rank] == other.workers[rank] for rank in shared)
+        return bool(self.ids & other.ids)
+
+    def resumes(self, run: "list[_Part]") -> bool:
+        """Runs that branch off one checkpoint share its id too, and so only follow it one at a time."""
+        last = run[-1]
+        places = {_LOGGERS_VERSION.sub("version", part.first.run_folder) for part in (self, last)}
+        # One process can fit one model twice from the start.
+        starts_again = self.workers == last.workers and (self.first.step or 0) <= (run[0].first.step or 0)
+        follows = last.windows[-1].stamp < self.first.stamp
+        return bool(self.ids & last.ids) and len(places) == 1 and follows and not starts_again
+
+
+def _parts(windows: list[StoredWindow]) -> list[_Part]:
+    """In the order in which they began."""
+    parts = []
+    by_folder: dict[str, list[_Part]] = defaultdict(list)
     for window in windows:
-        if window.step is not None:
-            if last := latest.get(window.run_folder):
-                is_new_run = window.step <= (last.step or 0)
-                window = replace(window, fit=last.fit + 1 if is_new_run else last.fit)
-            latest[window.run_folder] = window
-        yield window
+        earlier = by_folder[window.run_folder]
+        # Several jobs may write into one folder at once, and only ids tell theirs apart.
+        open_parts = (part for part in reversed(earlier) if part.ids or part is earlier[-1])
+        part = next((part for part in open_parts if part.goes_on_with(window)), None)
+        if part:
+            part.add(window)
+        else:
+            parts.append(_Part(window))
+            earlier.append(parts[-1])
+    return parts
+
+
+def _with_runs(windows: list[StoredWindow]) -> list[StoredWindow]:
+    """Oldest first, as they are given."""
+    runs: list[list[_Part]] = []
+    by_id: dict[str, list[list[_Part]]] = defaultdict(list)
+    for part in _parts([window for window in windows if window.name]):
+        candidates = (run for run_id in sorted(part.ids) for run in reversed(by_id[run_id]))
+        run = next((run for run in candidates if part.resumes(run)), None)
+        if run:
+            run.append(part)
+        else:
+            runs.append([part])
+            for run_id in part.ids:
+                by_id[run_id].append(runs[-1])
+
+    placed = {}
+    fits: Counter[str] = Counter()
+    for run in runs:
+        folder = run[0].first.run_folder
+        for resumes, part in enumerate(run):
+            for window in part.windows:
+                placed[window] = replace(window, fit=fits[folder], resumes=resumes, first_folder=folder)
+        fits[folder] += 1
+    return [placed.get(window, window) for window in windows]
 
 
 def _recordings(folder: str, by_any_name: bool) -> list[Recording]:

@@ -56,6 +56,7 @@ class Budget:
         self.clock = StepClock(now)  # the recorder puts its own here
         self.marks_everything = False  # in a window, to notice a quick activity that queues long kernels
         self.steps = self._worker_starts = 0
+        self.is_resumed = False  # the run had steps before this budget began
         self.began = began or now()
         # Of other activities, what we caused: a logger takes our metrics, a step waits for rank 0's export.
         self.caused_seconds = 0.0

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lt_modprof.profiles.schema import BudgetKind, ProfileData, Stage
 from lt_modprof.reporters.sections.blocks import ReportBlock
@@ -36,10 +37,11 @@ class BudgetPart(Struct, frozen=True):
 class RunBudget(ReportBlock, frozen=True):
     duration: str
     parts: tuple[BudgetPart, ...]  # the steps, the others by size, and the rest
+    part: str = ""  # of the run, if it does not cover all
 
     def phrases(self) -> list[str]:
         """Joined by spaces, they are one sentence."""
-        phrases = [f"The run took {self.duration}:"]
+        phrases = [f"The {self.part or 'run'} took {self.duration}:"]
         for part in self.parts:
             end = "." if part is self.parts[-1] else ","
             phrases.append(f"{clipped(part.label, _NAME_LENGTH)} {part.duration} ({part.share:.0%}){end}")
@@ -48,7 +50,7 @@ class RunBudget(ReportBlock, frozen=True):
     def shorter(self) -> "RunBudget":
         """The smallest part joins the rest."""
         named = [part for part in self.parts if part.kind != _REST]
-        return _naming(named[:-1], self.parts)
+        return replace(_naming(named[:-1], self.parts), part=self.part)
 
 
 def run_budget(profile: ProfileData, min_share: float) -> RunBudget | None:
@@ -63,7 +65,11 @@ def run_budget(profile: ProfileData, min_share: float) -> RunBudget | None:
     parts = [_part(kind, label, seconds, total) for (kind, label), seconds in spent.items()]
     parts.sort(key=lambda part: (part.kind != "train", -part.seconds, part.label))
     named = [part for part in parts if part.kind == "train" or part.seconds >= min_share * total]
-    return _naming(named, parts)
+    budget = _naming(named, parts)
+    if not profile.budget_is_resumed:
+        return budget
+    covered = f"{profile.budget_steps:,} steps" if profile.budget_steps > 1 else "part"
+    return replace(budget, part=f"{covered} since the resume")
 
 
 def _naming(named: Sequence[BudgetPart], parts: Sequence[BudgetPart]) -> RunBudget:
