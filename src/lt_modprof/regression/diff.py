@@ -91,13 +91,18 @@ def compare_and_adjust(before: ProfileData, after: ProfileData) -> tuple[DiffDat
             f"With {before.steps} and {after.steps} steps, the increase is within the noise. "
             "Record more steps with `active`."
         )
+    improvements = comparison.named("faster")
+    notes = list(conditions.notes)
+    if doubts and not regressions and not conditions.doubts and _is_clear_gain(comparison):
+        doubts = []
+        notes += conditions.unsettled
     unknown = [f"A side does not record {' or '.join(conditions.unknowns)}."] if conditions.unknowns else []
     instances = _module_diffs(before, after, before.modules, after.modules, verdicts, by_group=False)
     diff = DiffData(
         device=after.device,
         verdict=_verdict(regressions, doubts),
         regressions=tuple(regressions),
-        improvements=tuple(comparison.named("faster")),
+        improvements=tuple(improvements),
         unclear=tuple(unclear),
         doubts=tuple(doubts),
         step=tuple(comparison.step),
@@ -107,10 +112,21 @@ def compare_and_adjust(before: ProfileData, after: ProfileData) -> tuple[DiffDat
         instances=instances,
         added=tuple(row.name for row in instances if row.before is None),
         removed=tuple(row.name for row in instances if row.after is None),
-        caveats=(*caveats(before, after), *conditions.notes, *unknown),
+        caveats=(*caveats(before, after), *notes, *unknown),
         memory=compare_memory(before, after),
     )
     return diff, before, after
+
+
+def _is_clear_gain(comparison: "Comparison") -> bool:
+    """Whether a speed-up outweighs all that may be slower, so that nothing hangs on the doubt."""
+    unclear = comparison.named("unclear")
+    in_modules = sum(change.increase_ms for change in unclear if change.module is not None)
+    in_step = sum(change.increase_ms for change in unclear if change.module is None)
+    # The earlier times are scaled up by this much, which may be the code's doing.
+    by_pace = comparison.step_ms * max(1 - 1 / comparison.conditions.pace_factor, 0)
+    gain = max((-change.increase_ms for change in comparison.named("faster")), default=0.0)
+    return gain > max(in_modules, in_step) + by_pace
 
 
 def _verdict(regressions: Sequence[Change], doubts: Sequence[str]) -> DiffVerdict:
