@@ -19,4 +19,4 @@ def test_only_a_finding_with_a_gain_promises_one(tmp_path, page, show):
     )
     profile = replace(training_trace([MODEL] * 3).load(tmp_path), findings=findings)
     show(report_html(profile, "trace.json"))
-    expect(page.locator(".advice-head strong")).to_have_text(["Saves 2.50 ms", "Note", "Caution"])
+    expect(page.locator(".advice-head strong")).to_have_text(["Saves 2.50 ms a step", "Note", "Caution"])

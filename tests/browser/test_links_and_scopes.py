@@ -199,7 +199,7 @@ def test_a_narrow_screen_cuts_nothing_off(show, page, tmp_path, width):
         report_html(load(tmp_path / "run"), str(tmp_path / "run")),
     ):
         show(html)
-        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.locator("html").evaluate("e => e.scrollWidth === e.clientWidth")
         # Wide tables scroll inside their card. Nothing else may stick out of one.
         sticking_out = page.locator(".card").evaluate_all(
             "cards => cards.filter(c => c.scrollWidth > c.clientWidth).map(c => c.className)"
@@ -215,3 +215,41 @@ def test_a_narrow_screen_cuts_nothing_off(show, page, tmp_path, width):
         assert main_figure["x"] + main_figure["width"] <= grid["x"] + grid["width"]
         page.locator(".rows .row").last.locator(".name").click()
         expect(page.locator(".details h2")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("width", [1400, 420])
+def test_a_link_scrolls_to_its_module(show, page, tmp_path, width):
+    profile = training_trace([{f"part{n}": (60 - n, 1) for n in range(50)}]).load(tmp_path)
+    page.set_viewport_size({"width": width, "height": 500})
+    address = show(report_html(profile, "a file")).url
+    assert page.evaluate("scrollY") == 0
+    row(page, "part0").click()  # though it was chosen already
+    for link, name in ((page.url, "part0"), (f"{address}#module=part45", "part45")):
+        page.goto("about:blank")
+        page.goto(link)
+        expect(page.locator(".details h2")).to_have_text(name)
+        expect(row(page, name) if width > 420 else page.locator(".details h2")).to_be_in_viewport()
+
+
+def test_a_link_keeps_its_module_after_a_switch_of_rank(run_command, tmp_path):
+    for rank in range(2):  # the costliest module is not the same on both
+        save_window(tmp_path / "run", 0, MODEL | {"head": (4 + 6 * rank, 6)}, rank, world_size=2)
+    page = run_command("report", tmp_path / "run")
+    expect(page.locator(".details h2")).to_have_text("layers.N.fc")
+    page.get_by_label("Rank", exact=True).select_option("1")
+    page.reload()
+    expect(page.locator(".masthead")).to_contain_text("rank 1")
+    expect(page.locator(".details h2")).to_have_text("layers.N.fc")
+
+
+def test_the_search_box_and_the_table_agree_after_back_and_a_link(show, profile):
+    page = show(report_html(profile, "a file"))
+    search = page.get_by_role("searchbox")
+    search.press_sequentially("head")
+    page.evaluate("history.back()")  # with the focus still in the box
+    expect(search).to_have_value("")
+    assert len(names(page)) == 6
+    search.fill("head")
+    button(page.locator(".costliest"), "embed").click()
+    expect(search).to_have_value("")
+    expect(row(page, "embed")).to_have_attribute("aria-selected", "true")

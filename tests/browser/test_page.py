@@ -149,7 +149,7 @@ def test_everything_works_by_keyboard(report, profile):
     expect(page.locator(".trail")).to_be_empty()
     expect(frame(page, "layers (Layer): forward")).to_be_focused()
 
-    press(page, "Tab", "Tab", "Tab", "Tab")
+    press(page, "Tab", "Tab", "Tab", "Tab", "Tab")
     expect(page.get_by_role("treegrid")).to_be_focused()
     press(page, "ArrowLeft")
     assert names(page) == ["(root)", "layers", "head", "embed"]
@@ -317,7 +317,7 @@ def test_ten_thousand_modules_need_few_elements(report, tmp_path):
 def test_the_page_says_what_bounds_the_step_and_what_a_fix_saves(report):
     page = report(recorded_profile("h100_vgg13"))
     expect(page.locator(".bound")).to_contain_text("The step is bound by the GPU")
-    expect(page.locator(".advice-head").last).to_have_text("Saves up to 68.48 mschannels-last")
+    expect(page.locator(".advice-head").last).to_have_text("Saves up to 68.48 ms a stepchannels-last")
     expect(page.locator(".kernel-kinds tr", has_text="layout")).to_contain_text("68.48")
 
     page = report(recorded_profile("h100_bert"))

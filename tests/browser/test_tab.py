@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 from builder import training_trace
-from chromium import MODEL, chromium, names, page, row, save_window  # noqa: F401
+from chromium import MODEL, chromium, names, open_tab, page, pick, row, save_window  # noqa: F401
 from lightning.pytorch.loggers import TensorBoardLogger
 from msgspec.structs import replace
 from playwright.sync_api import expect
@@ -44,15 +44,6 @@ def logdir(tmp_path_factory):
 def server(logdir):
     with tensorboard(logdir, "--path_prefix", "/behind/a/proxy") as running:
         yield running
-
-
-def open_tab(page, server):
-    page.goto(f"{server.url}/#lt_modprof")
-    return page.frame_locator("iframe[src*=lt_modprof]")
-
-
-def pick(tab, picker, label):
-    tab.get_by_label(picker, exact=True).select_option(label=label)
 
 
 def test_the_tab_picks_compares_and_downloads(page, server, logdir):
@@ -117,7 +108,7 @@ def test_the_tabs_address_holds_what_it_shows(page, server):
 
 def test_the_tab_survives_a_damaged_profile_and_follows_tensorboards_theme(page, server):
     tab = open_tab(page, server)
-    expect(tab.locator(".notes")).to_contain_text("could not be read: epoch 3, step 35")
+    expect(tab.locator(".trend .remark")).to_contain_text("could not be read: epoch 3, step 35")
     pick(tab, "Window", "epoch 3, step 35")
     expect(tab.get_by_role("alert")).to_contain_text("damaged profile")
     pick(tab, "Window", "epoch 2, step 25")
@@ -150,6 +141,15 @@ def test_an_empty_tab_says_what_to_do_and_then_follows_training(page, tmp_path):
         expect(tab.get_by_role("searchbox")).to_be_focused()
         page.keyboard.type("less")
         expect(tab.get_by_role("searchbox")).to_have_value("headless")
+
+        page.reload()  # the address names the window, though that is the newest
+        expect(tab.locator(".masthead")).to_contain_text("epoch 1")
+        save_window(tmp_path / "run", 2)
+        expect(tab.get_by_label("Window", exact=True)).to_contain_text("epoch 2")
+        expect(tab.get_by_label("Window", exact=True).locator(":checked")).to_have_text("epoch 1, step 15")
+        expect(tab.locator(".masthead")).to_contain_text("epoch 1")
+        tab.get_by_label("Follow the newest").check()
+        expect(tab.locator(".masthead")).to_contain_text("epoch 2")
         page.close()  # or it would report the server's end
 
 
@@ -299,8 +299,8 @@ def test_named_log_folders_and_traces_from_other_tools(tmp_path):
     (tmp_path / "b").mkdir()
     shutil.copy(next(tmp_path.glob("a/run/*/*.pt.trace.json")), tmp_path / "b" / "worker.2000.pt.trace.json")
     routes = Routes(logdir_spec=f"ours:{tmp_path / 'a'},theirs:{tmp_path / 'b'}")
-    assert [run["label"] for run in routes.get("runs").json["runs"]] == ["theirs", "ours/run"]
-    assert routes.get("report", window=routes.windows()[0]["id"]).json["view"]["title"] == "Net"
+    assert [run["label"] for run in routes.get("runs").json["runs"]] == ["ours/run", "theirs"]
+    assert routes.get("report", window=routes.windows()[1]["id"]).json["view"]["title"] == "Net"
 
 
 def test_a_log_folder_that_cannot_be_listed_is_an_answer():

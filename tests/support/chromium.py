@@ -1,5 +1,9 @@
-"""A real Chromium, whose pages fail their test on any console error or outside request."""
+"""A real browser, whose pages fail their test on any console error or outside request.
 
+It is Chromium, or with LT_MODPROF_FIREFOX set to its path, Firefox.
+"""
+
+import os
 import shutil
 from urllib.parse import urlsplit
 
@@ -20,18 +24,31 @@ _OFFLINE_FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
+_OFFLINE_PREFERENCES = {
+    "network.dns.disabled": True,
+    "network.proxy.type": 0,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+}
+FIREFOX = os.environ.get("LT_MODPROF_FIREFOX")
+
 # Forward and backward in ms. The two layers fold into `layers.N.fc`.
 MODEL = {"embed": (1, 1), "layers.0.fc": (2, 4), "layers.1.fc": (3, 5), "head": (4, 6)}
 
 
 @pytest.fixture(scope="module")
 def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    path = FIREFOX or shutil.which("chromium") or shutil.which("chromium-browser")
     if path is None:
         unavailable("chromium is not on PATH")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE_FLAGS)
+        if FIREFOX:  # this channel drives a stock build, over WebDriver BiDi
+            browser = playwright.firefox.launch(
+                channel="moz-firefox", executable_path=path, firefox_user_prefs=_OFFLINE_PREFERENCES
+            )
+        else:
+            browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE_FLAGS)
         yield browser
         browser.close()
 
@@ -78,6 +95,15 @@ def show(page, tmp_path):
         return page
 
     return open_html
+
+
+def open_tab(page, server, address=""):
+    page.goto(f"{server.url}/#lt_modprof{address}")
+    return page.frame_locator("iframe[src*=lt_modprof]")
+
+
+def pick(tab, picker, label):
+    tab.get_by_label(picker, exact=True).select_option(label=label)
 
 
 def row(page, name):

@@ -136,7 +136,8 @@ def test_the_trend_skips_what_it_cannot_use_and_says_so(tmp_path):
     assert found.windows == ["epoch 1, step 15", "epoch 5, step 55"]
     series = {name: own for name, own, _ in found.modules}
     assert (series["head"], series["layers.N.fc"], series["layers.0.fc"]) == ([2, 10], [None, 14], [None, 6])
-    assert notes == [
+    assert not notes
+    assert found.notes == [
         "The trend leaves out 1 window that could not be read: epoch 2, step 25.",
         "The trend leaves out 1 window timed on another device: epoch 3, step 35.",
     ]
@@ -153,10 +154,10 @@ def test_the_trend_reads_few_of_a_long_runs_windows(tmp_path, ranks, most):
         read.append(window)
         return point_of(profile)
 
-    found, notes = trend(profile, windows[-1], windows, point)
+    found, _ = trend(profile, windows[-1], windows, point)
     assert len(read) == most - 1
     assert (found.windows[0], found.windows[-1]) == ("step 0", "step 4999")
-    assert notes == [f"The trend shows {most} of the run's 5,000 windows, evenly spread."]
+    assert found.notes == [f"The trend shows {most} of the run's 5,000 windows, evenly spread."]
 
 
 def test_a_window_added_after_loading_does_not_take_the_profiles_place(tmp_path):

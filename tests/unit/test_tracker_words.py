@@ -32,7 +32,7 @@ def test_only_news_is_sent_and_then_the_last_window():
     draft, *published = sink.texts
     assert "The costliest module is layers.N.mlp" in " ".join(draft.split())
     assert [text.splitlines()[-1] for text in published] == [
-        "* host-sync (saves 1.00 ms): at 1",
-        "* idle-gpu (saves 3.00 ms): at 3",
-        "* idle-gpu (saves 4.00 ms): at 4",
+        "* host-sync (saves 1.00 ms a step): at 1",
+        "* idle-gpu (saves 3.00 ms a step): at 3",
+        "* idle-gpu (saves 4.00 ms a step): at 4",
     ]

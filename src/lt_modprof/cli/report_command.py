@@ -20,12 +20,19 @@ from lt_modprof.reporters import markdown, text
 from lt_modprof.reporters.folded_stacks import folded_stacks
 from lt_modprof.reporters.sections.job_words import state_sentence
 from lt_modprof.reporters.sections.module_choice import costliest_match, selected_modules
+from lt_modprof.reporters.sections.notes import NO_MODULES
 from lt_modprof.reporters.text.status_line import status_line
 from lt_modprof.reporters.tidy_tables import to_csv
 from lt_modprof.storage import filesystem, job_files, layout
 
 _TRACE_FORMATS = ("tensorboard", "trace")
-_FORMATS_OF_FLAG = {"module": ("text", "json", "csv", "html"), "operator": ("text",), "weight": ("stacks",)}
+_FORMATS_OF_FLAG = {
+    "module": ("text", "json", "csv", "html"),
+    "operator": ("text",),
+    "weight": ("stacks",),
+    "by_type": ("text", "markdown", "html"),
+    "depth": ("text", "markdown", "html"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,14 +42,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     focus = parser.add_mutually_exclusive_group()
     focus.add_argument("--module", metavar="GLOB", help="show these modules' operators and kernels")
     focus.add_argument("--operator", metavar="GLOB", help="show the modules that run these operators")
+    focus.add_argument("--by-type", action="store_const", const="type", help="sum the modules of each class")
+    focus.add_argument(
+        "--depth", type=_depth, metavar="N", help="sum each module at this depth with all below it"
+    )
     parser.add_argument("--weight", choices=["cpu", "cuda"], help="for stacks (default: cuda if measured)")
     arguments.add_shared(parser)
+
+
+def _depth(value: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,5}", value):
+        raise argparse.ArgumentTypeError(f"{value!r} is not a depth such as 1, for the model's own children")
+    return int(value)
 
 
 def execute(options: argparse.Namespace) -> int:
     for flag, formats in _FORMATS_OF_FLAG.items():
         if getattr(options, flag) is not None and options.format not in formats:
-            raise InputError(f"--{flag} goes only with --format {' or '.join(formats)}")
+            raise InputError(f"--{flag.replace('_', '-')} goes only with --format {' or '.join(formats)}")
     notes: list[str] = []
     if options.format in _TRACE_FORMATS:
         with status_line(sys.stderr) as progress:
@@ -87,21 +104,24 @@ def _text(profile: ProfileData, options: argparse.Namespace) -> str:
         return text.module_report(profile, options.module, options.top)
     if options.operator is not None:
         return text.operator_report(profile, options.operator, options.top)
-    return text.report(profile, options.top)
+    return text.report(profile, options.top, options.by_type or options.depth)
 
 
 def _report(profile: ProfileData, options: argparse.Namespace, notes: list[str]) -> str:
+    grouping = options.by_type or options.depth
+    if grouping and not profile.modules:
+        raise InputError(f"there are no modules to sum. {NO_MODULES}")
     if options.format == "text":
         return text.with_notes(_text(profile, options), notes)
     if options.format == "markdown":
-        return markdown.profile_markdown(profile, options.top, notes)
+        return markdown.profile_markdown(profile, options.top, notes, grouping)
     if options.format == "stacks":
         return folded_stacks(profile, options.weight)
     if options.format == "html":
         from lt_modprof.reporters import html  # Jinja2 is slow to import
 
         chosen = None if options.module is None else costliest_match(profile, options.module)
-        return html.report_html(profile, options.path, chosen, notes)
+        return html.report_html(profile, options.path, chosen, notes, grouping)
     if options.module is not None:
         names = selected_modules(profile, options.module)
         modules = tuple(row for row in profile.modules if row.name in names)

@@ -23,6 +23,7 @@ from lt_modprof.reporters.sections.brief import brief_verdict
 from lt_modprof.reporters.sections.diff_report import report_on_changes
 from lt_modprof.reporters.sections.headline import model_name
 from lt_modprof.reporters.sections.history_report import HistorySections
+from lt_modprof.reporters.sections.module_groups import Grouping
 from lt_modprof.reporters.sections.profile_report import profile_report
 from lt_modprof.reporters.sections.run_budget import RunBudget
 from lt_modprof.reporters.sections.values import clipped, printable
@@ -41,10 +42,12 @@ _STARTS_A_LIST = re.compile(r"\d+[.)]")
 _ENDING = re.compile(r"(?<=[\w)\]])[.,:;]\Z")
 
 
-def profile_markdown(profile: ProfileData, top_k: int, notes: Sequence[str] = ()) -> str:
+def profile_markdown(
+    profile: ProfileData, top_k: int, notes: Sequence[str] = (), grouping: Grouping = None
+) -> str:
     findings = advice_section(advice_for_summary(profile)[:_VERDICT_ITEMS])
     verdict = brief_verdict(profile) + paragraphs(notes) + findings
-    return _document(f"Profile of {model_name(profile)}", verdict, profile_report(profile, top_k))
+    return _document(f"Profile of {model_name(profile)}", verdict, profile_report(profile, top_k, grouping))
 
 
 def diff_markdown(diff: DiffData, top_k: int, notes: Sequence[str] = ()) -> str:

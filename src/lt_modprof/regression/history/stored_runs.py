@@ -35,7 +35,14 @@ def origin_of(profile: ProfileData) -> Origin | None:
 class RunReader:
     """It gives one run at a time, since a thousand would not fit in memory."""
 
-    def __init__(self, stage: Stage, max_bytes: int, progress: Progress) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        max_bytes: int,
+        progress: Progress,
+        find_windows: Callable[[str], list[layout.StoredWindow]] = layout.find_windows,
+    ) -> None:
+        self._find_windows = find_windows
         self.skipped: list[Skipped] = []
         self._stage = stage
         self._max_bytes = max_bytes
@@ -49,7 +56,7 @@ class RunReader:
             is_folder = filesystem.is_folder(path)
             if not (is_folder or filesystem.is_file(path)):
                 raise InputError(f"{path}: no such file or folder")
-            windows = layout.find_windows(path) if is_folder else []
+            windows = self._find_windows(path) if is_folder else []
         except OSError as error:
             raise InputError(f"{path}: cannot be read: {error}") from None
         if not is_folder:

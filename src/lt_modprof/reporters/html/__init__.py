@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.redaction import for_sharing
+from lt_modprof.regression.diff import compare
 from lt_modprof.regression.history.history_data import HistoryData
 from lt_modprof.reporters import text
 from lt_modprof.reporters.html import assets, history_chart
@@ -20,6 +21,7 @@ from lt_modprof.reporters.html.profile_view import report_view
 from lt_modprof.reporters.html.sharing import shareable_json
 from lt_modprof.reporters.html.view import View
 from lt_modprof.reporters.html.window_view import window_view
+from lt_modprof.reporters.sections.module_groups import Grouping
 from lt_modprof.reporters.sections.sources import run_title, source_of
 from lt_modprof.reporters.sections.values import printable
 from lt_modprof.storage import filesystem, layout
@@ -29,28 +31,36 @@ __all__ = ["diff_html", "history_html", "notebook_html", "profile_html", "report
 _START = 'mountPage(document.querySelector("main"), JSON.parse(document.getElementById("view").textContent));'
 
 
-def report_html(profile: ProfileData, path: str, module: str | None = None, notes: Sequence[str] = ()) -> str:
-    """One self-contained file, which opens on `module`. Of a folder, it has the ranks and the trend."""
+def report_html(
+    profile: ProfileData,
+    path: str,
+    module: str | None = None,
+    notes: Sequence[str] = (),
+    grouping: Grouping = None,
+) -> str:
+    """One self-contained file, which opens on `module` or `grouping`. A folder adds ranks and the trend."""
     window, others = _window_of(profile, path)
     if window:
-        view = window_view(profile, run_title(window.run_folder or path, window.fit), window, others)
+        view = window_view(profile, run_title(window, window.run_folder or path), window, others)
     else:
         view = replace(report_view(profile), sources=[source_of(profile, path, None)])
     if module is not None:
         view = replace(view, first_choice=module)
+    if grouping == "type" and view.types:
+        view = replace(view, first_choice=view.types[0].name if len(view.types) == 1 else view.types[1].name)
+    if isinstance(grouping, int):
+        view = replace(view, first_depth=str(grouping))
     view = replace(view, notes=[*notes, *view.notes])
-    return _document(view, for_sharing(text.with_notes(text.report(profile), notes)))
+    return _document(view, for_sharing(text.with_notes(text.report(profile, grouping=grouping), notes)))
 
 
 def diff_html(before: ProfileData, after: ProfileData, paths: Sequence[str] = ()) -> str:
     sources = []
     for side, profile, path in zip(("Before", "After"), (before, after), paths, strict=False):
         window, _ = _window_of(profile, path)
-        run_name = run_title(window.run_folder or path, window.fit) if window else path
+        run_name = run_title(window, window.run_folder or path) if window else path
         sources.append(source_of(profile, run_name, window, side))
-    view = diff_view(before, after, sources)
-    sentences = [view.verdict, *(each.message for each in view.advice)]
-    return _document(view, for_sharing("\n".join(filter(None, sentences))))
+    return _document(diff_view(before, after, sources), for_sharing(text.diff_report(compare(before, after))))
 
 
 def history_html(history: HistoryData) -> str:

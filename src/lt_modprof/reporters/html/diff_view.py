@@ -24,17 +24,17 @@ from lt_modprof.reporters.html.view import (
 from lt_modprof.reporters.sections.diff_report import (
     diff_notes,
     diff_verdict,
-    labels_beside_bars,
     module_outcome,
+    named_changes,
     operator_changes,
-    significant_changes,
+    step_labels,
     step_lines,
 )
 from lt_modprof.reporters.sections.headline import model_name, subtitle
 from lt_modprof.reporters.sections.memory_use import memory_change_card
-from lt_modprof.reporters.sections.notes import NO_MODULES
+from lt_modprof.reporters.sections.notes import NO_MODULES, note_on_ranks
 from lt_modprof.reporters.sections.sources import SourceFiles
-from lt_modprof.reporters.sections.step_bar import measure
+from lt_modprof.reporters.sections.step_bar import Measure, measure
 from lt_modprof.reporters.sections.values import short
 
 _NOTHING = NodeTimes(*[Split.of(0, 0, 0)] * 3)
@@ -44,13 +44,14 @@ _OPERATORS_SHOWN = 30
 
 
 def diff_view(before: ProfileData, after: ProfileData, sources: Sequence[SourceFiles] = ()) -> View:
+    measured = before
     diff, before, after = compare_and_adjust(before, after)
     named = (*diff.regressions, *diff.improvements)
     instances = []
     if any(row.name != row.group for row in (*before.modules, *after.modules)):
         instances = _tree(before.modules, after.modules, diff.instances, named)
     culprits = [change.module for change in diff.regressions if change.module is not None]
-    labels = labels_beside_bars(before, after)
+    labels = step_labels(before, after)
     notes = diff_notes(diff)
     operators = []
     if not before.modules and not after.modules:
@@ -61,11 +62,12 @@ def diff_view(before: ProfileData, after: ProfileData, sources: Sequence[SourceF
         title=f"{model_name(after)}: what changed",
         subtitles=[f"Before: {subtitle(before)}", f"After: {subtitle(after)}"],
         notes=notes,
+        operator_remark=note_on_ranks(after) if after.ranks else "",
         measures=[
             measure(after, diff.device, "after", "After"),
-            measure(before, diff.device, "before", "Before"),
+            _scaled_like_modules(measure(before, diff.device, "before", "Before"), measured, before),
         ],
-        advice=significant_changes(diff),
+        advice=named_changes(diff),
         verdict=diff_verdict(diff) or None,
         folded=_tree(fold(before.modules), fold(after.modules), diff.modules, named, instances),
         instances=instances or None,
@@ -78,6 +80,12 @@ def diff_view(before: ProfileData, after: ProfileData, sources: Sequence[SourceF
             for label, old, new, outcome in step_lines(diff)
         ],
     )
+
+
+def _scaled_like_modules(side: Measure, measured: ProfileData, adjusted: ProfileData) -> Measure:
+    """Or the modules' shares would be of another step than their times."""
+    old, new = (sum(row.mean_rank_ms for row in each.modules) for each in (measured, adjusted))
+    return replace(side, busy_ms=short(side.busy_ms * new / old)) if old else side
 
 
 def _operator_change(op: OperatorDiff) -> OperatorChange:

@@ -128,7 +128,9 @@ class View(Struct, frozen=True, kw_only=True):
     verdict: str | None = None  # of a comparison that found no slowdown
     folded: list[Node]
     instances: list[Node] | None  # None when folding changes nothing
+    types: list[Node] = []  # one level of modules summed by class, the costliest first
     first_choice: str | None
+    first_depth: str = ""  # at which the page opens
     costliest: list[tuple[str, float]] = []  # folded modules by self time, on the first measure
     texts: list[str] = []
     work: list[OperatorList] = []
@@ -138,6 +140,8 @@ class View(Struct, frozen=True, kw_only=True):
     idle: list[ShareLine] = []  # shares of the step
     kernel_kinds: list[ShareLine] = []  # shares of all kernel time
     budget: RunBudget | None = None
+    job_state: str = ""
+    operator_remark: str = ""  # of a comparison: why operators may not add up to their module
     ranges: list[RangeLine] = []
     callbacks: list[CallbackLine] = []
     ranks: list[RankLine] = []

@@ -30,5 +30,7 @@ def window_view(
     limit = min(max(room, _MIN_RANK_VIEWS), _MAX_RANK_VIEWS)
     by_rank = {}
     for own in rank_profiles(profile, window, limit):
-        by_rank[str(own.run.rank)] = replace(report_view(own), sources=sources, ranks=view.ranks)
+        by_rank[str(own.run.rank)] = replace(
+            report_view(own), sources=sources, ranks=view.ranks, job_state=view.job_state
+        )
     return replace(view, sources=sources, by_rank=by_rank)

@@ -1,6 +1,7 @@
 """The findings, with what their fixes would save."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from msgspec import Struct
 
@@ -20,6 +21,7 @@ class Advice(Struct, frozen=True, kw_only=True):
     cost_ms: float | None = None  # None where no gain is known
     message: str
     module: str | None = None
+    outcome: Literal["slower", "unclear", "faster"] | None = None  # of a change
 
 
 def advice(profile: ProfileData) -> list[Advice]:
@@ -54,4 +56,4 @@ def _advice(finding: Finding) -> Advice:
 def _sentence(item: Advice) -> str:
     if item.cost_ms is None:
         return f"{item.code}: {item.message}"
-    return f"{item.code} ({item.verb} {item.cost_ms:,.2f} ms): {item.message}"
+    return f"{item.code} ({item.verb} {item.cost_ms:,.2f} ms a step): {item.message}"

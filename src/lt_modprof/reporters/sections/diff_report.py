@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from lt_modprof.profiles.labels import label, typed_label
@@ -71,10 +72,18 @@ def diff_notes(diff: DiffData) -> list[str]:
     return [*diff.doubts, *diff.caveats] if diff.regressions else list(diff.caveats)
 
 
-def significant_changes(diff: DiffData) -> list[Advice]:
+def named_changes(diff: DiffData) -> list[Advice]:
+    """What decides the verdict comes first. Beside a slowdown, what is unclear is only marked in tables."""
+    kinds: list[tuple[Literal["slower", "unclear", "faster"], Sequence[Change]]] = [
+        ("slower", diff.regressions) if diff.regressions else ("unclear", diff.unclear),
+        ("faster", diff.improvements),
+    ]
+    if diff.verdict == "not slower":
+        kinds.reverse()
     return [
-        Advice(cost_ms=change.increase_ms, message=f"{_with_cause(change, diff)}.", module=change.module)
-        for change in (*diff.regressions, *diff.improvements)
+        Advice(cost_ms=each.increase_ms, message=_with_cause(each, diff), module=each.module, outcome=outcome)
+        for outcome, changes in kinds
+        for each in changes
     ]
 
 
@@ -87,8 +96,8 @@ def step_lines(diff: DiffData) -> list[StepLine]:
     return lines
 
 
-def labels_beside_bars(before: ProfileData, after: ProfileData) -> dict[str, str]:
-    """For the labels of `step_lines` that the bars of the steps have other names for."""
+def step_labels(before: ProfileData, after: ProfileData) -> dict[str, str]:
+    """For the labels of `step_lines` that the page has room to spell out."""
     labels = {"cuda": "GPU kernels"}
     if has_recompute(before) or has_recompute(after):
         labels["backward"] = "backward + recompute"
@@ -121,13 +130,14 @@ def _step_outcome(change: Change, diff: DiffData) -> Outcome:
 
 
 def _opening(diff: DiffData, top_k: int) -> Section:
-    def sentences(changes: Sequence[Change], marker: str) -> Section:
-        return paragraphs((_with_cause(change, diff) for change in changes), marker)
-
-    faster = sentences(diff.improvements[:_SIDE_LINES], "Faster: ")
-    if diff.regressions:
-        return sentences(diff.regressions[:top_k], BULLET) + faster
-    return paragraphs([diff_verdict(diff)]) + sentences(diff.unclear[:_SIDE_LINES], "Unclear: ") + faster
+    section = paragraphs([diff_verdict(diff)])
+    for outcome, changes in groupby(named_changes(diff), lambda change: change.outcome):
+        sentences = [change.message for change in changes]
+        if outcome == "slower":
+            section += paragraphs(sentences[:top_k], BULLET)
+        else:
+            section += paragraphs(sentences[:_SIDE_LINES], "Faster: " if outcome == "faster" else "Unclear: ")
+    return section
 
 
 def _with_cause(change: Change, diff: DiffData) -> str:

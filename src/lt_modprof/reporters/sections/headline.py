@@ -2,6 +2,8 @@
 
 from lt_modprof.profiles.schema import ROOT, ProfileData
 
+_REASONS = {"capture": "on demand", "slowdown": "for a slowdown"}
+
 
 def model_name(profile: ProfileData) -> str:
     roots = [row for row in profile.modules if row.parent is None]
@@ -36,6 +38,8 @@ def _setting(profile: ProfileData) -> str:
         facts.append(f"rank {run.rank}")
     if profile.device == "cuda" and run.gpu:
         facts.append(run.gpu)
+    if run.reason in _REASONS:
+        facts.append(_REASONS[run.reason])
     if run.eager:
         facts.append("eager")
     return ", ".join(facts)

@@ -76,14 +76,18 @@ def notes(profile: ProfileData) -> list[str]:
         found.append(FUSED)
     found += _opaque_regions(profile)
     if profile.ranks:
-        by_module = any(row.rank is not None for row in profile.operators[:1])
-        whose = "those of each module's slowest rank" if by_module else f"rank {profile.run.rank}'s"
-        found.append(f"Times are means over {len(profile.ranks)} ranks; operators are {whose}.")
+        found.append(note_on_ranks(profile))
     if profile.missing_ranks:
         found.append(f"Missing ranks: {rank_list(profile.missing_ranks)}.")
     if profile.was_disturbed:
         found.append("The machine was busy, so these times are too long and the window is not judged.")
     return found
+
+
+def note_on_ranks(merged: ProfileData) -> str:
+    by_module = any(row.rank is not None for row in merged.operators[:1])
+    whose = "those of each module's slowest rank" if by_module else f"rank {merged.run.rank}'s"
+    return f"Times are means over {len(merged.ranks)} ranks; operators are {whose}."
 
 
 def _lost_records(profile: ProfileData) -> list[str]:

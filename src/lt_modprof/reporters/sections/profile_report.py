@@ -11,12 +11,13 @@ from lt_modprof.reporters.sections.headline import heading
 from lt_modprof.reporters.sections.job_words import state_sentence
 from lt_modprof.reporters.sections.lost_time import idle_table, kind_table
 from lt_modprof.reporters.sections.memory_use import memory_sections
+from lt_modprof.reporters.sections.module_groups import Grouping
 from lt_modprof.reporters.sections.notes import notes
 from lt_modprof.reporters.sections.operator_tables import operator_sections
 from lt_modprof.reporters.sections.rank_times import rank_table
 from lt_modprof.reporters.sections.run_budget import run_budget
 from lt_modprof.reporters.sections.step_remarks import remarks_on_table
-from lt_modprof.reporters.sections.step_table import module_table, phase_table
+from lt_modprof.reporters.sections.step_table import grouped_table, hint_on_rest, phase_table
 from lt_modprof.reporters.sections.user_ranges import (
     costly_callbacks,
     loader_table,
@@ -54,16 +55,17 @@ class _SummaryLimits:
     notes: int = 10
 
 
-def profile_report(profile: ProfileData, top_k: int) -> Report:
+def profile_report(profile: ProfileData, top_k: int, grouping: Grouping = None) -> Report:
     callbacks = costly_callbacks(profile, _MIN_CALLBACK_SHARE)
+    hint = hint_on_rest(profile, top_k) if grouping is None else ""
     if profile.modules:
         details: Report = (range_table(profile, profile.ranges, top_k),)
     else:
         details = operator_sections(profile, profile.operators, top_k)
     return report_of(
         _budget(profile) + paragraphs([state_sentence(profile.job)]),
-        *_step(profile, top_k, callbacks),
-        paragraphs(remarks_on_table(profile, callbacks) + notes(profile)),
+        *_step(profile, top_k, callbacks, grouping),
+        paragraphs([hint, *remarks_on_table(profile, callbacks), *notes(profile)]),
         advice_section(advice(profile)),
         idle_table(profile, top_k),
         kind_table(profile),
@@ -116,9 +118,11 @@ def _budget(profile: ProfileData) -> Section:
     return () if budget is None else (budget,)
 
 
-def _step(profile: ProfileData, top_k: int, callbacks: Sequence[CallbackRow]) -> Report:
+def _step(
+    profile: ProfileData, top_k: int, callbacks: Sequence[CallbackRow], grouping: Grouping = None
+) -> Report:
     if profile.modules:
-        tables = report_of(module_table(profile, top_k, callbacks))
+        tables = report_of(grouped_table(profile, top_k, callbacks, grouping))
     else:
         tables = report_of(range_table(profile, profile.ranges, top_k), phase_table(profile, callbacks))
     return headed((*paragraphs([bound_sentence(profile)]), Caption(heading(profile))), tables)

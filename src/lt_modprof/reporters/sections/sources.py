@@ -23,9 +23,10 @@ class SourceFiles(Struct, frozen=True):
     files: tuple[str, ...]
 
 
-def run_title(folder: str, fit: int) -> str:
-    """A second fit into one folder is a run of its own."""
-    return f"{folder} (fit {fit + 1})" if fit else folder
+def run_title(window: StoredWindow, folder_name: str) -> str:
+    """A second fit into one folder is a run of its own. Its number is of the folder in which it began."""
+    is_numbered = window.fit and window.run[0] == window.run_folder
+    return f"{folder_name} (fit {window.fit + 1})" if is_numbered else folder_name
 
 
 def source_of(

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from lt_modprof.profiles.folding import fold, sum_rows, top
 from lt_modprof.profiles.labels import label
 from lt_modprof.profiles.schema import CallbackRow, ModuleRow, ProfileData
-from lt_modprof.reporters.sections.blocks import Table, cells_in, table_of
+from lt_modprof.reporters.sections.blocks import Caption, Section, Table, cells_in, table_of
+from lt_modprof.reporters.sections.module_groups import Grouping, by_type, to_depth
 from lt_modprof.reporters.sections.values import count, ms, printable, share
 
 _MIN_PREPARATION_SHARE = 0.01  # less than that stays in the remainder
+_LARGE_REST = 0.2  # of the step
 _COLUMNS = (
     "module",
     "type",
@@ -52,6 +56,28 @@ def module_table(profile: ProfileData, top_k: int, callbacks: Sequence[CallbackR
         modules=tuple(row.name for row in shown),
         first_other_row=len(module_lines),
     )
+
+
+def grouped_table(
+    profile: ProfileData, top_k: int, callbacks: Sequence[CallbackRow], grouping: Grouping
+) -> Section:
+    if grouping is None:
+        return (module_table(profile, top_k, callbacks),)
+    if grouping == "type":
+        rows = [replace(row, type=f"{row.instances:,}", compiled=False) for row in by_type(profile.modules)]
+        table = module_table(replace(profile, modules=tuple(rows)), top_k, callbacks)
+        titles = {"module": "type", "type": "modules"}
+        return (replace(table, columns=tuple(titles.get(name, name) for name in table.columns), modules=()),)
+    cut = replace(profile, modules=tuple(to_depth(profile.modules, grouping)))
+    return Caption(f"Modules at depth {grouping} include all below them"), module_table(cut, top_k, callbacks)
+
+
+def hint_on_rest(profile: ProfileData, top_k: int) -> str:
+    """For a model whose time is spread over many small modules."""
+    rest_ms = sum(row.mean_rank_ms for row in top(profile.modules, len(profile.modules))[top_k:])
+    if rest_ms <= _LARGE_REST * profile.phases.total_ms:
+        return ""
+    return "Much time is in small modules. To sum them, use lt-modprof report with --by-type or --depth N."
 
 
 def phase_table(profile: ProfileData, callbacks: Sequence[CallbackRow]) -> Table:

@@ -1,6 +1,5 @@
 """Each module's time over the windows of a run, from the saved profiles alone."""
 
-import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +21,6 @@ _MAX_VALUES = 120_000
 _MIN_WINDOWS = 3
 _FEATURED = 7
 
-_NAME = re.compile(r"(?:epoch(?P<epoch>\d+)-)?step(?P<step>\d+)(?:-v\d+)?")
 _READ_AGAIN_S = 60
 _logged_steps: dict[str, tuple[int | None, float]] = {}
 
@@ -30,12 +28,16 @@ _logged_steps: dict[str, tuple[int | None, float]] = {}
 class Trend(Struct, frozen=True, kw_only=True):
     device: str
     windows: list[str]
+    unit: str  # "epoch" or "step"
+    ticks: list[int]  # each window's, in that unit
+    resumed_at: list[int]  # the first windows after a resume
     current: int | None
     wall_ms: list[float | None]
     unprofiled_ms: list[float | None]
     # Name, self times, and times with children where those differ.
     modules: list[tuple[str, list[float | None], list[float | None] | None]]
     featured: list[str]
+    notes: list[str]  # on what it leaves out
 
 
 @dataclass(frozen=True)
@@ -64,14 +66,18 @@ def read_point(window: StoredWindow) -> TrendPoint:
 
 
 def window_label(window: StoredWindow) -> str:
-    match = _NAME.fullmatch(window.name)
-    if not match:
+    if window.step is None:
         first, *others = window.recordings
         return f"all {len(others) + 1} traces, as ranks" if others else window.file_name(first.path)
-    epoch = f"epoch {int(match['epoch'])}, " if match["epoch"] else ""
     saved = next((each.profile for each in window.recordings if each.profile), None)
     logged = _logged_step(saved) if saved else None
-    return f"{epoch}step {window.step}" if logged is None else f"{epoch}step {logged} (batch {window.step})"
+    facts = [] if window.epoch is None else [f"epoch {window.epoch}"]
+    facts.append(f"step {window.step}" if logged is None else f"step {logged} (batch {window.step})")
+    if window.resumes:
+        facts.append("resumed" if window.resumes == 1 else f"resumed {window.resumes} times")
+    if window.is_capture:
+        facts.append("on demand")
+    return ", ".join(facts)
 
 
 def _logged_step(path: str) -> int | None:
@@ -89,34 +95,41 @@ def trend(
     windows: Sequence[StoredWindow],
     read: Callable[[StoredWindow], TrendPoint] = read_point,
 ) -> tuple[Trend | None, list[str]]:
-    """The trend of the run that `current` is in, and notes on what it leaves out."""
+    """The trend of the run that `current` is in. Where there is none, notes may say why."""
     run = [
-        window if window.name == current.name else _saved_only(window)
+        window if _is_same(window, current) else _saved_only(window)
         for window in windows
         if window.run == current.run and window.name
     ]
-    run = [window for window in run if window.recordings]
+    captures = [window_label(window) for window in run if window.recordings and window.is_capture]
+    run = [window for window in run if window.recordings and not window.is_capture]
     limits = (MAX_WINDOWS, _MAX_FILES // len(current.recordings), _MAX_VALUES // (len(profile.modules) or 1))
     chosen = _spread(run, max(min(limits), _MIN_WINDOWS), current)
-    points: dict[str, TrendPoint] = {}
+    points: dict[StoredWindow, TrendPoint] = {}
     damaged, other_device = [], []
     for window in chosen:
         try:
-            point = point_of(profile) if window.name == current.name else read(window)
+            point = point_of(profile) if _is_same(window, current) else read(window)
         except (ValueError, LookupError, OSError):
             damaged.append(window_label(window))
             continue
         if point.device == profile.device:
-            points[window_label(window)] = point
+            points[window] = point
         else:
             other_device.append(window_label(window))
 
     notes = _left_out(damaged, "that could not be read") + _left_out(other_device, "timed on another device")
-    if len(chosen) < len(run):
-        notes.append(f"The trend shows {len(chosen)} of the run's {len(run):,} windows, evenly spread.")
     if len(points) < 2:
         return None, notes
-    return _assemble(profile, points, window_label(current)), notes
+    notes += _left_out(captures, "whose options or ranks may differ")
+    if len(chosen) < len(run):
+        notes.append(f"The trend shows {len(chosen)} of the run's {len(run):,} windows, evenly spread.")
+    return _assemble(profile, points, current, notes), []
+
+
+def _is_same(window: StoredWindow, other: StoredWindow) -> bool:
+    """Their files may have been listed at different times."""
+    return (window.run_folder, window.name) == (other.run_folder, other.name)
 
 
 def _left_out(labels: Sequence[str], why: str) -> list[str]:
@@ -138,21 +151,29 @@ def _spread(run: list[StoredWindow], limit: int, current: StoredWindow) -> list[
     if len(run) <= limit:
         return run
     kept = {round(index * (len(run) - 1) / (limit - 1)) for index in range(limit)}
-    return [window for index, window in enumerate(run) if index in kept or window.name == current.name]
+    return [window for index, window in enumerate(run) if index in kept or _is_same(window, current)]
 
 
-def _assemble(profile: ProfileData, points: dict[str, TrendPoint], current: str) -> Trend:
+def _assemble(
+    profile: ProfileData, points: dict[StoredWindow, TrendPoint], current: StoredWindow, notes: list[str]
+) -> Trend:
     modules = []
     for name in dict.fromkeys(name for row in profile.modules for name in (row.name, row.group)):
         pairs = [point.modules.get(name) for point in points.values()]
         own = [pair[0] if pair else None for pair in pairs]
         total = [pair[1] if pair else None for pair in pairs]
         modules.append((name, own, None if total == own else total))
-    labels = list(points)
+    windows = list(points)
+    by_epoch = len({window.epoch for window in windows}) > 1
+    ticks = [window.epoch if by_epoch else window.step for window in windows]
     return Trend(
         device=DEVICE_NAMES[profile.device],
-        windows=labels,
-        current=labels.index(current) if current in points else None,
+        windows=list(map(window_label, windows)),
+        unit="epoch" if by_epoch else "step",
+        ticks=[tick or 0 for tick in ticks],
+        resumed_at=[at for at in range(1, len(windows)) if windows[at].resumes > windows[at - 1].resumes],
+        current=next((at for at, window in enumerate(windows) if _is_same(window, current)), None),
+        notes=notes,
         wall_ms=[point.wall_ms for point in points.values()],
         unprofiled_ms=[point.unprofiled_ms for point in points.values()],
         modules=modules,

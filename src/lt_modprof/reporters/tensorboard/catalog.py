@@ -32,6 +32,14 @@ class LogFolder:
         is_inside = real.startswith(os.path.join(os.path.realpath(self.folder), ""))
         return (is_inside or not os.path.islink(path)) and os.path.isfile(real)
 
+    def name_of(self, folder: str) -> str:
+        below = folder.removeprefix(self.folder).strip("/" + os.sep)
+        return without_secrets("/".join(filter(None, (self.name, below))) or ".")
+
+    def windows(self, by_any_name: bool) -> list[StoredWindow]:
+        found = map(self.confine, layout.find_windows(self.folder, by_any_name))
+        return [window for window in found if window.recordings]
+
     def confine(self, window: StoredWindow) -> StoredWindow:
         def allowed(path: str | None) -> str | None:
             return path if path and self.holds(path) else None
@@ -92,17 +100,17 @@ def _stat(recording: Recording) -> Any:
 
 class Catalog:
     def __init__(self, folders: list[LogFolder]) -> None:
-        self._roots = folders
+        self.roots = folders
         self._lock = threading.Lock()
         self._runs: dict[str, ListedRun] = {}
         self._fresh_until = float("-inf")
 
     def runs(self) -> dict[str, ListedRun]:
-        """By id. The training run with the newest window comes first."""
+        """By id. Our own training run with the newest window comes first."""
         with self._lock:
             start = time.monotonic()
             if start >= self._fresh_until:
-                found = [run for root in self._roots for run in _scan(root)]
+                found = [run for root in self.roots for run in _scan(root)]
                 found.sort(key=_place)
                 self._runs = {digest(run.root.folder, run.name): run for run in found}
                 end = time.monotonic()
@@ -119,14 +127,12 @@ class Catalog:
         return None
 
 
-def _place(run: ListedRun) -> tuple[bool, int]:
-    return min((each.stage != "train", -each.recordings[0].stamp) for each in run.windows.values())
+def _place(run: ListedRun) -> tuple[bool, bool, int]:
+    return min((not each.name, each.stage != "train", -each.stamp) for each in run.windows.values())
 
 
 def _each_trace(window: StoredWindow) -> list[StoredWindow]:
     """Another tool's traces in one folder may be ranks of one window, or be unrelated."""
-    if not window.recordings:
-        return []
     if window.name or len(window.recordings) == 1:
         return [window]
     singles = [replace(window, recordings=(each,)) for each in reversed(window.recordings)]
@@ -140,17 +146,19 @@ def _each_trace(window: StoredWindow) -> list[StoredWindow]:
 
 
 def _scan(root: LogFolder) -> list[ListedRun]:
-    by_run: dict[tuple[str, int], dict[str, StoredWindow]] = {}
-    for found in map(root.confine, layout.find_windows(root.folder, by_any_name=True)):
+    by_run: dict[tuple[tuple[str, int], bool], dict[str, StoredWindow]] = {}
+    for found in root.windows(by_any_name=True):
         for window in _each_trace(found):
             files = () if window.name else [each.path for each in window.recordings]
-            by_run.setdefault(window.run, {})[digest(window.run_folder, window.name, files)] = window
+            windows = by_run.setdefault((window.run, bool(window.name)), {})
+            windows[digest(window.run_folder, window.name, files)] = window
     runs = []
-    for (folder, fit), windows in by_run.items():
-        below = folder.removeprefix(root.folder).strip("/" + os.sep)
-        name = without_secrets("/".join(filter(None, (root.name, below))) or ".")
+    for (run, is_ours), windows in by_run.items():
         ordered = list(windows.values())
+        name = run_title(ordered[0], root.name_of(ordered[0].run_folder))
+        if not is_ours and (run, True) in by_run:
+            name += " (other files)"
         # Only recent windows are still being written to.
         revision = digest(ordered, *map(fingerprint, ordered[-2:]))
-        runs.append(ListedRun(run_title(name, fit), root, windows, revision))
+        runs.append(ListedRun(name, root, windows, revision))
     return runs

@@ -37,27 +37,53 @@ function emptyState() {
   );
 }
 
-/** A labelled <select>. `options` holds [value, label]. */
+/** A labelled <select>. `options` holds [value, label, whether it cannot be read]. */
 function picker(label, onPick) {
   const select = h("select", { "aria-label": label, onchange: () => onPick(select.value) });
+  const option = ([value, text]) => h("option", { value }, text);
   let listed = "";
   return {
     select,
     element: h("label", {}, h("span", { class: "muted" }, label), select),
     offer(options, chosen = select.value) {
       // Rebuilding would close an open list.
-      if (listed !== (listed = JSON.stringify(options)))
-        put(select, options.map(([value, text]) => h("option", { value }, text)));
+      if (listed !== (listed = JSON.stringify(options))) {
+        const apart = options.filter((each) => each[2]).map(option);
+        const group = apart.length && h("optgroup", { label: "Cannot be read" }, apart);
+        put(select, options.filter((each) => !each[2]).map(option), group);
+      }
       if (select.value !== chosen && options.some(([value]) => value === chosen)) select.value = chosen;
     },
   };
 }
 
+const isReadable = (window) => !window.problem;
+const hasReadable = (run) => run.windows.some(isReadable);
+const windowOptions = (run) => run.windows.map(({ id, label, problem }) => [id, label, Boolean(problem)]).reverse();
+
+/** Those that pass, or all if none does. */
+function preferring(items, test) {
+  return items.some(test) ? items.filter(test) : items;
+}
+
 /** In another run, the window nearest in step. In the same run, its first. */
-function matchingWindow(windows, shown) {
-  if (windows.includes(shown)) return windows[0];
+function matchingWindow(run, shown) {
+  const windows = preferring(preferring(run.windows, isReadable), (each) => !each.is_capture);
+  if (run.windows.includes(shown)) return windows[0];
   const distance = ({ step }) => (step === null || shown.step === null ? Infinity : Math.abs(step - shown.step));
   return windows.reduce((best, each) => (distance(each) <= distance(best) ? each : best));
+}
+
+/** A link names a window by its own folder, which stays the same whatever its run comes to include. */
+function findNamed(runs, folder, name) {
+  const isNamed = (window) => window.folder === folder && (name === FOLLOWING || window.name === name);
+  const run = runs.find((each) => each.windows.some(isNamed)) ?? runs.find((each) => each.name === folder);
+  return [run, name === FOLLOWING ? undefined : run?.windows.find(isNamed)];
+}
+
+function unreadableList(runs) {
+  const lines = runs.flatMap((run) => run.windows.filter((each) => each.problem).map((each) => h("p", {}, each.problem)));
+  return lines.length && [h("summary", {}, `${count(lines.length)} unreadable`), lines];
 }
 
 /** TensorBoard's own address, unless a frame of another origin is in the way. */
@@ -78,16 +104,33 @@ export function render() {
     Object.assign(picked, changes);
     update(true);
   };
+  const pickWindow = (runKey, windowKey, id) => {
+    const { folder, name } = runs.flatMap((each) => each.windows).find((each) => each.id === id);
+    pick({ [runKey]: folder, [windowKey]: name });
+  };
   const run = picker("Run", (name) => pick({ run: name, window: FOLLOWING, base_window: FOLLOWING }));
-  const shown = picker("Window", (name) => pick({ window: name }));
+  const shown = picker("Window", (id) => pickWindow("run", "window", id));
+  const follow = h("input", {
+    type: "checkbox",
+    onchange: () => pick({ run: named.run ?? picked.run, window: follow.checked ? FOLLOWING : named.window }),
+  });
   const baseRun = picker("Compare with", (name) => pick({ base: name, base_window: FOLLOWING }));
-  const base = picker("Its window", (name) => pick({ base_window: name }));
-  const trace = picker("Trace", () => update());
-  const pickers = [run, shown, baseRun, base].map((each) => each.element);
-  const toolbar = h("div", { class: "toolbar", hidden: "" }, pickers, status, trace.element, download);
+  const base = picker("Its window", (id) => (id ? pickWindow("base", "base_window", id) : pick({ base_window: FOLLOWING })));
+  const trace = picker("Trace", () => offerDownload());
+  const jobLine = h("span", { class: "job", hidden: "" });
+  const unreadable = h("details", { class: "unreadable muted" });
+  const history = h("a", { class: "link", href: address("history", {}), target: "_blank", title: "Of all runs" }, "History");
+  const toolbar = h(
+    "div",
+    { class: "toolbar", hidden: "" },
+    [run.element, shown.element, h("label", {}, follow, "Follow the newest"), baseRun.element, base.element],
+    [h("span", { class: "news" }, status, jobLine), unreadable, history, h("span", { class: "trace" }, download, trace.select)],
+  );
   const picked = {};
   let choices = {};
   let named = {}; // what is shown, by name: a link must not follow a running job
+  let shownWindow = null;
+  let job = {}; // what the shown run is doing, and the window that this was asked for
   let isFromAddress = false;
   let runs = [];
   let revision = "";
@@ -107,24 +150,32 @@ export function render() {
 
   function onChoice(latest, isStep) {
     choices = latest;
+    offerDownload();
     writeAddress(isStep);
   }
 
-  /** Undefined if the address names a window that is not there. */
-  function chosenWindow(key, windowPicker, windows, usual, title) {
-    if (isFromAddress && picked[key] === usual.name) picked[key] = FOLLOWING;
-    const listed = windows.map(({ name, label }) => [name, label]).reverse();
-    windowPicker.offer([[FOLLOWING, `${title} (${usual.label})`], ...listed], picked[key]);
-    return picked[key] === FOLLOWING ? usual : windows.find(({ name }) => name === picked[key]);
+  /** Of the rank that the page shows. For the mean of all ranks, the reader chooses one. */
+  function offerDownload() {
+    const { id, traces } = shownWindow;
+    const rank = main.querySelector('[data-focus="rank"]') && choices.rank;
+    const isOfRank = rank && traces.every((each) => each.rank !== null);
+    const offered = isOfRank ? traces.filter((each) => String(each.rank) === rank) : traces;
+    trace.offer(offered.map((each) => [each.id, each.label]));
+    trace.select.hidden = offered.length < 2;
+    download.textContent = offered.length ? "Download trace" : `No trace is stored for ${isOfRank ? `rank ${rank}` : "this window"}`;
+    download.className = offered.length ? "link" : "muted";
+    if (offered.length) download.href = address("trace", { window: id, trace: trace.select.value });
+    else download.removeAttribute("href");
   }
 
-  function offerDownload({ id, traces }) {
-    trace.offer(traces.map((each) => [each.id, each.label]));
-    trace.element.hidden = traces.length < 2;
-    download.textContent = traces.length ? "Download trace" : "No trace is stored for this window";
-    download.className = traces.length ? "link" : "muted";
-    if (traces.length) download.href = address("trace", { window: id, trace: trace.select.value });
-    else download.removeAttribute("href");
+  async function askForJob(window) {
+    const reply = await ask("job", { window });
+    if (job.window !== window) return;
+    job = { ...reply, window };
+    jobLine.hidden = !job.text;
+    jobLine.className = `job ${job.state}`;
+    jobLine.title = job.text ?? "";
+    put(jobLine, job.text);
   }
 
   function showProblem(title, problem) {
@@ -134,6 +185,7 @@ export function render() {
   function showMissing(name, missing) {
     wanted = "";
     missing.select.selectedIndex = -1;
+    download.hidden = trace.select.hidden = true;
     showProblem("This link leads nowhere", `The log folder has no "${name}".`);
   }
 
@@ -143,55 +195,87 @@ export function render() {
       wanted = "";
       return put(main, emptyState());
     }
-    picked.run ||= runs[0].name;
-    const listed = runs.map(({ name, label }) => [name, label]);
-    run.offer(listed, picked.run);
-    baseRun.offer([["", "Nothing"], ...listed], picked.base);
-    const [ours, theirs] = [picked.run, picked.base].map((name) => runs.find((each) => each.name === name));
+    const listed = runs.map((each) => [each.name, each.label, !hasReadable(each)]);
+    const landing = preferring(runs, hasReadable)[0].name;
+    const [ours, pinned] = findNamed(runs, picked.run || landing, picked.window);
+    const [theirs, pinnedBase] = picked.base ? findNamed(runs, picked.base, picked.base_window) : [];
+    run.offer(listed, ours?.name);
+    baseRun.offer([["", "Nothing"], ...listed], theirs?.name ?? "");
     base.element.hidden = !theirs;
+    history.hidden = runs.filter(hasReadable).length < 2;
+    follow.checked = picked.window === FOLLOWING;
     if (!ours) return showMissing(picked.run, run);
-    const after = chosenWindow("window", shown, ours.windows, ours.windows.at(-1), "Newest");
+    const newest = preferring(ours.windows, isReadable).at(-1);
+    const after = follow.checked ? newest : pinned;
+    shown.offer(windowOptions(ours), after?.id);
     if (!after) return showMissing(picked.window, shown);
     if (picked.base && !theirs) return showMissing(picked.base, baseRun);
-    const title = theirs === ours ? "First" : "Matching";
-    const before = theirs && chosenWindow("base_window", base, theirs.windows, matchingWindow(theirs.windows, after), title);
-    if (theirs && !before) return showMissing(picked.base_window, base);
-    isFromAddress = false;
-    offerDownload(after);
-    named = { run: ours.name, window: after.name, ...(before && { base: theirs.name, base_window: before.name }) };
+    const matching = theirs && matchingWindow(theirs, after);
+    const before = picked.base_window === FOLLOWING ? matching : pinnedBase;
+    if (theirs) {
+      const usual = [FOLLOWING, `${theirs === ours ? "First" : "Matching"} (${matching.label})`];
+      base.offer([usual, ...windowOptions(theirs)], pinnedBase?.id ?? FOLLOWING);
+      if (!before) return showMissing(picked.base_window, base);
+    }
+    shownWindow = after;
+    download.hidden = false;
+    offerDownload();
+    named = { run: after.folder, window: after.name, ...(before && { base: before.folder, base_window: before.name }) };
     writeAddress(isStep);
+    if (job.window !== newest.id) {
+      job = { window: newest.id };
+      await askForJob(newest.id);
+      return update();
+    }
 
-    const request = [before?.id, theirs?.revision, after.id, ours.revision].join();
+    // What the job has said since is about its latest steps, and not about an earlier window's.
+    const jobRevision = after === newest && !before ? job.revision : undefined;
+    const request = [before?.id, theirs?.revision, after.id, ours.revision, jobRevision].join();
     if (request === wanted) return;
     wanted = request;
     put(status, "Loading…");
     const reply = await (before
       ? ask("diff", { before: before.id, after: after.id })
-      : ask("report", { window: after.id }));
+      : ask("report", { window: after.id, with_job: jobRevision ?? "" }));
     if (request !== wanted) return; // the reader has moved on
     put(status);
     if (reply.unreachable) wanted = "";
-    if (reply.view) mount(main, reply.view, { choices, onChoice });
-    else showProblem(before ? "These windows cannot be compared" : "This window cannot be shown", reply.error);
+    if (reply.view) {
+      picked.run ||= ours.name; // other jobs' windows must not take the reader away from it
+      mount(main, reply.view, { choices, onChoice, isFromAddress });
+      isFromAddress = false;
+      return offerDownload();
+    }
+    // The list now knows of the failure, and may lead to another window.
+    if (!reply.unreachable) await refresh();
+    if (request === wanted || reply.unreachable)
+      showProblem(before ? "These windows cannot be compared" : "This window cannot be shown", reply.error);
+  }
+
+  async function refresh() {
+    const known = job.revision;
+    const [reply] = await Promise.all([ask("runs", { known: revision }), job.window && askForJob(job.window)]);
+    if (reply.error) {
+      revision = "";
+      if (runs.length) put(status, reply.error);
+      else put(main, message("The log folder cannot be read", h("p", { role: "alert" }, reply.error)));
+    } else if (reply.runs || !wanted || job.revision !== known) {
+      if (!revision) put(status);
+      ({ revision, runs = runs } = reply);
+      put(unreadable, unreadableList(runs));
+      unreadable.hidden = !unreadable.firstChild;
+      update();
+    } else {
+      writeAddress(false); // TensorBoard drops our keys while another tab is shown
+    }
   }
 
   async function poll() {
     setTimeout(poll, POLL_SECONDS * 1000);
     if (isPolling || (revision && !isOnScreen())) return;
     isPolling = true;
-    const reply = await ask("runs", { known: revision });
+    await refresh();
     isPolling = false;
-    if (reply.error) {
-      revision = "";
-      if (runs.length) put(status, reply.error);
-      else put(main, message("The log folder cannot be read", h("p", { role: "alert" }, reply.error)));
-    } else if (reply.runs || !wanted) {
-      if (!revision) put(status);
-      ({ revision, runs = runs } = reply);
-      update();
-    } else {
-      writeAddress(false); // TensorBoard drops our keys while another tab is shown
-    }
   }
 
   takeAddress(link.read());

@@ -11,6 +11,7 @@ from lt_modprof.reporters.sections.blocks import paragraphs, report_of
 from lt_modprof.reporters.sections.brief import brief_verdict
 from lt_modprof.reporters.sections.diff_report import report_on_changes
 from lt_modprof.reporters.sections.history_report import HistorySections
+from lt_modprof.reporters.sections.module_groups import Grouping
 from lt_modprof.reporters.sections.operator_reports import report_on_modules, report_on_operators
 from lt_modprof.reporters.sections.profile_report import profile_report, summaries
 from lt_modprof.reporters.text.drawing import draw, draw_within_width
@@ -35,8 +36,8 @@ def _first_that_fits(texts: Iterable[str], lines: int) -> str:
     return text
 
 
-def report(profile: ProfileData, top_k: int = _USUAL_TOP_K) -> str:
-    return draw(profile_report(profile, top_k))
+def report(profile: ProfileData, top_k: int = _USUAL_TOP_K, grouping: Grouping = None) -> str:
+    return draw(profile_report(profile, top_k, grouping))
 
 
 def with_notes(drawn: str, notes: Sequence[str]) -> str:

@@ -32,7 +32,7 @@ function addressOf(target, prefix = "") {
 // eslint-disable-next-line no-unused-vars -- the page's last line calls it
 function mountPage(element, view) {
   const address = addressOf(window);
-  const show = (choices) => mount(element, view, { choices, onChoice: address.write });
+  const show = (choices) => mount(element, view, { choices, onChoice: address.write, isFromAddress: true });
   address.watch(show);
   show(address.read());
 }

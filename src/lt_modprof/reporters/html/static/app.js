@@ -24,7 +24,7 @@ function pageHeader(store, ranks) {
   const { view } = store;
   const canSwitch = view.kind === "report" && view.measures.length > 1;
   const devices = view.measures.map(({ key, label }) => [key, `${label} time`]);
-  const lines = [...view.subtitles, view.memory_peak].filter(Boolean);
+  const lines = [...view.subtitles, view.memory_peak, !view.budget && view.job_state].filter(Boolean);
   return h(
     "header",
     { class: "masthead" },
@@ -41,7 +41,8 @@ function handOverFocus(old, element) {
   const key = old.closest("[data-focus]")?.dataset.focus;
   const heir = element.querySelector(`[data-focus="${key}"]`);
   (heir?.querySelector(".frame") ?? heir)?.focus({ preventScroll: true });
-  if (heir instanceof HTMLInputElement) {
+  // The state lacks the spaces that were typed last. After Back, though, it is another search.
+  if (heir instanceof HTMLInputElement && heir.value === old.value.trim()) {
     heir.value = old.value;
     heir.setSelectionRange(old.selectionStart, old.selectionEnd);
   }
@@ -49,8 +50,9 @@ function handOverFocus(old, element) {
 
 const mounted = new WeakMap(); // each element's store
 
-/** Draws a view. `onChoice` gets the reader's choices whenever they change, and whether Back should stop there. */
-function mount(element, whole, { choices, onChoice }) {
+/** Draws a view. `onChoice` gets the reader's choices whenever they change, and whether Back should stop there.
+ * `isFromAddress` says that a link or Back has led here. */
+function mount(element, whole, { choices, onChoice, isFromAddress = false }) {
   const ranks = Object.keys(whole.by_rank);
   const rank = ranks.includes(choices.rank) ? choices.rank : null;
   const view = rank === null ? whole : whole.by_rank[rank];
@@ -58,7 +60,7 @@ function mount(element, whole, { choices, onChoice }) {
   const store = createStore(view, { ...choices, rank }, earlier, onChoice);
   mounted.set(element, store);
   store.watch(["rank"], (changed) => {
-    if (changed.length) mount(element, whole, { choices: { module: store.state.module, ...store.choices }, onChoice });
+    if (changed.length) mount(element, whole, { choices: store.choices, onChoice });
   });
   const hasModules = view.folded.length > 0;
   const icicle = hasModules ? icicleCard(store) : null;
@@ -74,7 +76,7 @@ function mount(element, whole, { choices, onChoice }) {
       h(
         "ul",
         { class: "notes" },
-        view.notes.map((note) => h("li", {}, note)),
+        view.notes.map((note) => h("li", {}, note, " ")),
       ),
     h(
       "div",
@@ -102,4 +104,6 @@ function mount(element, whole, { choices, onChoice }) {
   // A new window of a running job must not move the reader.
   if (earlier) window.scrollTo(scrollX, scrollY);
   if (focused) handOverFocus(focused, element);
+  const isAnotherModule = store.state.module !== earlier?.state.module;
+  if (isFromAddress && choices.module === store.state.module && isAnotherModule) store.scrollToDetails();
 }

@@ -16,31 +16,37 @@ function shareCell(split, whole, longest) {
   return [h("span", { class: "meter" }, parts), h("span", { class: "share" }, percent(split[ALL] / whole))];
 }
 
+function summedNodes({ tree, state }) {
+  return tree.nodes.filter((node) => node.name !== null && (!state.depth || node.depth <= Number(state.depth)));
+}
+
 function reportColumns(store) {
   const { measure, scope } = store.state;
-  const { nodes } = store.tree;
-  const split = (node) => node.times[measure]?.[scope];
+  const nodes = store.isSummed ? summedNodes(store) : store.tree.nodes;
+  // Unlike totals, areas count a module that several others call only once.
+  const split = (node) => node.times[measure]?.[store.isCutAt(node) ? "area" : store.scopeOf(node)];
+  const mainTitle = store.state.depth ? "Time" : scope === "own" || store.isSummed ? "Self" : "Total";
   const phase = (index, title, width) =>
     numberColumn(`phase${index}`, title, (n) => split(n)?.[index], time, width);
   // The step is a mean over all ranks, and a module's time only over those that have it.
-  const whole = (node) => store.measure.busy_ms / (node.rank_share ?? 1);
+  const whole = (node) => store.measure.busy_ms / (store.isCutAt(node) ? 1 : (node.rank_share ?? 1));
   const longest = nodes.reduce((most, node) => Math.max(most, split(node)?.[ALL] ?? 0), 0);
-  const series = (node) => store.trends.get(node.name)?.[scope];
+  const series = (node) => store.trends.get(node.name)?.[store.scopeOf(node)];
   const estimate = (value) => (value ? `~${time(value)}` : "");
   return [
     numberColumn("calls", "Calls", (node) => node.calls, count, 54),
     phase(FORWARD, "Forward"),
     nodes.some((node) => split(node)?.[BACKWARD]) && phase(BACKWARD, "Backward", 80),
     nodes.some((node) => split(node)?.[RECOMPUTE]) && phase(RECOMPUTE, "Recompute", 88),
-    { ...phase(ALL, scope === "own" ? "Self" : "Total", 66), key: "main", kind: "number strong" },
+    { ...phase(ALL, mainTitle, 66), key: "main", kind: "number strong" },
     store.measure === store.view.measures[0] &&
       nodes.some((node) => node.fused_ms) &&
-      numberColumn("fused", scope === "own" ? "Fused" : "Self fused", (node) => node.fused_ms, estimate, 84),
+      numberColumn("fused", mainTitle === "Self" ? "Fused" : "Self fused", (node) => node.fused_ms, estimate, 84),
     { title: "Share", width: 132, kind: "bar-cell", cell: (node) => shareCell(split(node), whole(node), longest) },
     nodes.some((node) => node.saved_bytes) &&
       numberColumn("saved", "Memory", (node) => node.saved_bytes, bytes, 80),
     // The trend is on the profile's device only.
-    store.view.trend?.device === store.measure.device && {
+    store.view.trend?.device === store.measure.device && store.state.grouping !== "types" && {
       title: "Trend",
       width: 64,
       cell: (node) => series(node) && sparkline(series(node)),

@@ -98,6 +98,11 @@ function workTables(store, work) {
   ];
 }
 
+function modulesOfTypeLink(store, { type }) {
+  const onclick = () => store.set({ grouping: "folded", scope: "own", search: type });
+  return h("p", { class: "remark" }, h("button", { class: "link", onclick }, "Search for these modules"));
+}
+
 function moduleDetails(store, node) {
   const { view, state, measure } = store;
   const times = node.times[state.measure];
@@ -108,13 +113,15 @@ function moduleDetails(store, node) {
         ["Self", times?.own],
       ]
     : [["Self", times?.own]];
-  const work = view.work[state.scope === "own" ? node.own_work : node.total_work];
-  const series = store.trends.get(node.name)?.[state.scope];
-  const scope = nested ? (state.scope === "own" ? ", without children" : ", with children") : "";
+  const shownScope = store.scopeOf(node);
+  const work = view.work[shownScope === "own" ? node.own_work : node.total_work];
+  const series = store.trends.get(node.name)?.[shownScope];
+  const scope = nested ? (shownScope === "own" ? ", without children" : ", with children") : "";
   return [
     passTable(`${measure.device} ms`, lines),
+    state.grouping === "types" && node.name !== null && modulesOfTypeLink(store, node),
     h("h3", {}, `What it runs${scope}`),
-    moduleFacts(node, nested && state.scope === "total"),
+    moduleFacts(node, nested && shownScope === "total"),
     work ? workTables(store, work) : h("p", { class: "muted" }, "No operators were recorded."),
     series && [h("h3", {}, `Trend in ${view.trend.device} ms${scope}`), lineChart(view.trend, series)],
   ];
@@ -135,7 +142,11 @@ function changeDetails(store, node) {
       ["Self", delta(change.own, change.own_tone)],
     ]),
     passTable(`${store.measure.device} ms`, lines),
-    change.operators.length && [h("h3", {}, "Its own operators that changed most"), operatorChanges(change.operators)],
+    change.operators.length && [
+      h("h3", {}, "Its own operators that changed most"),
+      operatorChanges(change.operators),
+      store.view.operator_remark && h("p", { class: "remark" }, store.view.operator_remark),
+    ],
   ];
 }
 
@@ -162,11 +173,11 @@ function detailsCard(store) {
     tabindex: 0,
     "data-focus": "details",
   });
-  store.watch(["module", "phase", "measure", "grouping", "scope"], () => {
+  store.watch(["module", "phase", "measure", "grouping", "scope", "depth"], () => {
     const node = store.chosen;
     if (node) {
       const kind = [
-        node.type,
+        node.type !== node.label && node.type,
         node.instances > 1 && `${node.instances} instances, summed`,
         node.compiled && "compiled",
       ];
@@ -195,8 +206,14 @@ function detailsCard(store) {
     element.scrollTop = 0;
   });
   store.hasDetailsBeside = () => element.previousElementSibling?.offsetTop === element.offsetTop;
-  store.showDetails = () => {
+  store.scrollToDetails = () => {
     element.scrollIntoView({ block: store.hasDetailsBeside() ? "nearest" : "start" });
+    // On a low screen the card does not fit, and the chosen row may be in the part that is left out.
+    const row = store.hasDetailsBeside() && element.previousElementSibling.querySelector('[aria-selected="true"]');
+    if (row) row.scrollIntoView({ block: "nearest" });
+  };
+  store.showDetails = () => {
+    store.scrollToDetails();
     element.focus({ preventScroll: true });
   };
   return element;

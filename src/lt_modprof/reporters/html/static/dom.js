@@ -1,5 +1,12 @@
 // Building elements. Strings only ever become text nodes, so no name from a trace is read as markup.
 
+const WRAPPING = new Set(["p", "li", "h1", "h2", "td", "code", "button"]);
+const WORD_START = /(?<=[._/:,])(?=[A-Za-z])|(?<=[a-z])(?=[A-Z])/;
+// In letters.
+const SHORT_NAME = 10;
+const LONG_NAME = 16;
+const LONGEST_END = 18;
+
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (value == null) continue;
@@ -16,8 +23,30 @@ function put(element, ...children) {
   return element;
 }
 
+/** A long name offers to break where its words end, so that a narrow line need not break inside one. */
+function withBreaks(text) {
+  const inWords = (token) => (token.length < LONG_NAME ? [token] : token.split(WORD_START));
+  const pieces = [""];
+  for (const token of text.split(/(\s+)/)) {
+    const [first, ...others] = inWords(token);
+    pieces[pieces.length - 1] += first;
+    pieces.push(...others);
+  }
+  return pieces.map((piece, index) => [index && document.createElement("wbr"), piece]);
+}
+
 function h(tag, attributes = {}, ...children) {
-  return fill(document.createElement(tag), attributes, children);
+  const breakable = (child) => (typeof child === "string" && WRAPPING.has(tag) ? withBreaks(child) : child);
+  return fill(document.createElement(tag), attributes, children.flat(Infinity).map(breakable));
+}
+
+/** A name on one line. Without room it loses its middle, since both its ends may tell it from others. */
+function oneLineName(name) {
+  const letters = [...name];
+  const kept = letters.length > SHORT_NAME ? Math.min(Math.ceil(letters.length / 2), LONGEST_END) : 0;
+  const [start, end] = [letters.slice(0, letters.length - kept), letters.slice(letters.length - kept)];
+  const ending = kept && h("span", { class: "end" }, h("bdi", { dir: "ltr" }, end.join("")));
+  return h("span", { class: "one-line" }, h("span", { class: "start" }, start.join("")), ending);
 }
 
 function svg(tag, attributes = {}, ...children) {
@@ -69,5 +98,5 @@ function swatch(key) {
 
 function moduleLink(store, name, text = name || "(root)") {
   if (!store.knows(name)) return text;
-  return h("button", { class: "link", onclick: () => store.choose(name, { show: true }) }, text);
+  return h("button", { class: "link", onclick: () => store.goTo(name) }, text);
 }

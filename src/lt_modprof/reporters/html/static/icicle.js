@@ -22,7 +22,7 @@ function icicleFrames(store, top, width) {
     rows = Math.max(rows, row + 1);
     const children = [];
     const small = { name: "", node, phase, value: 0, merged: 0, members: [] };
-    for (const child of node.children) {
+    for (const child of store.isCutAt(node) ? [] : node.children) {
       const value = area(child, phase);
       if (value >= least && value > 0) {
         children.push(frame(child, phase, child.leaf + repeats(child), row + 1));
@@ -107,7 +107,7 @@ function icicleCard(store) {
 
   function activate({ data: { node, phase }, depth }) {
     if (depth === 0 && node.up) return zoomOut();
-    store.choose(node.name, node.children.length ? { zoom: node.name } : {});
+    store.choose(node.name, node.children.length && !store.isCutAt(node) ? { zoom: node.name } : {});
     focusFrame((cell) => cell.data.node === node && cell.data.phase === phase);
   }
 
@@ -155,7 +155,8 @@ function icicleCard(store) {
     frames.select("rect").attr("width", room).attr("rx", 4);
     frames
       .select("div")
-      .text((cell) => cell.data.name)
+      .interrupt() // or the library would then put plain text in place of ours
+      .each((cell, index, labels) => put(labels[index], oneLineName(cell.data.name)))
       .attr("data-note", (cell) => frameNote(cell.data, cell.depth, room(cell)));
   }
 
@@ -194,7 +195,7 @@ function icicleCard(store) {
     if (hadFocus) focusFrame((cell) => !cell.depth);
   }
 
-  store.watch(["measure", "grouping", "zoom"], draw);
+  store.watch(["measure", "grouping", "zoom", "depth"], draw);
   store.watch(["module", "phase", "search"], mark);
   // Drawing changes the height, which an observer must not do while it is being notified.
   new ResizeObserver(() => requestAnimationFrame(fit)).observe(canvas);

@@ -36,7 +36,7 @@ function rooflineChart(store, points) {
         cx: x.at(point.flops_per_byte),
         cy: y.at(point.flops_per_second),
         r: 3 + 8 * Math.sqrt(point.ms / longest),
-        onclick: () => store.choose(point.name, { show: true }),
+        onclick: () => store.goTo(point.name),
       },
       svg("title", {}, `${point.name || "(root)"}: ${flops(point.flops_per_second)}/s in ${ms(point.ms)}`),
     ),

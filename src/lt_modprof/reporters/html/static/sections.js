@@ -168,6 +168,6 @@ function trendCard(store) {
     "Over the run",
     null,
     h("div", { class: "panels" }, panels),
-    h("p", { class: "remark" }, remark),
+    h("p", { class: "remark" }, [remark, ...trend.notes].join(" ")),
   );
 }

@@ -40,7 +40,7 @@ function legendEntry(store, part) {
   return h("button", { ...attributes, title: `${part.hint}. Show its operators.`, onclick }, content);
 }
 
-function budgetCard({ view: { budget } }) {
+function budgetCard({ view: { budget, job_state } }) {
   const describe = (part) => `${part.label} ${part.duration}`;
   const segments = budget.parts.map((part) =>
     h(
@@ -53,14 +53,17 @@ function budgetCard({ view: { budget } }) {
     h(
       "div",
       { class: "entry" },
-      h("span", { class: "name", title: part.label }, swatch(`run-${part.kind}`), part.label),
+      h("span", { class: "name", title: part.label }, swatch(`run-${part.kind}`), oneLineName(part.label)),
       h("span", {}, h("strong", {}, part.duration), " ", h("span", { class: "muted" }, percent(part.share))),
     ),
   );
   return card(
     "budget",
     "Where the run goes",
-    h("span", { class: "muted" }, h("strong", {}, budget.duration), " of wall time"),
+    [
+      job_state && h("span", { class: "job" }, job_state),
+      h("span", { class: "muted" }, h("strong", {}, budget.duration), " of wall time", budget.part && `, in the ${budget.part}`),
+    ],
     h("div", { class: "bar", role: "img", "aria-label": budget.parts.map(describe).join(", ") }, segments),
     h("div", { class: "legend" }, entries),
   );
@@ -91,44 +94,40 @@ function stepCard(store) {
   return card("step", "Where the step goes", null, body);
 }
 
+/** The bars are drawn from the figures beside them. The recorded steps would show what those allow for. */
 function stepChangeCard({ view }) {
-  const sides = [...view.measures].reverse();
-  const scale = Math.max(...sides.map((side) => side.bar.total_ms));
-  const bars = sides.map((side) => [
-    h("span", { class: "muted" }, side.label),
-    h("div", {}, stepBar(side.bar, scale)),
-    h("strong", {}, ms(side.wall_ms)),
-  ]);
+  const scale = Math.max(...view.step_changes.flatMap((line) => [line.before_ms, line.after_ms]));
+  const bar = (kind, value) => h("span", { class: "meter" }, h("i", { class: kind, style: { width: percentOf(value, scale) } }));
   const rows = view.step_changes.map(({ label, before_ms, after_ms, change, tone }) => [
-    [swatch(label.split(" ")[0]), label],
+    label,
     time(before_ms),
     time(after_ms),
     signedTime(change[0]),
     signedPercent(change[1]),
     verdict(tone),
+    h("div", { class: "bar-pair", "aria-hidden": true }, bar("before", before_ms), bar(tone, after_ms)),
   ]);
   const columns = [
     ["Per step, ms"],
     ...["Before", "After", "Change", "%"].map((title) => [title, "number"]),
     ["Verdict"],
+    ["Before, and below it after", "wide"],
   ];
-  const title = `The step, as the ${sides[0].device} spends it`;
+  const title = `The step, as the ${view.measures[0].device} spends it`;
   const remark =
-    "Bars are means of the profiled steps. " +
-    "Wall and data wait are from unprofiled steps if both sides have them.";
-  const pair = h("div", { class: "bar-pair" }, bars);
-  return card("step", title, null, pair, scroller("Changes of the step", table(columns, rows)), h("p", { class: "remark" }, remark));
+    "Means of the profiled steps. Wall, data wait and preparation are from unprofiled steps if both sides have them.";
+  return card("step", title, null, scroller("Changes of the step", table(columns, rows)), h("p", { class: "remark" }, remark));
 }
 
-function adviceTitle(kind, { is_caveat, verb, cost_ms }) {
-  if (kind === "diff") return `${signedTime(cost_ms)} ms`;
+function adviceTitle({ outcome, is_caveat, verb, cost_ms }) {
+  if (outcome) return `${signedTime(cost_ms)} ms a step`;
   if (is_caveat) return "Caution";
   if (cost_ms === null) return "Note";
-  return `${capitalised(verb)} ${ms(cost_ms)}`;
+  return `${capitalised(verb)} ${ms(cost_ms)} a step`;
 }
 
 function adviceItem(store, advice) {
-  const { code, message, module } = advice;
+  const { code, message, module, outcome } = advice;
   const link = store.knows(module) && moduleLink(store, module);
   return h(
     "li",
@@ -136,11 +135,12 @@ function adviceItem(store, advice) {
     h(
       "div",
       { class: "advice-head" },
-      h("strong", {}, adviceTitle(store.view.kind, advice)),
+      outcome && verdict(outcome),
+      h("strong", { class: outcome && "figure" }, adviceTitle(advice)),
       code && h("span", { class: "tag" }, code),
       link,
     ),
-    h("p", {}, message),
+    h("p", {}, message, outcome && "."),
   );
 }
 
@@ -171,13 +171,17 @@ function adviceCard(store) {
       {},
       entries.map((entry) => adviceItem(store, entry)),
     );
-  const rest = advice.slice(FINDINGS_SHOWN);
+  // Many slowdowns must not hide that something is faster, nor the other way round.
+  const other = advice.find((entry) => entry.outcome !== advice[0].outcome);
+  const first = advice.slice(0, FINDINGS_SHOWN);
+  if (other && !first.includes(other)) first[FINDINGS_SHOWN - 1] = other;
+  const rest = advice.filter((entry) => !first.includes(entry));
   // A comparison of large models can hold thousands, so the rest is built when it is asked for.
   const more = h("details", {}, h("summary", {}, `${count(rest.length)} more`));
   more.addEventListener("toggle", () => more.append(list(rest)), { once: true });
   const content = advice.length
-    ? [list(advice.slice(0, FINDINGS_SHOWN)), rest.length && more]
+    ? [list(first), rest.length && more]
     : kind !== "diff" && noAdvice(store);
-  const opening = store.view.verdict && h("p", { class: "calm" }, store.view.verdict);
+  const opening = store.view.verdict && h("p", { class: "opening" }, store.view.verdict);
   return card("advice", kind === "diff" ? "What changed" : "What to do", null, opening, content);
 }

@@ -13,6 +13,33 @@ function levelsOpenAtFirst(nodes) {
   return Math.max(sizes.filter((size) => (rows += size) <= OPEN_AT_FIRST).length - 1, 1);
 }
 
+function whatRowsHold({ state }) {
+  if (state.grouping === "types") return "without child modules, summed over each type";
+  if (state.depth) return `with child modules at depth ${state.depth}, and without them above it`;
+  return `${state.scope === "own" ? "without" : "with"} child modules`;
+}
+
+/** Sums many small modules into few rows. */
+function summingPicker(store) {
+  const { state } = store;
+  const depths = Array.from({ length: store.depths }, (_, index) => String(index + 1));
+  const options = [["", "Each module"], ["types", "By type"], ...depths.map((depth) => [depth, `To depth ${depth}`])];
+  const onchange = () => {
+    const grouping = state.grouping === "types" ? "folded" : state.grouping;
+    store.set(select.value === "types" ? { grouping: "types", depth: "" } : { grouping, depth: select.value });
+  };
+  const select = h(
+    "select",
+    { "aria-label": "Rows", "data-focus": "rows", onchange },
+    options.map(([value, text]) => h("option", { value }, text)),
+  );
+  store.watch(["grouping", "depth"], () => {
+    // A depth beyond the model's cuts nothing off.
+    select.value = state.grouping === "types" ? "types" : depths.includes(state.depth) ? state.depth : "";
+  });
+  return select;
+}
+
 function treeCard(store) {
   const { state } = store;
   const head = h("div", { class: "row head", role: "row", "aria-rowindex": 1 });
@@ -29,7 +56,7 @@ function treeCard(store) {
   let openLevels = 0;
 
   // Ranked by self time, or searched, a tree would bury what was asked for under its ancestors.
-  const isFlat = () => state.scope === "own" || state.search !== "";
+  const isFlat = () => state.scope === "own" || state.search !== "" || store.isSummed;
   const isOpen = (node) => state.opened.get(node.name) ?? node.depth < openLevels;
   // `state.sort` is a column's key, with a minus in front if it descends.
   function sorting() {
@@ -52,7 +79,7 @@ function treeCard(store) {
   function listRows() {
     const query = state.search.toLowerCase();
     if (isFlat())
-      return sorted(store.tree.nodes.filter((node) => node.name !== null && matchesSearch(node, query)));
+      return sorted((store.isSummed ? summedNodes(store) : store.tree.nodes).filter((node) => node.name !== null && matchesSearch(node, query)));
     const found = [];
     const visit = (node) => {
       found.push(node);
@@ -81,7 +108,7 @@ function treeCard(store) {
           "aria-hidden": true,
           style: { marginLeft: `${Math.min(node.depth, 12) * 12}px` },
         }),
-      h("span", { class: "name" }, flat ? node.label : node.leaf),
+      h("span", { class: "name" }, oneLineName(flat ? node.label : node.leaf)),
       node.instances > 1 && h("span", { class: "tag" }, `×${node.instances}`),
       h(
         "span",
@@ -130,8 +157,7 @@ function treeCard(store) {
     rows = listRows();
     body.style.height = `${rows.length * ROW_HEIGHT}px`;
     grid.setAttribute("aria-rowcount", rows.length + 1);
-    const children = state.scope === "own" ? "without" : "with";
-    const unit = `${store.measure.device} ms a step, ${children} child modules.`;
+    const unit = `${store.measure.device} ms a step, ${whatRowsHold(store)}.`;
     const found = state.search && `${count(rows.length)} ${rows.length === 1 ? "match" : "matches"}. `;
     const memory =
       columns.some(({ key }) => key === "saved") && " Memory is what is kept for backward, with children.";
@@ -203,24 +229,29 @@ function treeCard(store) {
     state.scrollTop = grid.scrollTop;
     paint();
   });
-  store.watch(["measure", "grouping", "scope", "search", "sort"], rebuild);
-  store.watch(["module", "phase", "grouping"], (changed) => changed.length && reveal());
+  store.watch(["measure", "grouping", "scope", "search", "sort", "depth"], rebuild);
+  store.watch(["module", "phase", "grouping", "depth"], (changed) => changed.length && reveal());
 
   const search = h("input", {
     type: "search",
     placeholder: "Search names and types",
     "aria-label": "Search modules",
     "data-focus": "search",
-    value: state.search,
+    autocomplete: "off",
     oninput: () => store.set({ search: search.value.trim() }, true),
+  });
+  store.watch(["search"], () => {
+    if (search.value.trim() !== state.search) search.value = state.search;
   });
   const scope = toggle(store, "scope", "Time", [
     ["total", "Total", "With child modules, as a tree"],
     ["own", "Self", "Without child modules, as a ranking"],
   ]);
+  store.watch(["grouping", "depth"], () => (scope.hidden = store.isSummed));
+  const summing = store.view.kind === "report" && summingPicker(store);
   const settle = () => {
     grid.scrollTop = state.scrollTop;
     reveal();
   };
-  return { element: card("tree", "Modules", [search, scope], grid, status), settle };
+  return { element: card("tree", "Modules", [search, summing, scope], grid, status), settle };
 }
