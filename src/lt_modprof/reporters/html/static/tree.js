@@ -221,6 +221,8 @@ function treeCard(store) {
     else if (event.key === "Enter") store.showDetails();
     else return;
     event.preventDefault();
+    // The table scrolls to its row, but may itself lie partly outside the screen.
+    if (event.key !== "Enter") body.querySelector('[aria-selected="true"]')?.scrollIntoView({ block: "nearest" });
   }
 
   grid.style.maxHeight = `${(ROWS_IN_VIEW + 1) * ROW_HEIGHT + 4}px`;
