@@ -7,6 +7,7 @@ GPUSIM_VENV ?= .venv-gpusim
 ON_GPUSIM := tools/gpusim/run $(GPUSIM_VENV)/bin/python
 # So have both ends of torch's range. uv installs each in a quarter of pip's time.
 UV := .venv-uv/bin/uv
+FIREFOX ?= /usr/bin/firefox-esr
 PYTHON_newest ?= $(PYTHON)
 PYTHON_lowest ?= python3.10
 # The main job, and what rests on torch's internals and differs between its versions.
@@ -17,7 +18,7 @@ VERSION_TESTS ?= tests/integration/test_installed.py::test_distilgpt2_is_almost_
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup setup-gpusim setup-newest setup-lowest demo lint
-.PHONY: test test-fast test-newest test-lowest test-gpu test-gpusim test-gpusim-itself test-on-gpusim
+.PHONY: test test-fast test-firefox test-newest test-lowest test-gpu test-gpusim test-gpusim-itself test-on-gpusim
 .PHONY: check-gpu check-gpusim
 .PHONY: bench bench-alerts bench-compile bench-gains bench-history bench-stragglers
 
@@ -54,6 +55,12 @@ test: setup
 
 test-fast: setup
 	$(BIN)/python -m pytest --numprocesses 2 tests/unit
+
+# Newer Playwrights send a command that Firefox lacks. This one cannot switch its theme or its scripts.
+test-firefox: setup
+	$(BIN)/python -m pip install --quiet --upgrade --target build/playwright playwright==1.60.0
+	PYTHONPATH=build/playwright:src LT_MODPROF_FIREFOX=$(FIREFOX) $(BIN)/python -m pytest tests/browser \
+		-k "not systems_theme and not without_javascript" $(PYTEST_OPTIONS)
 
 test-newest test-lowest: test-%: setup-%
 	.venv-$*/bin/python -m pytest --numprocesses 2 --dist loadgroup $(VERSION_TESTS)

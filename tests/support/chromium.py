@@ -57,10 +57,14 @@ def watch(page):
     """A list that collects what must not happen in the page or its frames."""
     problems = []
 
-    def on_console(message):
+    def on_error(text):
         # Under --path_prefix, TensorBoard's own page asks for its fonts without the prefix.
-        if message.type == "error" and "/font-roboto/" not in message.location["url"]:
-            problems.append(f"error at {message.location['url']}: {message.text}")
+        if "/font-roboto/" not in text:
+            problems.append(text)
+
+    def on_console(message):
+        if message.type == "error":
+            on_error(f"error at {message.location['url']}: {message.text}")
 
     def on_request(request):
         address = urlsplit(request.url)
@@ -70,7 +74,7 @@ def watch(page):
 
     page.on("console", on_console)
     page.on("request", on_request)
-    page.on("pageerror", lambda error: problems.append(f"uncaught: {error.stack}"))
+    page.on("pageerror", lambda error: on_error(f"uncaught: {error.stack}"))
     return problems
 
 
