@@ -116,9 +116,9 @@ bench-gains: $(GPUSIM_VENV)/.installed
 	GPUSIM_DEVICES=2 $(ON_GPUSIM) benchmarks/gains.py
 
 bench-stragglers: setup $(GPUSIM_VENV)/.installed
-	$(BIN)/python benchmarks/stragglers.py --runs 100 --jobs 8 --seed 1
-	$(BIN)/python benchmarks/stragglers.py --runs 16 --jobs 2 --seed 2 --ranks 4 --loop lightning
-	GPUSIM_DEVICES=2 $(ON_GPUSIM) benchmarks/stragglers.py --runs 32 --seed 3 --device cuda --step-ms 200
+	$(BIN)/python benchmarks/stragglers.py --runs 100 --jobs 8 --seed 201
+	$(BIN)/python benchmarks/stragglers.py --runs 16 --jobs 2 --seed 202 --ranks 4 --loop lightning
+	GPUSIM_DEVICES=2 $(ON_GPUSIM) benchmarks/stragglers.py --runs 32 --jobs 4 --seed 203 --device cuda --step-ms 200
 
 bench-alerts: setup $(GPUSIM_VENV)/.installed
 	for machine in idle beside; do \

@@ -1,4 +1,4 @@
-"""How often alerts at default settings are false, and how often they name a slowdown (docs/alerts.md).
+"""How often alerts at default settings are false, and how often they name a slowdown (docs/evidence.md).
 
 record  writes windows of unchanged training to a folder
 replay  feeds every recording in that folder to the monitor, as many runs

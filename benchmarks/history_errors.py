@@ -1,6 +1,6 @@
 """How often `lt-modprof history` places a slowdown at the right run, and how often it sees a false change.
 
-It replays the windows that `alert_noise.py record` has written, each as a run of its own (docs/history.md).
+It replays the windows that `alert_noise.py record` has written, each as a run of its own (docs/evidence.md).
 """
 
 import argparse

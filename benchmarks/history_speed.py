@@ -1,4 +1,4 @@
-"""How long `lt-modprof history` takes for 1,000 runs, from saved profiles alone (docs/history.md)."""
+"""How long `lt-modprof history` takes for 1,000 runs, from saved profiles alone (docs/performance.md)."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""What a large job's heartbeats cost rank 0 and the store (docs/running.md).
+"""What a large job's heartbeats cost rank 0 and the store (docs/performance.md).
 
 Rank 0 is a whole session on fakes, with a real c10d TCPStore. The other ranks live in a second process, and
 make the calls of the product's own Channel, Relay and Agreement. At the end one of them hangs.

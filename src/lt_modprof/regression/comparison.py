@@ -1,4 +1,4 @@
-"""Compares one window with earlier ones. docs/alerts.md explains the method and gives its error rates."""
+"""Compares one window with earlier ones. docs/attribution.md explains the method."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

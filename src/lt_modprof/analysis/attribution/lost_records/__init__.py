@@ -1,6 +1,6 @@
 """Puts estimates in the place of the GPU records that a trace lost (docs/attribution.md).
 
-twins.py and replays.py find what is missing, and durations.py how long it may have taken.
+twins.py and graph_replays.py find what is missing, and durations.py how long it may have taken.
 """
 
 from collections import Counter, defaultdict
