@@ -3,6 +3,7 @@
 import logging
 import os
 import platform
+import re
 import warnings
 from functools import cache
 from importlib.metadata import version
@@ -29,6 +30,10 @@ def silence_lightning():
 def show(title, headers, rows):
     machine = f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}"
     print(f"\n{title} ({machine})\n\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
+
+
+def peak_bytes(pid):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def keep_gpu_busy(ms):

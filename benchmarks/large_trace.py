@@ -5,27 +5,19 @@ import os
 import re
 import sys
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import msgspec
-from common import TRACES, show
+from common import TRACES, peak_bytes, show
 from report_speed import LARGEST, measure
 
 from lt_modprof.export.open_trace import OpenTrace
+from lt_modprof.recording.pipeline.worker import Worker
 from lt_modprof.trace.content import TraceSource
 
-ANALYSE_AND_WRITE = """
-import gc, os, sys
-from lt_modprof.analysis.summary import summarise
-from lt_modprof.export.open_trace import OpenTrace
-gc.disable()
-trace = OpenTrace.read(sys.argv[1], int(sys.argv[2]))
-summarise(trace.attribution)
-with open(os.devnull, "wb") as file:
-    trace.write_for_tensorboard(file)
-"""
 # What must differ from one repetition to the next. Of a time, only the whole microseconds.
 NUMBERS = re.compile(
     rb'("(?:ts|id|External id|correlation|Sequence number|Python id)": ?|ProfilerStep#)([1-9]\d*)'
@@ -77,6 +69,28 @@ def repeat(source, target, size):
     return times, Counter(event.get("cat", "other") for event in msgspec.json.decode(events))
 
 
+def report(path):
+    """Seconds, the bytes held when idle, and the peak."""
+    limit = str(os.path.getsize(path))
+    seconds, mib = measure([sys.executable, "-m", "lt_modprof", "report", path, "--max-size", limit])
+    return seconds, 0, mib * 2**20
+
+
+def work(path):
+    """The same of a real worker process, which analyses a window and writes it for TensorBoard."""
+    raw_trace = os.path.join(tempfile.mkdtemp(dir=os.path.dirname(path)), "trace.json")
+    os.link(path, raw_trace)  # the worker removes its folder
+    worker = Worker()
+    worker.warm_up()
+    worker.finish_trace(None)  # returns once it is ready
+    idle, began = peak_bytes(worker.process.pid), time.perf_counter()
+    worker.analyse(raw_trace)
+    worker.finish_trace(os.devnull)
+    figures = time.perf_counter() - began, idle, peak_bytes(worker.process.pid)
+    worker.close()
+    return figures
+
+
 def apart(function, *arguments):
     """In a process of its own, since a child's peak memory starts at its parent's."""
     with ProcessPoolExecutor(1) as pool:
@@ -94,24 +108,19 @@ def main():
             sources["A recorded V100 trace with memory events"] = TRACES / LARGEST
         else:
             print(f"\nlarge_trace: without a GPU trace, since {TRACES / LARGEST} is missing")
-        path, limit = os.path.join(scratch, "large.json"), str(2 * size + 10**8)
-        readers = {
-            "lt-modprof report": ["-m", "lt_modprof", "report", path, "--max-size", limit],
-            "Analysing, then writing for TensorBoard": ["-c", ANALYSE_AND_WRITE, path, limit],
-        }
+        path = os.path.join(scratch, "large.json")
+        readers = {"lt-modprof report": report, "The worker": work}
         for title, source in sources.items():
             times, counts = apart(repeat, source, path, size)
             written, events = os.path.getsize(path), counts.total()
             shares = ", ".join(f"{count / events:.0%} {name}" for name, count in counts.most_common(5))
-            made_of.append([title, f"{times:,}", f"{written / 1e9:.2f} GB", f"{times * events:,}", shares])
-            for reader, arguments in readers.items():
-                seconds, mib = measure([sys.executable, *arguments])
-                peak = mib * 2**20
-                rows.append(
-                    [title, reader, f"{seconds:.0f} s", f"{peak / 1e9:.2f} GB", f"{peak / written:.2f}x"]
-                )
+            made_of.append([title, f"{times:,}", f"{written / 1e6:,.0f} MB", f"{times * events:,}", shares])
+            for name, reader in readers.items():
+                seconds, idle, peak = apart(reader, path)
+                sizes = [f"{each / 1e6:,.0f} MB" if each else "" for each in (idle, peak)]
+                rows.append([title, name, f"{seconds:.0f} s", *sizes, f"{(peak - idle) / written:.2f}x"])
     show("The large traces", ["Made of", "Repeated", "Size", "Events", "Commonest categories"], made_of)
-    show("Reading them, once each", ["Trace", "Reader", "Time", "Peak memory", "Peak / size"], rows)
+    show("Reading them, once each", ["Trace", "Reader", "Time", "Idle", "Peak", "Added / size"], rows)
 
 
 if __name__ == "__main__":

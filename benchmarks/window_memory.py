@@ -2,15 +2,13 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
-from common import show
+from common import peak_bytes, show
 from torch import nn
 
 from lt_modprof import profile
@@ -40,10 +38,6 @@ MODELS = {
 }
 
 
-def peak_bytes(pid):
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-
-
 def measure(name, option):
     """In a process of its own, since a peak cannot be taken back."""
     model = MODELS[name]().to(DEVICE)
@@ -52,7 +46,14 @@ def measure(name, option):
         tempfile.TemporaryDirectory() as folder,
         profile(model, folder, **{option: True} if option else {}) as session,
     ):
-        parts = session._session._recorders["train"].parts
+        parts = session._call.session._recorders["train"].parts
+        worker, trace_sizes = session._call.session._analyser, []
+
+        def analyse(raw_trace, analyse=worker.analyse):
+            trace_sizes.append(os.path.getsize(raw_trace))
+            return analyse(raw_trace)
+
+        worker.analyse = analyse
         for step in range(8):
             optimizer.zero_grad()
             model.loss().backward()
@@ -60,11 +61,11 @@ def measure(name, option):
             session.step()
             if step == 3:  # the worker has started, and nothing is recorded yet
                 time.sleep(3)
-                pids = [os.getpid(), session._session._analyser.process.pid]
+                pids = [os.getpid(), worker.process.pid]
                 before = list(map(peak_bytes, pids))
         parts.pipeline._analyses[-1].result()
         added = [peak_bytes(pid) - each for pid, each in zip(pids, before, strict=True)]
-        print(json.dumps([parts.capture._size._recorded, *added]))
+        print(json.dumps([parts.capture._size._recorded, *trace_sizes, *added]))
 
 
 def main():
@@ -78,12 +79,13 @@ def main():
                 capture_output=True,
                 check=True,
             )
-            operations, trainer, worker = json.loads(done.stdout)
+            operations, trace, trainer, worker = json.loads(done.stdout)
             sizes = [f"{each / operations / 1000:.1f}" for each in (trainer, worker, trainer + worker)]
-            rows.append([name, option or "defaults", f"{operations:,}", *sizes])
+            of_trace = [f"{trace / 1e6:.0f} MB", f"{worker / trace:.2f}x"]
+            rows.append([name, option or "defaults", f"{operations:,}", *sizes, *of_trace])
     show(
         f"kB for each operation, on {DEVICE}",
-        ["Model", "Option", "Operations", "Trainer", "Worker", "Both"],
+        ["Model", "Option", "Operations", "Trainer", "Worker", "Both", "Raw trace", "Worker / trace"],
         rows,
     )
 
