@@ -16,6 +16,7 @@ from lt_modprof import load
 from lt_modprof.analysis.summary import summarise
 from lt_modprof.errors import InputError
 from lt_modprof.export.open_trace import OpenTrace
+from lt_modprof.recording.pipeline.worker_main import TraceJobs
 from lt_modprof.trace import content, pieces
 from lt_modprof.trace.content import TraceSource
 from lt_modprof.trace.pieces import TraceFile
@@ -51,7 +52,7 @@ def in_chunks(monkeypatch):
 def outcome(data):
     """The profile and both written traces, or the error."""
     try:
-        trace = OpenTrace(TraceSource(data))
+        trace = OpenTrace(TraceSource(io.BytesIO(data)))
         profile = summarise(trace.attribution)
     except InputError as error:
         return type(error), str(error)
@@ -62,7 +63,7 @@ def outcome(data):
 
 
 def piece_sizes(data):
-    return TraceFile(TraceSource(data)).read(lambda found: [len(piece.events) for piece in found])
+    return TraceFile(TraceSource(io.BytesIO(data))).read(lambda found: [len(piece.events) for piece in found])
 
 
 @st.composite
@@ -145,7 +146,7 @@ def test_stamps_since_1970_keep_their_nanoseconds(in_chunks, size):
     offsets = [f"{10 * index}.{index:03}" if index % 7 == 6 else f"{10 * index}" for index in range(10, 40)]
     event = '{"ph": "X", "cat": "cpu_op", "name": "a", "pid": 1, "tid": 1, "ts": 1700000000000%s, "dur": 1}'
     in_chunks(size)
-    trace = OpenTrace(TraceSource(f"[{', '.join(event % each for each in offsets)}]".encode()))
+    trace = OpenTrace(TraceSource(io.BytesIO(f"[{', '.join(event % each for each in offsets)}]".encode())))
     expected = [round(float(each) * 1000) - 100_000 for each in offsets]
     assert [span.start for span in trace.attribution.spans] == expected
 
@@ -179,3 +180,21 @@ def test_the_text_is_not_kept_for_the_sake_of_shapes(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < path.stat().st_size / 2
+
+
+def test_the_worker_holds_no_text_and_leaves_no_file(tmp_path):
+    trace = TraceBuilder()
+    for start in range(1000):
+        trace.op("aten::add", start, start + 1, unread="x" * 10_000)
+    raw_trace = trace.save(tmp_path / "private" / "trace.json")
+    size, jobs = raw_trace.stat().st_size, TraceJobs()
+    tracemalloc.start()
+    try:
+        jobs.analyse(str(raw_trace))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < size / 2
+    assert not raw_trace.parent.exists()
+    jobs.finish_trace(str(finished := tmp_path / "finished.json.gz"))
+    assert gzip.decompress(finished.read_bytes()).count(b"x" * 10_000) == 1000

@@ -39,10 +39,10 @@ _BARE_QUOTE = re.compile(rb'(\\.)|"')
 
 
 class TraceSource:
-    """A path, or a file's bytes. It can be read more than once."""
+    """A path, or a seekable file that the caller keeps open. It can be read more than once."""
 
-    def __init__(self, path_or_bytes: str | bytes, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
-        self._path_or_bytes = path_or_bytes
+    def __init__(self, path_or_file: str | IO[bytes], max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        self._path_or_file = path_or_file
         self._max_bytes = max_bytes
 
     def read(self) -> Content:
@@ -71,13 +71,14 @@ class TraceSource:
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
-        if isinstance(self._path_or_bytes, str):
-            with filesystem.open_file(self._path_or_bytes) as file:
+        if isinstance(self._path_or_file, str):
+            with filesystem.open_file(self._path_or_file) as file:
                 if file.seekable():
                     yield file
                     return
-                self._path_or_bytes = file.read(self._max_bytes + 1)  # a pipe gives its bytes only once
-        yield io.BytesIO(self._path_or_bytes)
+                # A pipe gives its bytes only once.
+                self._path_or_file = io.BytesIO(file.read(self._max_bytes + 1))
+        yield self._path_or_file
 
 
 def repair(content: Content) -> bytes:

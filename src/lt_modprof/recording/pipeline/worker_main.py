@@ -13,8 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
 from typing import IO, NoReturn
 
 import msgspec
@@ -33,23 +32,29 @@ class TraceJobs:
 
     def __init__(self) -> None:
         self._trace: OpenTrace | None = None
+        self._open_file = ExitStack()
 
     def analyse(self, raw_trace: str) -> bytes:
-        """Returns the profile as JSON. It removes the trace's folder at once, so that no kill leaves it."""
-        self._trace = None
-        content = Path(raw_trace).read_bytes()
-        shutil.rmtree(os.path.dirname(raw_trace), ignore_errors=True)
-        with without_gc():
-            trace = OpenTrace(TraceSource(content))
-        profile = summarise(trace.attribution)
-        self._trace = trace
-        return msgspec.json.encode(profile)
+        """Returns the profile as JSON. It removes the trace's folder at once, so that no kill leaves it.
+
+        The open file stays readable. Windows removes no open file, so there that is left to the trainer.
+        """
+        self.finish_trace(None)
+        with ExitStack() as open_file:
+            file = open_file.enter_context(open(raw_trace, "rb"))
+            shutil.rmtree(os.path.dirname(raw_trace), ignore_errors=True)
+            with without_gc():
+                trace = OpenTrace(TraceSource(file))
+            profile = msgspec.json.encode(summarise(trace.attribution))
+            self._trace, self._open_file = trace, open_file.pop_all()
+        return profile
 
     def finish_trace(self, target: str | None) -> bytes:
         trace, self._trace = self._trace, None
-        if trace is not None and target is not None:
-            with open(target, "wb") as file:
-                trace.write_for_tensorboard(file)
+        with self._open_file:
+            if trace is not None and target is not None:
+                with open(target, "wb") as file:
+                    trace.write_for_tensorboard(file)
         return b""
 
 
@@ -69,6 +74,7 @@ def main(parent: int, leftovers: Sequence[str]) -> None:
             _answer(jobs, job, path, answers)
             if job == "finish_trace":
                 gc.collect()
+    jobs.finish_trace(None)  # closes the raw trace, which Windows would not remove
     _clean_up_and_exit(leftovers)
 
 
