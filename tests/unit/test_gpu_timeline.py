@@ -5,6 +5,7 @@ from builder import TraceBuilder, module_tree
 from msgspec.structs import replace
 
 from lt_modprof import load
+from lt_modprof.analysis.intervals import length_within
 from lt_modprof.cli import main
 from lt_modprof.profiles.schema import Clock
 from lt_modprof.reporters.metrics import metrics
@@ -132,3 +133,11 @@ def test_where_the_records_stop_in_the_first_step_no_gpu_time_is_logged(tmp_path
     assert "these times are too low" in summary(profile, 5)
     assert metrics(profile, ["a"], watch=["a"]) == {}
     assert metrics(replace(profile, clock=Clock(steps=5, wall_ms=19)), ["a"]) == {"modprof/step/wall_ms": 19}
+
+
+def test_the_length_of_a_union_within_any_bounds():
+    intervals = [(1, 4), (5, 5), (6, 7), (9, 12)]
+    busy = {1, 2, 3, 6, 9, 10, 11}
+    for start in range(14):
+        for end in range(start, 14):
+            assert length_within(intervals, (start, end)) == len(busy & set(range(start, end)))

@@ -1,15 +1,16 @@
 """Nesting of spans, and arithmetic on sets of time intervals."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import compress, count
-from operator import attrgetter, eq
+from itertools import compress, count, starmap
+from operator import attrgetter, eq, itemgetter, sub
 
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 
 Interval = tuple[int, int]
 start_of = attrgetter("start")
+_start, _end = itemgetter(0), itemgetter(1)
 
 
 def _outermost_first(span: Span) -> tuple[int, int, int, str]:
@@ -69,7 +70,7 @@ def innermost(nested: list[Span], time: int) -> tuple[Span | None, int | None]:
 
 
 def union(intervals: Iterable[Interval]) -> list[Interval]:
-    ordered = sorted(intervals)
+    ordered = sorted(intervals, key=_start)
     if not ordered:
         return []
     merged: list[Interval] = []
@@ -84,7 +85,16 @@ def union(intervals: Iterable[Interval]) -> list[Interval]:
 
 
 def length(intervals: Iterable[Interval]) -> int:
-    return sum(end - start for start, end in intervals)
+    return -sum(starmap(sub, intervals))
+
+
+def length_within(intervals: list[Interval], bounds: Interval) -> int:
+    """Of a union."""
+    start, end = bounds
+    inside = intervals[bisect_right(intervals, start, key=_end) : bisect_left(intervals, end, key=_start)]
+    if not inside:
+        return 0
+    return length(inside) - max(start - inside[0][0], 0) - max(inside[-1][1] - end, 0)
 
 
 def subtract(intervals: list[Interval], holes: list[Interval]) -> list[Interval]:

@@ -60,7 +60,7 @@ class TraceFile:
         for start, end in self._places:
             while offset + len(text) < end and (chunk := next(chunks, None)) is not None:
                 text += chunk
-            yield self._mended(_as_array(text[start - offset : end - offset]))
+            yield self._mended(_as_array(text, start - offset, end - offset))
             del text[: end - offset]
             offset = end
         yield self.last_text
@@ -116,7 +116,7 @@ class TraceFile:
     def _piece_before(self, cut: int, text: bytearray) -> Piece | None:
         if not self._mends or repairs_apart(text, cut):
             with suppress(InputError):
-                return self._decode(_as_array(text[:cut]))
+                return self._decode(_as_array(text, 0, cut))
         return None
 
     def _decode_rest(self, head: bytes, text: bytearray) -> Piece:
@@ -150,5 +150,6 @@ class TraceFile:
         return repair(text) if self._mends else text
 
 
-def _as_array(events: Content) -> bytes:
-    return b"".join((b"[", events, b"]"))
+def _as_array(text: bytearray, start: int, end: int) -> bytes:
+    with memoryview(text)[start:end] as events:  # a slice would be one more copy of the whole trace
+        return b"".join((b"[", events, b"]"))

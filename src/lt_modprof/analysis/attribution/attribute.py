@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from math import inf
 from operator import attrgetter
@@ -53,6 +54,10 @@ class Attribution:
     @property
     def on_gpu(self) -> bool:
         return bool(self.launched)
+
+    @cached_property
+    def span_names(self) -> set[str]:
+        return {span.name for span in self.spans}
 
     def on_other_threads(self) -> list[Span]:
         """Operators, and what they ran, of threads that neither train nor run backward nor communicate."""

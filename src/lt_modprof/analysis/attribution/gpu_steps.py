@@ -80,13 +80,12 @@ def _cut_off(trace: Trace, steps: Steps, launches: Launches) -> set[int]:
 
 def _gpu_bounds(trace: Trace, steps: Steps, launches: Launches) -> list[Interval]:
     """A step begins when host and GPU have both left the one before, and ends when both have left it."""
-    counted = set(steps.counted(launches.runtime))
     work: list[list[Span]] = [[] for _ in steps.bounds]
     backlog = [steps.bounds[0][0]] * (len(steps) + 1)  # when the GPU ended what came between two steps
     for event in trace.by_kind[Kind.GPU]:
         launch = launches.by_correlation.get(event.args.correlation)
-        if launch is not None and launch in counted:
-            work[steps.index(launch.start)].append(event)
+        if launch is not None and launch.owner is not None:
+            work[launch.step].append(event)
         elif launch is not None and not trace.metadata:
             later = bisect_right(steps.bounds, (launch.start,))
             backlog[later] = max(backlog[later], event.end)

@@ -22,6 +22,7 @@ class Call:
 @dataclass(eq=False, slots=True)
 class Owner:
     call: Call | None
+    module: str | None  # that of the call
     phase: Phase
     cpu_ns: list[int]  # by step
     cuda_ns: list[int]
@@ -31,10 +32,6 @@ class Owner:
     # Means per step of its estimated shares of fused kernels.
     fused_cpu_ns: float = 0.0
     fused_cuda_ns: float = 0.0
-
-    @property
-    def module(self) -> str | None:
-        return self.call.module if self.call else None
 
 
 @dataclass
@@ -70,7 +67,8 @@ class Owners:
         owner = self.all.get((call, phase, callback))
         if owner is None:
             zeros = [0] * self.step_count
-            owner = Owner(call, phase, zeros, zeros.copy(), zeros.copy(), callback)
+            module = call.module if call else None
+            owner = Owner(call, module, phase, zeros, zeros.copy(), zeros.copy(), callback)
             self.all[call, phase, callback] = owner
         return owner
 

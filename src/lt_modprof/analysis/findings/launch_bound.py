@@ -65,7 +65,7 @@ def _advice(profile: ProfileData, evidence: GpuEvidence) -> str:
         return "Compiled code ran eagerly in this window, so go by one in which it does not."
     is_compiled = (
         any(row.compiled for row in profile.modules)
-        or any(map(is_compiled_shell, {span.name for span in evidence.attribution.spans}))
+        or any(map(is_compiled_shell, evidence.attribution.span_names))
         or any(part.name.startswith("triton_") for row in profile.operators for part in row.kernels)
     )
     if is_compiled:

@@ -30,17 +30,17 @@ def find_peak(
     running, _ = innermost(attribution.trace.threads[highest.thread], highest.start)
     owner = running.owner if running and running.owner else attribution.owners.get(None, "other")
     device, now = highest.device_index, highest.start
-    kinds = [(block, _kind(block)) for block in blocks if block.device == device]
+    unfreed = [block for block in blocks if block.device == device and block.freed > now]
     parts = Counter[MemoryKind]()
-    for block, kind in kinds:
-        if block.born <= now < block.freed and kind != "earlier":
+    for block in unfreed:
+        if block.born <= now and (kind := _kind(block)) != "earlier":
             parts[kind] += block.size
     if state and attribution.on_gpu:  # on a CPU, torch counts only what it allocated while recording
         rows = [row for row in state.modules if row.device == device]
         lasting = Counter[MemoryKind]()
-        for block, kind in kinds:
+        for block in unfreed:
             if block.freed == inf:
-                lasting[kind] += block.size
+                lasting[_kind(block)] += block.size
         # Of the state at the window's end, what we did not see being allocated was there all along.
         older: dict[MemoryKind, int] = {
             "parameters": sum(row.parameter_bytes + row.buffer_bytes for row in rows),

@@ -1,11 +1,12 @@
 """Splits the profiled step's wall time into an account, on the host's clock and on the GPU's."""
 
 from collections import defaultdict
+from operator import sub
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.gpu.timeline import GpuTimeline
-from lt_modprof.analysis.intervals import Interval, intersect, length, subtract, union
+from lt_modprof.analysis.intervals import Interval, length_within, union
 from lt_modprof.analysis.step.batch_stretches import BatchStretches
 from lt_modprof.profiles.schema import PART_OF_CAUSE, Account, IdleRow, Phase
 from lt_modprof.trace.names import Kind
@@ -74,9 +75,10 @@ def _busy_ms(attribution: Attribution, batch: BatchStretches, timeline: GpuTimel
     ownerless = [(event.start, event.end) for event in recorded if event.owner is None]
     parts: dict[str, float] = defaultdict(float)
     steps, taken = timeline.steps, list[Interval]()
+    taken_ns = [0] * len(steps)
     for part, intervals in [*((part, times[part]) for part in _PRECEDENCE), ("other_ms", ownerless)]:
         if intervals:
-            own = subtract(union(intervals), taken)
-            parts[part] += steps.mean_ms([length(intersect([bounds], own)) for bounds in steps.bounds])
-            taken = union(taken + own)
+            taken = union(taken + intervals)
+            before_ns, taken_ns = taken_ns, [length_within(taken, bounds) for bounds in steps.bounds]
+            parts[part] += steps.mean_ms(list(map(sub, taken_ns, before_ns)))
     return parts

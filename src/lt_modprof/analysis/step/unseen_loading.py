@@ -47,8 +47,8 @@ def host_pause(attribution: Attribution, times: list[Interval], timeline: GpuTim
     steps = attribution.steps
     idle_ms = None
     if timeline:
-        idle = subtract(timeline.idle, timeline.stalled)
-        idle_ms = steps.mean_ms(steps.spread(intersect(times, idle)))
+        idle = subtract(intersect(times, timeline.idle), timeline.stalled)
+        idle_ms = steps.mean_ms(steps.spread(idle))
     return HostPause(ms=steps.mean_ms(steps.spread(times)), gpu_idle_ms=idle_ms)
 
 
@@ -58,7 +58,7 @@ def _forward_work(attribution: Attribution) -> list[Span]:
     calls = attribution.of_kind(Kind.MODULE)
     work = [span for span in calls if span.owner.phase == "forward" and infos[span.name].in_model]
     work += operators_with_backward(trace)
-    names = {span.name for span in attribution.spans}
+    names = attribution.span_names
     signs = {name for name in names if is_compiled_shell(name) or is_graph_launch(name)}
     if not work or not calls:  # frozen layers get no backward
         signs |= set(filter(_MODEL_OPERATOR.match, names))
