@@ -102,6 +102,7 @@ bench: setup $(GPUSIM_VENV)/.installed
 	$(BIN)/python benchmarks/straggler_cost.py
 	$(ON_GPUSIM) benchmarks/straggler_cost.py --device cuda
 	$(BIN)/python benchmarks/run_cost.py
+	$(BIN)/python benchmarks/whole_run_cost.py
 	$(BIN)/python benchmarks/window_memory.py
 	$(BIN)/python benchmarks/report_speed.py
 	$(BIN)/python benchmarks/large_trace.py
