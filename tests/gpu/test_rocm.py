@@ -17,7 +17,7 @@ def rocm(monkeypatch):
     class Torch:
         """torch itself must go on knowing the truth."""
 
-        version = type("Version", (), {"hip": "7.2.26015", "rocm": "7.2.0"})
+        version = type("Version", (), {"cuda": None, "hip": "7.2.26015", "rocm": "7.2.0"})
 
         def __getattr__(self, name):
             return getattr(torch, name)
