@@ -62,6 +62,7 @@ test-firefox: setup
 	PYTHONPATH=build/playwright:src LT_MODPROF_FIREFOX=$(FIREFOX) $(BIN)/python -m pytest tests/browser \
 		-k "not systems_theme and not without_javascript" $(PYTEST_OPTIONS)
 
+# For the whole suite on one end: make test VENV=.venv-full-newest CONSTRAINTS=constraints-newest.txt
 test-newest test-lowest: test-%: setup-%
 	.venv-$*/bin/python -m pytest --numprocesses 2 --dist loadgroup $(VERSION_TESTS)
 

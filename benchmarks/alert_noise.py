@@ -3,6 +3,11 @@
 record  writes windows of unchanged training to a folder
 replay  feeds every recording in that folder to the monitor, as many runs
 live    trains with the callback: 20 unchanged epochs, then two with one module slower
+
+alert_replay.py describes a replay. The manual's rows were recorded with `--seed` 61 (simulated GPU),
+101 (idle CPU) and 111 (beside a busy process), and each replayed with the next seed. The thresholds were
+tuned on the models that are not in `HELD_OUT`, and the allowance for a CPU's slow spells on other
+recordings of those that are.
 """
 
 import argparse

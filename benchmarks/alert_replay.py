@@ -1,4 +1,9 @@
-"""Replays recorded windows through the product's own monitor, as runs of 20 epochs."""
+"""Replays recorded windows through the product's own monitor, as runs of 20 epochs.
+
+A run takes windows in order, from a random start. A scheduled window uses 3 of a window's 9 steps, and a
+confirming one all. A slowdown multiplies one module's recorded times, from a random epoch on. Runs share
+their windows, so one bad spell counts in many. The clock of unprofiled steps is left out.
+"""
 
 import copy
 import random

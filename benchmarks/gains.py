@@ -1,6 +1,7 @@
 """Plants a mistake in a training loop, reads the gain that its finding promises, mends it, and measures.
 
 It needs a GPU, real or simulated. The cases named `ranks_*` need two.
+The profiled run is not the timed one, so where the host's speed sets the step, results vary from run to run.
 """
 
 import argparse

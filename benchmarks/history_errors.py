@@ -1,6 +1,8 @@
 """How often `lt-modprof history` places a slowdown at the right run, and how often it sees a false change.
 
 It replays the windows that `alert_noise.py record` has written, each as a run of its own (docs/evidence.md).
+`make bench-history` makes the GPU's rows. For the CPU's, record on a CPU, and pass
+`--seed 134 --slowdown 1.25 --histories 50`. Those runs are windows of one process, and histories overlap.
 """
 
 import argparse

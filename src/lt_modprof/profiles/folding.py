@@ -46,7 +46,11 @@ class FoldableModule(Protocol):
 
 
 def group_names(modules: Iterable[FoldableModule]) -> dict[str, str]:
-    """Each module's folded name. Parents must come before their children."""
+    """Each module's folded name. Parents must come before their children.
+
+    Several sets under one parent get their class, as `N-Linear`. Sets of one class also get their first
+    number, as `N-Linear-0`.
+    """
     modules = list(modules)
     equals: dict[str | None, dict[str, list[FoldableModule]]] = defaultdict(lambda: defaultdict(list))
     for module in modules:

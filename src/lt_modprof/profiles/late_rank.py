@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+# The cost is what a step would gain if, in this respect, the late rank were like the others.
+# "slower" is all the rest of its step.
 StragglerCause = Literal["loading", "larger_batches", "garbage_collection", "slower"]
 
 

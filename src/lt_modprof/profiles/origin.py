@@ -9,7 +9,7 @@ class Origin(Struct, frozen=True, kw_only=True):
     """As it was when the run began. What may differ from window to window is in `Run`."""
 
     started: str | None = None  # in UTC, as ISO 8601
-    commit: str | None = None  # of the training script's git repository
+    commit: str | None = None  # of the script's git repository. In a notebook, the working directory's
     dirty: bool | None = None  # a tracked file had changed, or the script was not tracked
     framework_version: str | None = None
 

@@ -27,26 +27,52 @@ Phase = Literal[
 # Why a compiled region's time is not split among its modules. reporters/sections/notes.py explains each.
 OpaqueReason = Literal["cached", "earlier", "failed", "ambiguous", "unmatched"]
 Framework = Literal["lightning", "huggingface"]
+# "refresh": steps have become faster, or there has been no window for long.
 WindowReason = Literal["schedule", "confirmation", "slowdown", "refresh", "capture"]
 StepSource = Literal["loader", "training_batches", "optimizer", "unknown"]
+# A part inside another, such as a logger that a callback calls, counts once, as the inner one.
 BudgetKind = Literal[
-    "train", "data", "validation", "checkpoint", "callback", "logger", "start_up", "profiler", "other"
+    "train",  # all of an epoch that no other kind claims, with any loading that is not seen
+    "data",  # waiting for training batches
+    "validation",  # with its loading, and the sanity check. In a plain loop, from `eval()` to `train()`
+    "checkpoint",  # `ModelCheckpoint`'s hooks and `save_checkpoint`. In a plain loop, `torch.save`
+    "callback",  # also the LightningModule's own `on_train_*` hooks
+    "logger",  # `log_metrics` and `save`. A write through `logger.experiment` counts where it is called
+    "start_up",  # setup, starting workers, compilation, and what the first step took beyond a usual one
+    "profiler",  # our calls, how much longer the profiled steps took, and an attached CUPTI
+    "other",  # between epochs, and after the last
 ]
 MemoryKind = Literal[
-    "activations", "parameters", "gradients", "optimizer", "temporaries", "batch", "communication", "earlier"
+    "activations",  # kept for backward, or recomputed for it
+    "parameters",  # with buffers
+    "gradients",  # made in backward, and outliving it
+    "optimizer",  # its state
+    "temporaries",  # workspaces, the gradients of activations, and tensors that the user's code holds
+    "batch",  # allocated while loading data
+    "communication",  # allocated by DDP, FSDP and collectives
+    "earlier",  # all else that is older than the window. In another tool's trace, the model's state too
 ]
 CallbackKind = Literal["callback", "logger"]
 RangeKey = tuple[str | None, str]  # a `record_function` range: the module that opened it, and its name
 Bound = Literal["gpu", "host", "input", "communication"]
+# What the host does while the GPU idles.
 IdleCause = Literal[
-    "data", "preparation", "sync", "host", "launches", "communication", "allocator", "start_up", "unrecorded"
+    "data",  # it fetches a batch
+    "preparation",  # it prepares or moves the batch
+    "sync",  # it catches up after it waited for the GPU, for at most as long as that wait
+    "host",  # it launches nothing for over 1 ms, or a quarter of the step if that is less
+    "launches",  # it is between launches that are closer than that, or a kernel is about to start
+    "communication",  # it is in a collective, or in DDP's or FSDP's hooks
+    "allocator",  # it is in the runtime's calls that allocate or free memory
+    "start_up",  # it compiles, captures a graph or loads a kernel, once
+    "unrecorded",  # work has been queued for over 1 ms, so the GPU probably runs what the trace lacks
 ]
 KernelKind = Literal[
     "matmul",
     "convolution",
     "attention",
     "elementwise",
-    "reduction",
+    "reduction",  # with norms, softmax and pooling
     "copy",
     "layout",
     "communication",
@@ -190,7 +216,7 @@ class OperatorRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cpu_ms: float
     cuda_ms: float | None = None
     shapes: str | None = None
-    source: str | None = None
+    source: str | None = None  # the calling function and its first line, since torch records no other
     forward_op: str | None = None
     flops: float | None = None
     rank: int | None = None  # in a merged profile: the module's slowest rank, whose operators these are
@@ -246,7 +272,7 @@ class Breakdown(Struct, frozen=True, kw_only=True):
     backward_ms: float  # recompute included
     optimizer_ms: float
     communication_ms: float
-    data_ms: float
+    data_ms: float  # also 0 where no fetch was seen. `Totals.data_wait_ms` is then None
     other_ms: float
     # The parts of forward and backward that belong to no module.
     unattributed_forward_ms: float = 0.0
@@ -338,13 +364,13 @@ class Totals(Struct, frozen=True, kw_only=True):
     wall_ms: float
     cuda_ms: float | None = None
     communication_cuda_ms: float | None = None
-    no_launch_cuda_ms: float | None = None
+    no_launch_cuda_ms: float | None = None  # GPU work whose launch is not in the trace, and so has no owner
     data_wait_ms: float | None = None  # the host's time in fetches, also while the GPU works
     # Only where no fetch was seen: the places in which a loop usually loads.
     before_forward: HostPause | None = None  # the step's first
     before_backward: HostPause | None = None  # the longest pause from each forward pass to its backward
     communication_ms: float = 0.0  # in flight, hidden or not
-    exposed_communication_ms: float = 0.0
+    exposed_communication_ms: float = 0.0  # the part that no compute hides
     host_syncs: float | None = None
     stalled_cuda_ms: float | None = None  # work was queued, yet nothing recorded ran
     launches: float | None = None
@@ -677,7 +703,7 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     budget_is_resumed: bool = False  # it covers only the part since a resume
     job: JobFacts | None = None  # up to this window's publication
     account: Account | None = None  # adds up to `wall_ms`
-    bound: Bound | None = None
+    bound: Bound | None = None  # None if too much of the step is unknown (analysis/step/bound.py)
     preparation_hook: str | None = None  # the user's method in which batches were prepared the longest
     idle: tuple[IdleRow, ...] = ()  # adds up to `totals.gpu_idle`
     kernel_kinds: tuple[KindRow, ...] = ()  # adds up to `totals.cuda_ms`

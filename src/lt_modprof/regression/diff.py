@@ -1,4 +1,4 @@
-"""Two profiles side by side."""
+"""Two profiles side by side, and the JSON that this is written as (docs/formats.md)."""
 
 from collections import defaultdict
 from collections.abc import Sequence
