@@ -8,7 +8,9 @@ import re
 import pytest
 from built_windows import at_length, load_of, made, steady, with_lengths
 from chromium import chromium, page, show  # noqa: F401
+from msgspec.structs import replace
 
+from lt_modprof.profiles.schema import Clock
 from lt_modprof.regression.diff import compare
 from lt_modprof.reporters import markdown, text
 from lt_modprof.reporters.html import diff_html
@@ -27,6 +29,11 @@ def unsteady(**factors):
     return made([at_length(100, head=head, **factors) for head in (1, 1, 1.9)])
 
 
+def with_step_of(profile, wall_ms, spread_ms):
+    clock = Clock(steps=30, wall_ms=wall_ms, wall_spread_ms=spread_ms, batch_elements=800.0)
+    return replace(profile, clock=clock)
+
+
 # Before, after, the verdict, how it is headed, and the kinds of change that are named.
 CASES = {
     "same": (steady, steady, "not slower", "No significant slowdown.", []),
@@ -38,6 +45,13 @@ CASES = {
         "not slower",
         "No significant",
         ["faster", "unclear"],
+    ),
+    "a gain in a step that may be slower": (
+        lambda: with_step_of(steady(), 70, 20),
+        lambda: with_step_of(steady(mlp=0.3), 90, 20),
+        "inconclusive",
+        "Inconclusive.",
+        ["unclear", "faster"],
     ),
     "a small gain": (
         steady,
@@ -127,3 +141,14 @@ def test_every_renderer_gives_the_same_verdict_and_figures(show, case):
             "all => all.map(e => getComputedStyle(e).color)"
         )
         assert any(map(is_red, colours)) == (kind == "slower")
+
+
+@pytest.mark.parametrize("head", [1, 2])
+def test_markdown_does_not_fold_away_what_else_differs(head):
+    before, after = (
+        replace(profile, run=replace(profile.run, precision=precision))
+        for profile, precision in ((steady(), "bf16"), (steady(head=head), "32"))
+    )
+    shown, _, folded = markdown.diff_markdown(compare(before, after), 10).partition("<details>")
+    assert "The precision differs: bf16 before, 32 after." in shown
+    assert "differs" not in folded

@@ -126,7 +126,10 @@ def _is_clear_gain(comparison: "Comparison") -> bool:
     # The earlier times are scaled up by this much, which may be the code's doing.
     by_pace = comparison.step_ms * max(1 - 1 / comparison.conditions.pace_factor, 0)
     gain = max((-change.increase_ms for change in comparison.named("faster")), default=0.0)
-    return gain > max(in_modules, in_step) + by_pace
+    # The gain is in these already, so it cannot make up for their growth.
+    totals = [change for change in comparison.step if change.quantity in ("wall", "cuda")]
+    is_step_shorter = all(-change.increase_ms > by_pace for change in totals)
+    return is_step_shorter and gain > max(in_modules, in_step) + by_pace
 
 
 def _verdict(regressions: Sequence[Change], doubts: Sequence[str]) -> DiffVerdict:

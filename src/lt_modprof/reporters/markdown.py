@@ -20,7 +20,7 @@ from lt_modprof.reporters.sections.blocks import (
     paragraphs,
 )
 from lt_modprof.reporters.sections.brief import brief_verdict
-from lt_modprof.reporters.sections.diff_report import report_on_changes
+from lt_modprof.reporters.sections.diff_report import diff_notes, report_on_changes
 from lt_modprof.reporters.sections.headline import model_name
 from lt_modprof.reporters.sections.history_report import HistorySections
 from lt_modprof.reporters.sections.module_groups import Grouping
@@ -52,8 +52,10 @@ def profile_markdown(
 
 def diff_markdown(diff: DiffData, top_k: int, notes: Sequence[str] = ()) -> str:
     opening, *others = report_on_changes(diff, top_k)
-    verdict = opening[:_SHORT_VERDICT] + paragraphs(notes)
-    return _document(f"Comparison: {diff.verdict}", verdict, (opening[_SHORT_VERDICT:], *others))
+    caveats = paragraphs(diff_notes(diff))  # another commit or precision is often the answer
+    verdict = opening[:_SHORT_VERDICT] + caveats + paragraphs(notes)
+    details = [section for section in others if section != caveats]
+    return _document(f"Comparison: {diff.verdict}", verdict, (opening[_SHORT_VERDICT:], *details))
 
 
 def history_markdown(history: HistoryData, top_k: int) -> str:
