@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from lt_modprof.analysis.profile_reader import check_stage, load_path
-from lt_modprof.errors import errors_without_secrets
+from lt_modprof.errors import errors_without_secrets, warn
 from lt_modprof.options import stage_name
 from lt_modprof.profiles import folding
 from lt_modprof.profiles.schema import ModuleRow, ProfileData
@@ -90,6 +90,7 @@ def load(
     """Read a torch.profiler trace, a saved profile, or a folder (its newest window, ranks merged).
 
     `stage` chooses among a folder's windows. By default they are training's, if it has any.
+    A warning names any newer file that is passed over as damaged or stray.
     Raises ValueError, naming the file and the cause, for anything else, and for a file that unpacks
     to more than `max_bytes`.
     """
@@ -98,7 +99,10 @@ def load(
         check_stage("the profile", path, chosen)
         return path
     with errors_without_secrets():
-        return as_profile(load_path(os.path.expanduser(path), max_bytes, stage=chosen))
+        profile, choice = load_path(os.path.expanduser(path), max_bytes, stage=chosen)
+    for note in choice.passed_over:
+        warn(note)
+    return as_profile(profile)
 
 
 def diff(before: PathLike | Profile, after: PathLike | Profile) -> Diff:

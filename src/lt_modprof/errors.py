@@ -10,6 +10,8 @@ from lt_modprof.redaction import without_secrets
 class InputError(ValueError):
     """A file or request that cannot be served. The message is one line that names the cause."""
 
+    path: str | None = None  # of the file that could not be read
+
     def __init__(self, message: str) -> None:
         super().__init__(without_secrets(message))
 

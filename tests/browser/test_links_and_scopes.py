@@ -4,7 +4,7 @@
 
 import pytest
 from builder import training_trace
-from chromium import MODEL, chromium, names, page, row, save_window, show  # noqa: F401
+from chromium import MODEL, chromium, folder_html, names, page, row, save_window, show  # noqa: F401
 from msgspec.structs import replace
 from playwright.sync_api import expect
 from recorded import recorded_profile
@@ -196,7 +196,7 @@ def test_a_narrow_screen_cuts_nothing_off(show, page, tmp_path, width):
     for html in (
         report_html(profile, "a file"),
         diff_html(profile, profile),
-        report_html(load(tmp_path / "run"), str(tmp_path / "run")),
+        folder_html(tmp_path / "run"),
     ):
         show(html)
         assert page.locator("html").evaluate("e => e.scrollWidth === e.clientWidth")

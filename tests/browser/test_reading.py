@@ -5,14 +5,14 @@
 import pytest
 from builder import training_trace
 from built_windows import steady
-from chromium import chromium, names, page, pick, row, show  # noqa: F401
+from chromium import chromium, folder_html, names, page, pick, row, show  # noqa: F401
 from msgspec.structs import replace
 from playwright.sync_api import expect
 from simulated import RESUMED_RUN
 
-from lt_modprof import load
 from lt_modprof.cli import main
 from lt_modprof.profiles.schema import Finding
+from lt_modprof.reporters import text
 from lt_modprof.reporters.html import diff_html, report_html
 
 LONG = "multimodal_backbone.vision_tower.cross_attention_adapter.low_rank_projection_"
@@ -98,7 +98,7 @@ def test_long_names_keep_their_ends_and_break_between_words(show, page, tmp_path
 def test_marks_stand_out_from_what_they_lie_on(show, page, scheme):
     marks = ".segment, .swatch, .meter i, .dot, .frame foreignObject, select, input"
     for html in (
-        report_html(load(RESUMED_RUN), str(RESUMED_RUN)),
+        folder_html(RESUMED_RUN),
         diff_html(steady(), steady(head=2, attn=0.5)),
     ):
         show(html).evaluate("scheme => document.documentElement.dataset.theme = scheme", scheme)
@@ -164,3 +164,13 @@ def test_small_modules_are_summed_alike_in_the_page_and_the_text(
     expect(page.locator(".details tr", has_text="MmBackward0")).to_contain_text(f"{ms / 2:.2f}")
     page.locator(".costliest").get_by_role("button").last.click()  # a link leads out of the sums
     expect(page.get_by_label("Rows")).to_have_value("")
+
+
+def test_a_module_outside_the_model_does_not_push_its_children_deeper(show, tmp_path):
+    profile = training_trace([{"body.a": (1, 2), "body.b": (2, 2), "teacher.fc": (5, 0)}]).load(tmp_path)
+    modules = [replace(each, parent=None) if each.name == "teacher" else each for each in profile.modules]
+    profile = replace(profile, modules=tuple(modules))
+    assert times_in(text.report(profile, grouping=1)) == {"body": 7, "teacher.fc": 5}
+    page = show(report_html(profile, "a file", "body.a", grouping=1))
+    assert {name: ms for name, ms in times_on(page).items() if ms} == {"body": 7, "teacher.fc": 5}
+    expect(page.locator(".details h2")).to_have_text("body")

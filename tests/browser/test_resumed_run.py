@@ -105,6 +105,8 @@ def test_a_link_shows_its_module_and_its_ranks_trace(page, server, logdir):
     expect(tab.get_by_label("Follow the newest")).not_to_be_checked()
     assert tab.locator(".toolbar").bounding_box()["height"] < 50  # one line
     pick(tab, "Rank", "Rank 1 (slowest)")
+    expect(tab.locator(".masthead")).to_contain_text("rank 1")
+    expect(tab.locator(".advice li").first).to_contain_text("Rank 1 holds the others up")
     expect(tab.get_by_label("Trace", exact=True)).to_be_hidden()
     address = tab.get_by_role("link", name="Download trace").get_attribute("href")
     (original,) = logdir.glob("version_1/modprof/*93-rank1/*.pt.trace.json.gz")

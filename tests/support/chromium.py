@@ -13,6 +13,8 @@ from playwright.sync_api import expect, sync_playwright
 from recorded import unavailable
 
 from lt_modprof import load
+from lt_modprof.analysis.profile_reader import load_path
+from lt_modprof.reporters.html import report_html
 from lt_modprof.storage import layout
 
 _OFFLINE_FLAGS = [
@@ -108,6 +110,12 @@ def open_tab(page, server, address=""):
 
 def pick(tab, picker, label):
     tab.get_by_label(picker, exact=True).select_option(label=label)
+
+
+def folder_html(folder):
+    """The page that `lt-modprof report` writes of a folder."""
+    profile, choice = load_path(str(folder))
+    return report_html(profile, str(folder), window=choice.window)
 
 
 def row(page, name):

@@ -12,6 +12,7 @@ from recorded import recorded_profile
 from simulated import simulated_path
 
 from lt_modprof import diff, load
+from lt_modprof.analysis.profile_reader import load_path
 from lt_modprof.cli import main
 from lt_modprof.profiles.labels import figure
 from lt_modprof.reporters.html import report_html
@@ -252,7 +253,8 @@ def test_files_that_were_not_read_are_named(tmp_path, names):
 
 
 def page_of(folder):
-    html = report_html(load(folder), str(folder))
+    profile, choice = load_path(str(folder))
+    html = report_html(profile, str(folder), window=choice.window)
     return json.loads(re.search(r'id="view"[^>]*>(.*?)</script>', html, re.DOTALL)[1])
 
 

@@ -266,6 +266,21 @@ def test_a_damaged_run_is_named_and_skipped(capsys):
     assert "(4 paths skipped)" in text and files[1] in text
 
 
+def test_saved_profiles_are_found_at_any_depth_and_beside_runs(capsys):
+    files = [save_run(RUNS / str(run), run, noisy_window(run))[0] for run in range(4)]
+    os.rename(files[0], "runs/old.json")
+    os.rename(files[1], "runs/1/profile.json.gz")
+    shutil.copy(files[2], "runs/2/copy.json")
+    Path("runs/3/config.json").write_text('{"lr": 0.1}')
+    Path("runs/3/cut.json").write_bytes(Path(files[3]).read_bytes()[:300])
+    result = history_json(capsys, RUNS)
+    paths = [run["path"] for run in result["runs"]]
+    assert paths == ["runs/old.json", "runs/1/profile.json.gz", "runs/2", "runs/3"]
+    assert [each["path"] for each in result["skipped"]] == ["runs/2/copy.json", "runs/3/cut.json"]
+    alone = history_json(capsys, "runs/1")
+    assert (len(alone["runs"]), alone["skipped"]) == (1, [])
+
+
 def test_no_trace_is_opened_and_status_files_are_no_recordings(capsys):
     for run in range(2):
         (path,) = save_run(RUNS / str(run), run, noisy_window(run))

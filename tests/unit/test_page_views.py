@@ -9,6 +9,7 @@ from chromium import MODEL, save_window
 from msgspec.structs import replace
 
 from lt_modprof import load
+from lt_modprof.analysis.profile_reader import load_path
 from lt_modprof.profiles.schema import Breakdown, ProfileData, Totals
 from lt_modprof.profiles.upgrade import upgrade
 from lt_modprof.reporters.html import report_html
@@ -162,9 +163,10 @@ def test_the_trend_reads_few_of_a_long_runs_windows(tmp_path, ranks, most):
 
 def test_a_window_added_after_loading_does_not_take_the_profiles_place(tmp_path):
     save_window(tmp_path, 0)
-    profile = load(save_window(tmp_path, 1))
+    save_window(tmp_path, 1)
+    profile, choice = load_path(str(tmp_path))
     save_window(tmp_path, 2)
-    assert '"current":1,' in report_html(profile, str(tmp_path))
+    assert '"current":1,' in report_html(profile, str(tmp_path), window=choice.window)
 
 
 def test_a_profile_without_operators_has_no_work(tmp_path):

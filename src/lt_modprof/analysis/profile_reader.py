@@ -1,7 +1,6 @@
 """From a path to a profile: the way that `load`, the command line and the Modules tab all take."""
 
 import re
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -15,8 +14,8 @@ from lt_modprof.analysis.summary import summarise, without_gc
 from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.profiles.merging import merge
 from lt_modprof.profiles.schema import ProfileData, Run, Stage
-from lt_modprof.redaction import without_secrets
 from lt_modprof.storage import filesystem, layout
+from lt_modprof.storage.window_choice import WindowChoice, read_newest
 from lt_modprof.trace import document
 from lt_modprof.trace.content import DEFAULT_MAX_BYTES, TraceSource
 from lt_modprof.trace.pieces import TraceFile
@@ -39,7 +38,9 @@ def reading(path: str) -> Iterator[None]:
         with without_gc():
             yield
     except InputError as error:
-        raise type(error)(f"{path}: {error}") from None
+        named = type(error)(f"{path}: {error}")
+        named.path = path
+        raise named from None
 
 
 def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent) -> ProfileData:
@@ -71,31 +72,6 @@ def _trace_or_profile(pieces: Iterator[document.Piece]) -> Trace | ProfileData:
     if first.events is None:
         return document.decode_profile(first.text, first.document.schema_version or 0)
     return read_trace(chain([first], pieces))
-
-
-def newest_window(
-    folder: str, stage: Stage | None = None, note: Callable[[str], None] = _silent
-) -> layout.StoredWindow:
-    """With no stage given: training's if there is one, else of any stage. `note` hears of other runs."""
-    windows = layout.find_windows(folder)
-    if not windows:
-        raise InputError(f"{folder}: it holds no traces or saved profiles")
-    of_stage = [window for window in windows if window.stage == (stage or "train")]
-    if stage and not of_stage:
-        held = " and ".join(sorted({window.stage for window in windows}))
-        raise InputError(f"{folder}: it holds no window of the stage {stage}, only of {held}")
-    newest = (of_stage or windows)[-1]
-    runs = {window.run for window in windows if window.stage == newest.stage}
-    if len(runs) > 1:
-        shares_its_folder = sum(run_folder == newest.run_folder for run_folder, _ in runs) > 1
-        name = newest.recordings[0].folder if shares_its_folder else newest.folder
-        note(
-            without_secrets(
-                f"{folder} holds {len(runs):,} runs, and this is of the newest: {name}. "
-                f"For all of them: lt-modprof history {shlex.quote(folder)}"
-            )
-        )
-    return newest
 
 
 def load_window(
@@ -207,19 +183,20 @@ def _profiles(
 
 
 def load_path(
-    path: str,
-    max_bytes: int = DEFAULT_MAX_BYTES,
-    progress: Progress = _silent,
-    stage: Stage | None = None,
-    note: Callable[[str], None] = _silent,
-) -> ProfileData:
+    path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress = _silent, stage: Stage | None = None
+) -> tuple[ProfileData, WindowChoice]:
     try:
-        window = newest_window(path, stage, note) if filesystem.is_folder(path) else None
+        windows = layout.find_windows(path) if filesystem.is_folder(path) else None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
-    profile = load_window(window, max_bytes, progress) if window else load_file(path, max_bytes, progress)
+    if windows is None:
+        profile, choice = load_file(path, max_bytes, progress), WindowChoice()
+    else:
+        profile, choice = read_newest(
+            path, windows, stage, lambda each: load_window(each, max_bytes, progress)
+        )
     check_stage(path, profile, stage)
-    return with_job(profile, job_of(window)) if window else profile
+    return (with_job(profile, job_of(choice.window)) if choice.window else profile), choice
 
 
 def check_stage(name: str, profile: ProfileData, stage: Stage | None) -> None:

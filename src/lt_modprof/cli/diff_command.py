@@ -6,6 +6,7 @@ import sys
 
 from lt_modprof.analysis.profile_reader import load_path
 from lt_modprof.cli import arguments, output
+from lt_modprof.errors import InputError
 from lt_modprof.regression.diff import compare
 from lt_modprof.reporters import markdown, text
 from lt_modprof.reporters.text.status_line import status_line
@@ -24,23 +25,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     paths = (options.before, options.after)
     output.check_file(options.output, paths, "diff" if options.format == "json" else None)
-    notes: list[str] = []
     with status_line(sys.stderr) as progress:
-        before, after = (
-            load_path(path, options.max_size, progress, options.stage, notes.append) for path in paths
+        (before, old), (after, new) = (
+            load_path(path, options.max_size, progress, options.stage) for path in paths
         )
+        if options.fail_above is not None and (failures := old.failures + new.failures):
+            # An older window may be of other code, and nobody reads the notes of a job that has passed.
+            raise InputError(f"{failures[0]}. --fail-above judges no older window in its place")
+        notes = list(dict.fromkeys(old.notes + new.notes))
         result = compare(before, after)
         if options.format == "html":
             from lt_modprof.reporters import html  # Jinja2 is slow to import
 
-            content = html.diff_html(before, after, paths)
+            content = html.diff_html(before, after, paths, (old.window, new.window), notes)
         elif options.format == "json":
             content = output.as_json(result)
         elif options.format == "markdown":
             content = markdown.diff_markdown(result, options.top, notes)
         else:
             content = text.with_notes(text.diff_report(result, options.top), notes)
-    if options.format in ("json", "html"):
+    if options.format == "json":
         output.tell(notes)
     output.write(content, options.output)
     limit = options.fail_above

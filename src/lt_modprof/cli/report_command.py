@@ -10,7 +10,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.profile_reader import Progress, load_path, newest_window
+from lt_modprof.analysis.profile_reader import Progress, load_path
 from lt_modprof.cli import arguments, output
 from lt_modprof.errors import InputError
 from lt_modprof.export.open_trace import OpenTrace
@@ -24,6 +24,7 @@ from lt_modprof.reporters.sections.notes import NO_MODULES
 from lt_modprof.reporters.text.status_line import status_line
 from lt_modprof.reporters.tidy_tables import to_csv
 from lt_modprof.storage import filesystem, job_files, layout
+from lt_modprof.storage.window_choice import WindowChoice, read_newest
 
 _TRACE_FORMATS = ("tensorboard", "trace")
 _FORMATS_OF_FLAG = {
@@ -60,8 +61,8 @@ def execute(options: argparse.Namespace) -> int:
     for flag, formats in _FORMATS_OF_FLAG.items():
         if getattr(options, flag) is not None and options.format not in formats:
             raise InputError(f"--{flag.replace('_', '-')} goes only with --format {' or '.join(formats)}")
-    notes: list[str] = []
     if options.format in _TRACE_FORMATS:
+        notes: list[str] = []
         with status_line(sys.stderr) as progress:
             next_step = _convert_traces(options, progress, notes)
         output.tell(notes)
@@ -70,11 +71,11 @@ def execute(options: argparse.Namespace) -> int:
     output.check_file(options.output, [options.path], _json_result(options))
     with status_line(sys.stderr) as progress:
         with _saying_what_became_of_the_job(options.path):
-            profile = load_path(options.path, options.max_size, progress, options.stage, notes.append)
+            profile, choice = load_path(options.path, options.max_size, progress, options.stage)
         progress("writing the report")
-        content = _report(profile, options, notes)
+        content = _report(profile, options, choice)
     if options.format not in ("text", "markdown", "html"):
-        output.tell(notes)
+        output.tell(choice.notes)
     output.write(content, options.output)
     return output.FINE
 
@@ -107,7 +108,8 @@ def _text(profile: ProfileData, options: argparse.Namespace) -> str:
     return text.report(profile, options.top, options.by_type or options.depth)
 
 
-def _report(profile: ProfileData, options: argparse.Namespace, notes: list[str]) -> str:
+def _report(profile: ProfileData, options: argparse.Namespace, choice: WindowChoice) -> str:
+    notes = choice.notes
     grouping = options.by_type or options.depth
     if grouping and not profile.modules:
         raise InputError(f"there are no modules to sum. {NO_MODULES}")
@@ -121,7 +123,7 @@ def _report(profile: ProfileData, options: argparse.Namespace, notes: list[str])
         from lt_modprof.reporters import html  # Jinja2 is slow to import
 
         chosen = None if options.module is None else costliest_match(profile, options.module)
-        return html.report_html(profile, options.path, chosen, notes, grouping)
+        return html.report_html(profile, options.path, chosen, notes, grouping, choice.window)
     if options.module is not None:
         names = selected_modules(profile, options.module)
         modules = tuple(row for row in profile.modules if row.name in names)
@@ -141,8 +143,10 @@ def _convert_traces(options: argparse.Namespace, progress: Progress, notes: list
     output.refuse_to_replace(options.output, [options.path])
     paths = [options.path]
     if filesystem.is_folder(options.path):
-        window = newest_window(options.path, options.stage, notes.append)
-        paths = [each.trace for each in window.latest if each.trace]
+        windows = layout.find_windows(options.path)
+        recordings, choice = read_newest(options.path, windows, options.stage, lambda window: window.latest)
+        notes += choice.notes
+        paths = [each.trace for each in recordings if each.trace]
         if not paths:
             raise InputError(f"{options.path}: its newest window has a saved profile but no trace")
     for path, stem in zip(paths, _stems(paths), strict=True):

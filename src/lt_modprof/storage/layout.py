@@ -270,11 +270,7 @@ def _recordings(folder: str, by_any_name: bool) -> list[Recording]:
         for key, stage in stages.items():
             if stage != "training":
                 del found[key]
-    others = [
-        path
-        for path in paths
-        if path.endswith((".json", ".json.gz")) and not _FILE.fullmatch(os.path.basename(path))
-    ]
+    others = list(filter(_is_other_json, paths))
     if by_any_name:
         others = [path for path in others if _TRACE_NAME.search(os.path.basename(path))]
     else:  # such as rank0.json and rank1.json, from export_chrome_trace
@@ -289,6 +285,15 @@ def _recordings(folder: str, by_any_name: bool) -> list[Recording]:
         for (parent, worker, stamp), files in found.items()
     ]
     return sorted(recordings, key=lambda recording: recording.stamp)
+
+
+def other_json_files(folder: str) -> list[str]:
+    """Those below a folder whose names do not tell what they are. Users save profiles under any name."""
+    return sorted(filter(_is_other_json, filesystem.files_under(folder)))
+
+
+def _is_other_json(path: str) -> bool:
+    return path.endswith((".json", ".json.gz")) and not _FILE.fullmatch(os.path.basename(path))
 
 
 def stamp_of(path: str) -> int:

@@ -1,6 +1,5 @@
 """What the launcher says when the command has ended."""
 
-import os
 import shlex
 from collections.abc import Sequence
 
@@ -37,16 +36,14 @@ def _from_files(started: Note, top_k: int) -> str | None:
     """For a process that a signal has ended. The folder may also hold the files of earlier runs."""
     from lt_modprof.analysis.profile_reader import load_path
     from lt_modprof.errors import InputError
-    from lt_modprof.reporters.text import summary
+    from lt_modprof.reporters.text import summary, with_notes
     from lt_modprof.storage import filesystem
 
     try:
-        if not any(
-            started.text in os.path.basename(path) for path in filesystem.files_under(started.dirpath)
-        ):
-            return None
-        profile = load_path(started.dirpath)
+        profile, choice = load_path(started.dirpath)
     except (InputError, OSError):
         return None
+    if not (choice.window and any(started.text in each.worker for each in choice.window.recordings)):
+        return None
     command = f"lt-modprof report {shlex.quote(filesystem.shortest(started.dirpath))}"
-    return f"\n{summary(profile, top_k)}\n\nDetails: {command}"
+    return f"\n{with_notes(summary(profile, top_k), choice.passed_over)}\n\nDetails: {command}"

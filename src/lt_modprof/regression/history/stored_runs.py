@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -32,6 +33,12 @@ def origin_of(profile: ProfileData) -> Origin | None:
     return profile.origin if profile.run.rank == first_rank else None
 
 
+def _measurement(profile: ProfileData) -> object:
+    """Equal for the copies of one window."""
+    origin = origin_of(profile)
+    return origin and origin.started, profile.run.step, round(profile.wall_ms, 4)
+
+
 class RunReader:
     """It gives one run at a time, since a thousand would not fit in memory."""
 
@@ -41,14 +48,17 @@ class RunReader:
         max_bytes: int,
         progress: Progress,
         find_windows: Callable[[str], list[layout.StoredWindow]] = layout.find_windows,
+        find_json_files: Callable[[str], list[str]] = layout.other_json_files,
     ) -> None:
         self._find_windows = find_windows
+        self._find_json_files = find_json_files
         self.skipped: list[Skipped] = []
         self._stage = stage
         self._max_bytes = max_bytes
         self._progress = progress
         self._canonical = cache(filesystem.canonical)
         self._seen: set[str] = set()  # paths may overlap
+        self._measurements: set[object] = set()  # a saved profile may be a copy of a window
 
     def runs_in(self, path: str) -> Iterator[StoredRun]:
         """Raises InputError if there is no such path."""
@@ -57,6 +67,7 @@ class RunReader:
             if not (is_folder or filesystem.is_file(path)):
                 raise InputError(f"{path}: no such file or folder")
             windows = self._find_windows(path) if is_folder else []
+            json_files = self._find_json_files(path) if is_folder else []
         except OSError as error:
             raise InputError(f"{path}: cannot be read: {error}") from None
         if not is_folder:
@@ -66,15 +77,21 @@ class RunReader:
         for window in windows:
             if window.stage == self._stage or not window.name:
                 by_folder[window.folder].append(window)
-        if not by_folder:
-            lacks = f"window of the stage {self._stage}" if windows else "traces or saved profiles"
-            self.skipped.append(Skipped(path, f"it holds no {lacks}"))
         for folder, found in by_folder.items():
             self._progress(f"reading {filesystem.shortest(folder)}")
             yield from self._our_runs(folder, [window for window in found if window.name], path)
             for window in found:
                 if not window.name:
                     yield from self._loose_runs(window)
+        has_saved = False
+        for file in json_files:
+            with suppress(NotATrace):  # such as a config.json
+                if filesystem.is_file(file) and self._is_new(file):
+                    yield from self._run_of_saved(file, skips_copy=True)
+                    has_saved = True
+        if not (by_folder or has_saved):
+            lacks = f"window of the stage {self._stage}" if windows else "traces or saved profiles"
+            self.skipped.append(Skipped(path, f"it holds no {lacks}"))
 
     def _is_new(self, path: str, folder: str = "") -> bool:
         """The `folder` that it lies below is resolved only once."""
@@ -111,6 +128,7 @@ class RunReader:
             profile = self._without_operators(window)
             if profile is None:
                 continue
+            self._measurements.add(_measurement(profile))
             load = partial(load_window, window, self._max_bytes)
             if origin := origin_of(profile):
                 starts[window.fit] = origin.started
@@ -141,23 +159,33 @@ class RunReader:
         """Each profile that someone has saved there is a run. Another tool's traces together are one."""
         has_traces = has_profiles = False
         for recording in reversed(window.recordings):
-            path = recording.path
-            if not self._is_new(path):
+            if not self._is_new(recording.path):
                 continue
             try:
-                profile = load_saved(path, self._max_bytes)
-                check_stage(path, profile, self._stage)
+                for run in self._run_of_saved(recording.path):
+                    has_profiles = True
+                    yield run
             except NotATrace:  # it is no profile, and may be a trace
                 has_traces = True
-                continue
-            except InputError as error:
-                self.skip(path, error)
-                continue
-            has_profiles = True
-            load = partial(load_file, path, self._max_bytes)
-            yield StoredRun(path, [ReadWindow(profile, path, recording.stamp, load)])
         if has_traces and not has_profiles:
             yield from self._run_of_traces(window)
+
+    def _run_of_saved(self, path: str, skips_copy: bool = False) -> Iterator[StoredRun]:
+        """Raises NotATrace if the file is no saved profile."""
+        try:
+            profile = load_saved(path, self._max_bytes)
+            check_stage(path, profile, self._stage)
+        except NotATrace:
+            raise
+        except InputError as error:
+            self.skip(path, error)
+            return
+        if skips_copy and _measurement(profile) in self._measurements:
+            self.skipped.append(Skipped(path, "it is a copy of a window that is read already"))
+            return
+        self._measurements.add(_measurement(profile))
+        load = partial(load_file, path, self._max_bytes)
+        yield StoredRun(path, [ReadWindow(profile, path, layout.stamp_of(path), load)])
 
     def _run_of_traces(self, window: layout.StoredWindow) -> Iterator[StoredRun]:
         folder, load = window.run_folder, partial(load_window, window, self._max_bytes)

@@ -24,7 +24,7 @@ from lt_modprof.reporters.html.window_view import window_view
 from lt_modprof.reporters.sections.module_groups import Grouping
 from lt_modprof.reporters.sections.sources import run_title, source_of
 from lt_modprof.reporters.sections.values import printable
-from lt_modprof.storage import filesystem, layout
+from lt_modprof.storage import layout
 
 __all__ = ["diff_html", "history_html", "notebook_html", "profile_html", "report_html"]
 
@@ -37,10 +37,14 @@ def report_html(
     module: str | None = None,
     notes: Sequence[str] = (),
     grouping: Grouping = None,
+    window: layout.StoredWindow | None = None,
 ) -> str:
-    """One self-contained file, which opens on `module` or `grouping`. A folder adds ranks and the trend."""
-    window, others = _window_of(profile, path)
+    """One self-contained file, which opens on `module` or `grouping`.
+
+    The `window` of the folder `path` that the profile was loaded from adds the ranks and the trend.
+    """
     if window:
+        others = layout.find_windows(path)
         view = window_view(profile, run_title(window, window.run_folder or path), window, others)
     else:
         view = replace(report_view(profile), sources=[source_of(profile, path, None)])
@@ -54,13 +58,22 @@ def report_html(
     return _document(view, for_sharing(text.with_notes(text.report(profile, grouping=grouping), notes)))
 
 
-def diff_html(before: ProfileData, after: ProfileData, paths: Sequence[str] = ()) -> str:
+def diff_html(
+    before: ProfileData,
+    after: ProfileData,
+    paths: Sequence[str] = (),
+    windows: Sequence[layout.StoredWindow | None] = (None, None),
+    notes: Sequence[str] = (),
+) -> str:
     sources = []
-    for side, profile, path in zip(("Before", "After"), (before, after), paths, strict=False):
-        window, _ = _window_of(profile, path)
+    for side, profile, path, window in zip(
+        ("Before", "After"), (before, after), paths, windows, strict=False
+    ):
         run_name = run_title(window, window.run_folder or path) if window else path
         sources.append(source_of(profile, run_name, window, side))
-    return _document(diff_view(before, after, sources), for_sharing(text.diff_report(compare(before, after))))
+    view = diff_view(before, after, sources)
+    view = replace(view, notes=[*notes, *view.notes])
+    return _document(view, for_sharing(text.with_notes(text.diff_report(compare(before, after)), notes)))
 
 
 def history_html(history: HistoryData) -> str:
@@ -81,16 +94,6 @@ def notebook_html(profile: ProfileData) -> str:
     summary = for_sharing(text.report(profile))
     document = _document(report_view(profile), summary)
     return _templates().get_template("notebook.html").render(document=document, summary=summary)
-
-
-def _window_of(
-    profile: ProfileData, path: str
-) -> tuple[layout.StoredWindow | None, list[layout.StoredWindow]]:
-    """The one that `profile` was loaded from, and all in the folder. Training may have added some since."""
-    found = layout.find_windows(path) if filesystem.is_folder(path) else []
-    windows = [window for window in found if window.stage == profile.run.stage]
-    matching = [each for each in windows if each.run == windows[-1].run and each.step == profile.run.step]
-    return next(reversed(matching or windows), None), windows
 
 
 def _shareable(value: object) -> object:

@@ -28,10 +28,12 @@ def by_type(modules: Sequence[ModuleRow]) -> list[ModuleRow]:
 
 
 def to_depth(modules: Sequence[ModuleRow], depth: int) -> list[ModuleRow]:
-    """Folded rows, of which those at this depth hold all below them. The whole model is at depth 0."""
+    """Folded rows, of which those at this depth hold all below them.
+
+    The whole model is at depth 0, and so is a module outside it, such as a loss.
+    """
     folded = fold(modules)
-    has_one_root = sum(row.parent is None for row in folded) == 1
-    depths: dict[str | None, int] = {None: -1 if has_one_root else 0}
+    depths: dict[str | None, int] = {None: -1}
     holders: dict[str | None, str] = {}
     members: dict[str, list[ModuleRow]] = defaultdict(list)
     for row in folded:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from lt_modprof.analysis.findings import straggler
 from lt_modprof.analysis.profile_reader import load_ranks
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.redaction import without_secrets
@@ -45,7 +47,15 @@ def rank_profiles(profile: ProfileData, window: StoredWindow, limit: int) -> Ite
     slow = slow_rank(profile)
     ranks = sorted((row.rank for row in profile.ranks), key=lambda rank: (rank != slow, rank))
     with suppress(ValueError, OSError):  # a file may have gone since
-        yield from load_ranks(window, sorted(ranks[:limit]))
+        for own in load_ranks(window, sorted(ranks[:limit])):
+            yield _as_straggler(own, profile) if own.run.rank == slow else own
+
+
+def _as_straggler(own: ProfileData, merged: ProfileData) -> ProfileData:
+    """A rank's own file cannot know that it holds the others up."""
+    lateness = [each for each in merged.findings if each.code == straggler.CODE]
+    others = [each for each in own.findings if each.code != straggler.CODE]
+    return replace(own, findings=(*lateness, *others))
 
 
 def _files_read(profile: ProfileData, window: StoredWindow) -> list[str]:

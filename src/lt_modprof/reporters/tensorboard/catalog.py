@@ -11,6 +11,7 @@ from lt_modprof.redaction import without_secrets
 from lt_modprof.reporters.sections.sources import run_title
 from lt_modprof.storage import filesystem, layout
 from lt_modprof.storage.layout import Recording, StoredWindow
+from lt_modprof.storage.window_choice import place
 
 # Walking a large or remote folder is slow, and every open tab polls.
 _MIN_SECONDS_BETWEEN_SCANS = 1.0
@@ -39,6 +40,9 @@ class LogFolder:
     def windows(self, by_any_name: bool) -> list[StoredWindow]:
         found = map(self.confine, layout.find_windows(self.folder, by_any_name))
         return [window for window in found if window.recordings]
+
+    def json_files(self) -> list[str]:
+        return list(filter(self.holds, layout.other_json_files(self.folder)))
 
     def confine(self, window: StoredWindow) -> StoredWindow:
         def allowed(path: str | None) -> str | None:
@@ -111,7 +115,7 @@ class Catalog:
             start = time.monotonic()
             if start >= self._fresh_until:
                 found = [run for root in self.roots for run in _scan(root)]
-                found.sort(key=_place)
+                found.sort(key=lambda run: place(run.windows.values()))
                 self._runs = {digest(run.root.folder, run.name): run for run in found}
                 end = time.monotonic()
                 rest = max(_MIN_SECONDS_BETWEEN_SCANS, _REST_PER_SECOND_OF_SCAN * (end - start))
@@ -125,10 +129,6 @@ class Catalog:
                 window = run.root.confine(run.windows[window_id])
                 return (run, window) if window.recordings else None
         return None
-
-
-def _place(run: ListedRun) -> tuple[bool, bool, int]:
-    return min((not each.name, each.stage != "train", -each.stamp) for each in run.windows.values())
 
 
 def _each_trace(window: StoredWindow) -> list[StoredWindow]:

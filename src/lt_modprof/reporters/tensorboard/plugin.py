@@ -175,6 +175,7 @@ class ModulesTab(TBPlugin):  # type: ignore[misc]
             DEFAULT_MAX_BYTES,
             lambda activity: None,
             lambda folder: roots[folder].windows(by_any_name=False),
+            lambda folder: roots[folder].json_files(),
         )
         try:
             with self._analysing:

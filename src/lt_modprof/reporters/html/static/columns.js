@@ -17,7 +17,7 @@ function shareCell(split, whole, longest) {
 }
 
 function summedNodes({ tree, state }) {
-  return tree.nodes.filter((node) => node.name !== null && (!state.depth || node.depth <= Number(state.depth)));
+  return tree.nodes.filter((node) => node.name !== null && (!state.depth || node.level <= Number(state.depth)));
 }
 
 function reportColumns(store) {

@@ -12,6 +12,8 @@ function linkTree(nodes) {
     node.children = [];
     node.up = nodes[node.parent] ?? null;
     node.depth = node.up ? node.up.depth + 1 : 0;
+    // For sums to a depth: the whole model is at 0 also where modules outside it share the tree.
+    node.level = node.up && node.up.name !== null ? node.up.level + 1 : 0;
     node.up?.children.push(node);
   }
   return { nodes, root: nodes[0], byName: new Map(nodes.map((node) => [node.name, node])) };
@@ -82,7 +84,8 @@ function createStore(view, choices, earlier, onChoice) {
   /** The module that holds this one in a tree that is cut at `depth`. */
   function holder(name, grouping, depth) {
     const node = trees[grouping].byName.get(name);
-    return node && depth && node.depth > Number(depth) ? ancestors(node)[Number(depth)].name : name;
+    const above = node && depth ? ancestors(node) : [];
+    return above.find((each) => each.level === Number(depth))?.name ?? name;
   }
 
   const store = {
@@ -103,9 +106,9 @@ function createStore(view, choices, earlier, onChoice) {
       return state.grouping === "types" || state.depth !== "";
     },
     get depths() {
-      return trees.folded.nodes.reduce((most, node) => Math.max(most, node.depth), 0);
+      return trees.folded.nodes.reduce((most, node) => Math.max(most, node.level), 0);
     },
-    isCutAt: (node) => state.depth !== "" && node.depth === Number(state.depth),
+    isCutAt: (node) => state.depth !== "" && node.level === Number(state.depth),
     /** Which of its times stands for a node. */
     scopeOf: (node) => (store.isSummed ? (store.isCutAt(node) ? "total" : "own") : state.scope),
     knows: (name) => name !== null && groupingOf(name) !== undefined,
