@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lt_modprof.integrations.launch import step_finder
-from lt_modprof.integrations.launch.step_finder import BACKWARD, FETCH, Skipped, StepEnd, StepFinder
+from lt_modprof.integrations.launch.step_finder import BACKWARD, FETCH, SkippedUpdate, StepEnd, StepFinder
 
 
 def split(events):
@@ -14,7 +14,7 @@ def split(events):
     finder, steps = StepFinder(has_fetched=events.startswith("f")), [""]
     for event in events:
         steps[-1] += event
-        end = finder.hear({"f": FETCH, "b": BACKWARD, "x": Skipped("X")}.get(event, event))
+        end = finder.hear({"f": FETCH, "b": BACKWARD, "x": SkippedUpdate("X")}.get(event, event))
         if end is not None:
             steps[-1] += "!" * (end is StepEnd.IRREGULAR)
             steps.append("")

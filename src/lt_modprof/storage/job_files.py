@@ -28,7 +28,7 @@ _MISSED_UPDATES, _LEAST_SILENCE_S = 3, 10.0
 _Message = TypeVar("_Message")
 
 
-class _Versioned(Struct):
+class _StatusVersion(Struct):
     schema_version: int = STATUS_VERSION
 
 
@@ -60,7 +60,7 @@ def read(path: str, kind: type[_Message], most_bytes: int = _MOST_BYTES) -> _Mes
     if len(content) > most_bytes:
         raise InputError(f"it has over {most_bytes:,} bytes")
     try:
-        version = msgspec.json.decode(content, type=_Versioned).schema_version
+        version = msgspec.json.decode(content, type=_StatusVersion).schema_version
         if version > STATUS_VERSION:
             raise InputError(f"its version {version} is newer than this release reads; upgrade lt-modprof")
         return msgspec.json.decode(content, type=kind)

@@ -18,7 +18,7 @@ from lt_modprof.capture.several_models import Models, named_by_class, names_of_m
 from lt_modprof.capture.target import Target
 from lt_modprof.errors import InputError, warn
 from lt_modprof.integrations.launch.job_reports import JobReports, callbacks_arguments
-from lt_modprof.integrations.launch.step_finder import BACKWARD, FETCH, REGULAR, Skipped, StepFinder
+from lt_modprof.integrations.launch.step_finder import BACKWARD, FETCH, REGULAR, SkippedUpdate, StepFinder
 from lt_modprof.integrations.plain.plain_call import PlainCall
 from lt_modprof.options import Options
 from lt_modprof.recording.pacer import SPARING_PACE
@@ -75,7 +75,7 @@ class FoundLoop:
         sign: Hashable = BACKWARD
         if optimizer is not None:
             key = id(optimizer)
-            sign = Skipped(key) if was_skipped else key
+            sign = SkippedUpdate(key) if was_skipped else key
             if key not in self._optimizers:
                 self._optimizers[key] = weakref.ref(optimizer, partial(self._optimizers.pop, key))
                 call.follow_models()

@@ -29,7 +29,7 @@ REGULAR = StepEnd.REGULAR  # looking a member up is slow
 FETCH, BACKWARD = "fetch", "backward"
 
 
-class Skipped(NamedTuple):
+class SkippedUpdate(NamedTuple):
     """A step of this optimizer that GradScaler left out."""
 
     optimizer: Hashable
@@ -48,7 +48,7 @@ class StepFinder:
         self._asked: list[Hashable] = []
 
     def hear(self, sign: Hashable) -> StepEnd | None:
-        """`FETCH`, `BACKWARD`, an optimizer that stepped, or a `Skipped`. None while the step goes on."""
+        """`FETCH`, `BACKWARD`, an optimizer that stepped, or a `SkippedUpdate`. None in mid-step."""
         usual = self._last_step
         if self._repeats > _REMEMBERED_UPDATES and sign == usual[self._unasked]:
             self._unasked = (self._unasked + 1) % len(usual)
@@ -96,7 +96,7 @@ class _StepRules:
             return None
         if sign is BACKWARD:
             return self._backward_ended()
-        if isinstance(sign, Skipped):
+        if isinstance(sign, SkippedUpdate):
             return self._optimizer_ended(sign.optimizer, was_skipped=True)
         return self._optimizer_ended(sign, was_skipped=False)
 
