@@ -115,6 +115,17 @@ def test_waiting_for_gloo_is_communication_and_overlap_is_not(tmp_path):
     assert (totals.cpu.backward_ms, totals.cpu.total_ms) == (11, 20)
 
 
+def test_a_collective_whose_end_is_noted_late_takes_nothing_from_the_next_step(tmp_path):
+    trace = TraceBuilder()
+    for start in (0, 30):
+        trace.step(start, start + 30)
+        trace.module("a", start, start + 20)
+        trace.op("aten::add_", start + 28, start + 30)
+    trace.range("gloo:all_reduce", 21, 36, thread=5)
+    (row,) = (row for row in trace.load(tmp_path).modules if row.name == "a")
+    assert row.forward_by_step_ms == (20, 20)
+
+
 def test_the_closure_is_not_optimizer_time(trace, tmp_path):
     trace.range("Optimizer.step#SGD.step", -1, 20)
     trace.op("aten::loss", 10, 11, kernel=(11, 12))

@@ -294,7 +294,9 @@ def _place_on_timeline(
         elif span.name.startswith("gloo:"):
             collectives.append(span)
     # The host waited for a collective if it was between operators, and stayed so until that finished.
-    for start, finish in union((span.start, min(span.end, end)) for span in collectives):
+    # gloo's thread may note its end late, when the host is in the next step and waits for nothing.
+    in_flight = ((span.start, min(span.end, steps.bounds[span.step][1])) for span in collectives)
+    for start, finish in union(each for each in in_flight if each[0] < each[1]):
         waiting, since = innermost(main, finish)
         if waiting is not None and (waiting.kind >= Kind.NODE or waiting.operator is not None):
             continue
