@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from training import export_instead, fit, our_warnings, scalars
 
 from lt_modprof import Alert, load, profile
+from lt_modprof.integrations import tracker_pages
 from lt_modprof.integrations.lightning.trackers import page_of
 
 SLOW = "<b>*模块*</b> with a name that is far too long for the title of an alert"
@@ -85,6 +86,17 @@ def test_mlflow(tmp_path, train):
     assert "epoch 2" in page.read_text()
     assert tags == {"modprof/alert": MESSAGE, "modprof/alert_1": f"step 29: {MESSAGE}"}
     assert len(list(tmp_path.glob(f"mlruns/*/{logger.run_id}/modprof/*/*.pt.trace.json.gz"))) == 3
+
+
+def test_an_mlflow_alert_outlasts_a_metric_that_is_half_written(tmp_path, monkeypatch):
+    logger = MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns")
+    logger.log_metrics({"loss": 1.0}, 0)
+    (file,) = tmp_path.glob("mlruns/*/*/metrics/loss")
+    line = file.read_text()
+    file.write_text("")
+    monkeypatch.setattr(tracker_pages, "sleep", lambda _: file.write_text(line))
+    page_of(logger).add_alert("slow", 3)
+    assert logger.experiment.get_run(logger.run_id).data.tags["modprof/alert_1"] == "step 3: slow"
 
 
 def wandb_records(path):

@@ -2,8 +2,10 @@
 
 import hashlib
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from importlib import import_module
+from time import sleep
 from typing import Any
 
 from lt_modprof.errors import warn, warn_on_failure
@@ -15,6 +17,7 @@ from lt_modprof.reporters.sections.values import cut_off, printable
 _ALERT_KEY = "modprof/alert"
 _WANDB_TITLE_LENGTH = 63
 _MLFLOW_TAG_LENGTH = 5000
+_MLFLOW_RETRIES = 25
 
 
 class TrackerPage:
@@ -62,7 +65,7 @@ class MlflowPage(TrackerPage):
     def add_alert(self, message: str, step: int) -> None:
         client, run_id = self._client_and_run_id()
         client.set_tag(run_id, _ALERT_KEY, message)
-        number = sum(key.startswith(f"{_ALERT_KEY}_") for key in client.get_run(run_id).data.tags) + 1
+        number = sum(key.startswith(f"{_ALERT_KEY}_") for key in _tags_of(client, run_id)) + 1
         client.set_tag(run_id, f"{_ALERT_KEY}_{number}", f"step {step}: {message}")
 
     def add_text(self, key: str, text: str, step: int) -> None:
@@ -72,6 +75,15 @@ class MlflowPage(TrackerPage):
     def add_html(self, key: str, html: str) -> None:
         client, run_id = self._client_and_run_id()
         client.log_text(run_id, html, f"{key}.html")
+
+
+def _tags_of(client: Any, run_id: str) -> Iterable[str]:
+    """MLflow's file store cannot read a run while its background thread is making a new metric's file."""
+    for _ in range(_MLFLOW_RETRIES):
+        with suppress(ValueError):
+            return list(client.get_run(run_id).data.tags)
+        sleep(0.02)
+    return list(client.get_run(run_id).data.tags)
 
 
 class TensorBoardPage(TrackerPage):
