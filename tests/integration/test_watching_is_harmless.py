@@ -23,6 +23,7 @@ def test_ctrl_c_during_a_timed_collection_is_not_lost():
     class Garbage:
         __del__ = staticmethod(_thread.interrupt_main)  # no Python code, so the signal stays pending
 
+    gc.collect()  # earlier tests' garbage may have finalizers in Python, which would swallow it too
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     others, gc.callbacks[:] = list(gc.callbacks), []  # those of other libraries would swallow it
     try:

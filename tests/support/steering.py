@@ -79,7 +79,9 @@ def steered_job(folder, dirpath=None):
                 name: str(value) for name, value in (settings | {"RANK": rank, "LOCAL_RANK": rank}).items()
             }
             with open(folder / f"log-{rank}", "w") as log:
-                command = [*RUN, "--dirpath", dirpath, "--", sys.executable, JOBS / "steered_job.py"]
+                # The machine's load would open windows, in which a rank may stand still for minutes.
+                flags = ["--dirpath", dirpath, "--no-profile-slowdowns"]
+                command = [*RUN, *flags, "--", sys.executable, JOBS / "steered_job.py"]
                 options = {"stdout": log, "stderr": log, "start_new_session": True}
                 processes.append(subprocess.Popen(command, cwd=folder, env=os.environ | own, **options))
         job = SteeredJob(folder, dirpath, processes)
