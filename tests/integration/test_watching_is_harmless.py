@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from lt_modprof.analysis.summary import without_gc
+from lt_modprof.analysis.collector import without_gc
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.stage_capture import StageCapture
 from lt_modprof.capture.target import Target

@@ -14,7 +14,7 @@ from processes import until
 
 from lt_modprof import Alert, load
 from lt_modprof.options import Options
-from lt_modprof.recording import delivery, publisher
+from lt_modprof.recording import delivery, late
 from lt_modprof.recording.pipeline import window_files
 from lt_modprof.recording.pipeline.window_files import WindowFiles
 from lt_modprof.recording.session import Session
@@ -67,14 +67,26 @@ def test_findings_are_computed_and_profiles_written_once_for_each_window(tmp_pat
         calls["written", run.step] += 1
         write(files, run)
 
-    calls, find, write = Counter(), publisher.with_findings, WindowFiles._write_profile
-    monkeypatch.setattr(publisher, "with_findings", with_findings)
+    calls, find, write = Counter(), late.findings.with_findings, WindowFiles._write_profile
+    monkeypatch.setattr(late.findings, "with_findings", with_findings)
     monkeypatch.setattr(WindowFiles, "_write_profile", write_profile)
     monkeypatch.setattr(window_files, "_PROFILE_DELAY_S", 60)  # however busy the machine is
     monkeypatch.setattr(delivery, "_EARLY_LOG_AFTER_S", -1)
     run = trained(tmp_path, [20, 20], rules=[Alert("*", increase_pct=20)])
     assert len(run.sinks["train"].early) == 2
     assert calls == {(name, step): 1 for name in ("findings", "written") for step in (5, 25)}
+
+
+def test_a_session_begins_without_the_analysis_and_the_reports():
+    program = """if True:
+        import sys, lt_modprof.integrations.launch.job_reports
+        from lt_modprof.recording import late
+        print(*(f"lt_modprof.{home}" in sys.modules for home in late._HOMES.values()))
+        late.import_all()
+        print(*(f"lt_modprof.{home}" in sys.modules for home in late._HOMES.values()))
+    """
+    before, after = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert (set(before.split()), set(after.split())) == ({"False"}, {"True"})
 
 
 def test_the_last_profile_is_on_disk_while_the_run_is_still_ending(tmp_path, monkeypatch):

@@ -1,8 +1,6 @@
 """Adds an attributed trace up into a profile. Findings come later, once ranks and the clock are in."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import chain
 from math import fsum
 
@@ -38,18 +36,6 @@ from lt_modprof.trace.reader import Span
 
 _PHASES = ("forward", "backward", "optimizer", "communication", "data", "other")
 _Series = dict[str, list[int]]  # a field of Breakdown: its ns in each step
-
-
-@contextmanager
-def without_gc() -> Iterator[None]:
-    """The analysis makes millions of objects and no garbage; collections would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def summarise(attribution: Attribution) -> ProfileData:

@@ -6,7 +6,7 @@ from types import FrameType
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.summary import without_gc
+from lt_modprof.analysis.collector import without_gc
 from lt_modprof.capture import cupti, oom_facts
 from lt_modprof.capture.batch_size import BatchMeter
 from lt_modprof.capture.compiled.inductor import watch_compilation

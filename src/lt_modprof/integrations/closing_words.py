@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from lt_modprof.errors import warn
+from lt_modprof.recording import late
 from lt_modprof.recording.session import Session
-from lt_modprof.reporters import text
 from lt_modprof.storage import filesystem
 
 
@@ -19,7 +19,7 @@ def warn_of_unrecorded_stages(session: Session) -> None:
 def summary(session: Session, top_k: int, log_folders: Sequence[str]) -> str:
     """Of the outermost loop that has a profile. `log_folders` hold the run's curves and its sibling runs."""
     profiles, dirpath = session.last_profiles(), session.job.dirpath
-    lines = ["", text.summary(profiles[0], top_k), ""]
+    lines = ["", late.text.summary(profiles[0], top_k), ""]
     for profile in profiles:
         flag = "" if profile.run.stage == "train" else f" --stage {profile.run.stage}"
         lines.append(f"Details: lt-modprof report {shlex.quote(filesystem.shortest(dirpath))}{flag}")

@@ -12,10 +12,10 @@ from lt_modprof.errors import describe, warn
 from lt_modprof.profiles.folding import own_memory
 from lt_modprof.profiles.labels import label
 from lt_modprof.profiles.schema import ProfileData, Stage
+from lt_modprof.recording import late
 from lt_modprof.recording.job import Job
 from lt_modprof.recording.recorder import Recorder
 from lt_modprof.reporters.sections.values import clipped, size
-from lt_modprof.reporters.text.terminal import paragraph, sections, table
 from lt_modprof.storage import filesystem
 
 if TYPE_CHECKING:
@@ -95,11 +95,13 @@ def _report(facts: MemoryFacts, job: Job, recorder: Recorder, when: str, kept: s
         lines.append(f"Batch: {facts.batch}")
     elif place.model_inputs:
         lines.append(f"The model's input: {place.model_inputs}")
-    ending = [paragraph(each) for each in (_activations(profile, stage), kept) if each]
+    ending = [late.terminal.paragraph(each) for each in (_activations(profile, stage), kept) if each]
     if profile and job.rank.number == 0:
         flag = "" if stage == "train" else f" --stage {stage}"
         ending.append(f"Details: lt-modprof report {shlex.quote(filesystem.shortest(job.dirpath))}{flag}")
-    return sections("\n".join(map(paragraph, lines)), _holders(facts), "\n".join(ending))
+    return late.terminal.sections(
+        "\n".join(map(late.terminal.paragraph, lines)), _holders(facts), "\n".join(ending)
+    )
 
 
 def _running(facts: MemoryFacts) -> str:
@@ -129,7 +131,9 @@ def _holders(facts: MemoryFacts) -> str:
     if failed := facts.place.allocation:
         rest = max(failed.used_bytes - sum(map(sum, facts.holders.values())), 0)
         lines.append(["activations, and all else", "", "", "", size(rest)])
-    return table(["largest known holders", "parameters", "gradients", "optimizer", "together"], lines)
+    return late.terminal.table(
+        ["largest known holders", "parameters", "gradients", "optimizer", "together"], lines
+    )
 
 
 def _activations(profile: ProfileData | None, stage: Stage) -> str:

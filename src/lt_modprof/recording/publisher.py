@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.findings import incomplete_trace, with_account, with_budget, with_findings
 from lt_modprof.errors import warn, warn_on_failure
 from lt_modprof.profiles.job_status import PastAlert
 from lt_modprof.profiles.merging import highest, most_recompiles
 from lt_modprof.profiles.schema import BudgetRow, ProfileData, Run
+from lt_modprof.recording import late
 from lt_modprof.recording.distributed.ranks import Timing
 from lt_modprof.recording.job import Shared
 from lt_modprof.recording.job_log import KEPT
@@ -87,7 +87,7 @@ class Publisher:
 
     def draft(self, profile: ProfileData, timing: Timing) -> ProfileData:
         """For a look before publication. It has no findings, which neither metrics nor alerts need."""
-        return with_account(self._with_run_facts(profile, timing))
+        return late.findings.with_account(self._with_run_facts(profile, timing))
 
     def show_draft(self, window: Window, draft: ProfileData) -> None:
         """To other callbacks, with nothing logged or remembered."""
@@ -118,14 +118,18 @@ class Publisher:
             self._files.add_profile(self._for_whole_run(profile, rows), run)
 
     def _for_whole_run(self, profile: ProfileData, rows: tuple[BudgetRow, ...]) -> ProfileData:
-        return with_budget(replace(profile, job=self._shared.log.facts()), rows, self._shared.budget.steps)
+        return late.findings.with_budget(
+            replace(profile, job=self._shared.log.facts()), rows, self._shared.budget.steps
+        )
 
     def _note_in_job_log(self, window: Window, profile: ProfileData) -> None:
         if profile.run.stage == "train":
             self._shared.log.newest_window = profile, window.ended_at
 
     def _complete(self, profile: ProfileData, timing: Timing, logged_step: int | None) -> ProfileData:
-        return with_findings(replace(self._with_run_facts(profile, timing), logged_step=logged_step))
+        return late.findings.with_findings(
+            replace(self._with_run_facts(profile, timing), logged_step=logged_step)
+        )
 
     def _with_run_facts(self, profile: ProfileData, timing: Timing) -> ProfileData:
         """Adds what no trace can hold."""
@@ -143,7 +147,11 @@ class Publisher:
         )
 
     def _warn_of_doubts(self, own: ProfileData) -> None:
-        doubts = [finding.message for finding in own.findings if finding.code == incomplete_trace.RULE.code]
+        doubts = [
+            finding.message
+            for finding in own.findings
+            if finding.code == late.findings.incomplete_trace.RULE.code
+        ]
         if own.run.cold:
             doubts.append(f"{COLD} More batches, or a larger wait, would avoid that.")
         for doubt in doubts:

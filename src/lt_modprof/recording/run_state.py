@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lt_modprof.api import Profile, as_profile, load
 from lt_modprof.errors import InputError, warn, warn_on_failure
 from lt_modprof.options import Options, optional_path
 from lt_modprof.profiles.folding import select
 from lt_modprof.profiles.schema import ProfileData, Stage
+from lt_modprof.recording import late
 from lt_modprof.recording.distributed.run_identity import RunIdentity
 from lt_modprof.recording.monitor import Monitor
 from lt_modprof.regression.alerts import Alert, as_rules
@@ -19,7 +19,7 @@ class RunState:
     def __init__(
         self, options: Options, rules: Sequence[Alert] = (), baseline: ProfileData | None = None
     ) -> None:
-        self.last_profile: Profile | None = None
+        self.last_profile: late.api.Profile | None = None
         self.identity = RunIdentity()
         self.monitors: dict[Stage, Monitor] = {
             "train": Monitor(options.top_k, options.watch, rules, baseline)
@@ -57,7 +57,7 @@ class RunState:
         """Training's profile gives way to no other stage's."""
         last = self.last_profile
         if profile.run.stage == "train" or last is None or last.run.stage != "train":
-            self.last_profile = as_profile(profile)
+            self.last_profile = late.api.as_profile(profile)
         for pattern, warning in self.pattern_warnings:
             if not select(profile.modules, pattern):
                 warn(warning)
@@ -82,11 +82,11 @@ class RunState:
                     self.monitors[stage].load_state_dict(stored)
 
 
-def _load_baseline(baseline: object) -> Profile | None:
-    if isinstance(baseline, Profile):
+def _load_baseline(baseline: object) -> ProfileData | None:
+    if isinstance(baseline, ProfileData):
         return baseline
     path = optional_path("baseline", baseline)
     try:
-        return None if path is None else load(path)
+        return None if path is None else late.api.load(path)
     except InputError as error:
         raise ValueError(f"baseline: {error}") from None

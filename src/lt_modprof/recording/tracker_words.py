@@ -2,10 +2,9 @@
 
 from functools import cache, partial
 
-from lt_modprof.analysis.findings import with_findings
 from lt_modprof.profiles.schema import ProfileData
+from lt_modprof.recording import late
 from lt_modprof.recording.protocols import Sink
-from lt_modprof.reporters import text
 
 
 class TrackerWords:
@@ -25,7 +24,8 @@ class TrackerWords:
         """The run, or its tracker, may not live to the end of its first epoch."""
         if self._sent is None:
             self._sink.send_findings(
-                draft.run.stage, cache(lambda: text.verdict_and_findings(with_findings(draft)))
+                draft.run.stage,
+                cache(lambda: late.text.verdict_and_findings(late.findings.with_findings(draft))),
             )
 
     def run_ended(self, newest: ProfileData) -> None:
@@ -36,7 +36,7 @@ class TrackerWords:
 
     def _send_findings(self, profile: ProfileData) -> None:
         self._sent = profile
-        self._sink.send_findings(profile.run.stage, cache(partial(text.verdict_and_findings, profile)))
+        self._sink.send_findings(profile.run.stage, cache(partial(late.text.verdict_and_findings, profile)))
 
 
 def _gist(profile: ProfileData) -> tuple[object, ...]:

@@ -6,10 +6,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.findings import with_findings
 from lt_modprof.errors import InputError, describe
 from lt_modprof.options import TIMEOUT_VARIABLE, Options, timeout_s
 from lt_modprof.profiles.schema import ProfileData, Run, Stage
+from lt_modprof.recording import late
 from lt_modprof.recording.deadline import SLICE_S, Deadline
 from lt_modprof.recording.distributed.ranks import SHORT_WAIT_S, Channel, Exchange, Timing
 from lt_modprof.recording.distributed.verdicts import Verdicts
@@ -75,6 +75,7 @@ class Pipeline:
 
     def prepare(self) -> None:
         """So that the worker is ready when the window ends."""
+        late.import_all()
         self.files.start()
         self.background.start("start the worker process", self._analyser.warm_up)
 
@@ -213,7 +214,7 @@ class Pipeline:
         # Before merging, so that all ranks agree.
         profile = replace(profile, origin=self._origin_reader.origin)
         if self.files.keep_last == 0:  # with no trace, nothing of it would be on disk until it is due
-            self.files.add_profile(with_findings(profile), run)
+            self.files.add_profile(late.findings.with_findings(profile), run)
         window.own.set_result(profile)
 
     def _merge(self, window: Window) -> ProfileData | None:

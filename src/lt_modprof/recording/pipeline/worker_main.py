@@ -18,7 +18,8 @@ from typing import IO, NoReturn
 
 import msgspec
 
-from lt_modprof.analysis.summary import summarise, without_gc
+from lt_modprof.analysis.collector import without_gc
+from lt_modprof.analysis.summary import summarise
 from lt_modprof.errors import describe
 from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.trace.content import TraceSource
