@@ -8,12 +8,14 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from common import TRACES, peak_bytes, show
 from report_speed import LARGEST, measure
 
+from lt_modprof.errors import InputError
 from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.recording.pipeline.worker import Worker
 from lt_modprof.trace.content import TraceSource
@@ -81,8 +83,10 @@ def work(path):
     raw_trace = os.path.join(tempfile.mkdtemp(dir=os.path.dirname(path)), "trace.json")
     os.link(path, raw_trace)  # the worker removes its folder
     worker = Worker()
-    worker.warm_up()
-    worker.finish_trace(None)  # returns once it is ready
+    empty = os.path.join(tempfile.mkdtemp(dir=os.path.dirname(path)), "empty.json")
+    open(empty, "wb").close()
+    with suppress(InputError):  # so that it has imported all that it needs
+        worker.analyse(empty)
     idle, began = peak_bytes(worker.process.pid), time.perf_counter()
     worker.analyse(raw_trace)
     worker.finish_trace(os.devnull)

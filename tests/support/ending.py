@@ -41,7 +41,7 @@ def stall_in_mid_copy():
 
 def stall_in_analysis():
     code = "import time, lt_modprof.recording.pipeline.worker_main as w; "
-    code += "w.summarise = lambda _: time.sleep(600)"
+    code += "w._analysed = lambda _: time.sleep(600)"
     worker._PROGRAM = worker._PROGRAM.replace("from lt_", f"{code}; from lt_")
     ask = worker.Worker._ask
 

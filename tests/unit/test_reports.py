@@ -233,7 +233,7 @@ def test_a_folder_from_tensorboard_trace_handler_gives_its_newest_window(tmp_pat
 def test_reports_load_neither_torch_nor_lightning():
     program = (
         "import sys; from lt_modprof import load, diff, Alert, cli; "
-        "import lt_modprof.recording.pipeline.worker_main; "
+        "import lt_modprof.recording.pipeline.worker_main, lt_modprof.export.open_trace; "
         "cli.main(sys.argv[1:]); print(*sys.modules)"
     )
     result = subprocess.run(

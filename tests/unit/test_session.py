@@ -79,7 +79,7 @@ def test_findings_are_computed_and_profiles_written_once_for_each_window(tmp_pat
 
 def test_a_session_begins_without_the_analysis_and_the_reports():
     program = """if True:
-        import sys, lt_modprof.integrations.launch.job_reports
+        import sys, lt_modprof.integrations.launch.job_reports, lt_modprof.recording.pipeline.worker_main
         from lt_modprof.recording import late
         print(*(f"lt_modprof.{home}" in sys.modules for home in late._HOMES.values()))
         late.import_all()

@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lt_modprof import api
     from lt_modprof.analysis import findings
-    from lt_modprof.recording.pipeline import worker_main
     from lt_modprof.reporters import text
     from lt_modprof.reporters.text import terminal
 
-__all__ = ["api", "findings", "import_all", "terminal", "text", "worker_main"]
+__all__ = ["api", "findings", "import_all", "terminal", "text"]
 
 _HOMES = {
     "api": "api",
     "findings": "analysis.findings",
     "terminal": "reporters.text.terminal",
     "text": "reporters.text",
-    "worker_main": "recording.pipeline.worker_main",
 }
 
 

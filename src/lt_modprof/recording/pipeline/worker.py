@@ -12,7 +12,7 @@ from typing import IO
 
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.schema import ProfileData
-from lt_modprof.recording import late
+from lt_modprof.recording.pipeline import worker_main
 from lt_modprof.recording.pipeline.background import Background
 from lt_modprof.trace.document import decode_profile
 
@@ -37,7 +37,7 @@ class Worker:
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
         self._leftovers: list[Callable[[], list[str]]] = []
-        self._in_this_process = late.worker_main.TraceJobs() if _is_frozen() else None
+        self._in_this_process = worker_main.TraceJobs() if _is_frozen() else None
         self._lock = threading.RLock()
         self._is_ready = False
         self._is_closed = False
@@ -106,13 +106,11 @@ class Worker:
         last_words = b""
         with suppress(EOFError, OSError):
             while not self._is_ready and (line := process.stdout.readline()):
-                self._is_ready = line.endswith(late.worker_main.READY)
+                self._is_ready = line.endswith(worker_main.READY)
                 last_words = b"" if self._is_ready else line
             # Unbuffered: a process that is forked meanwhile would inherit a buffer, and flush it again.
             os.write(process.stdin.fileno(), json.dumps([job, path]).encode() + b"\n")
-            failed, length = late.worker_main.HEADER.unpack(
-                _read(process.stdout, late.worker_main.HEADER.size)
-            )
+            failed, length = worker_main.HEADER.unpack(_read(process.stdout, worker_main.HEADER.size))
             answer = _read(process.stdout, length)
             if failed:
                 raise InputError(answer.decode())

@@ -14,15 +14,13 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import IO, NoReturn
-
-import msgspec
+from typing import IO, TYPE_CHECKING, NoReturn
 
 from lt_modprof.analysis.collector import without_gc
-from lt_modprof.analysis.summary import summarise
 from lt_modprof.errors import describe
-from lt_modprof.export.open_trace import OpenTrace
-from lt_modprof.trace.content import TraceSource
+
+if TYPE_CHECKING:
+    from lt_modprof.export.open_trace import OpenTrace
 
 READY = b"modprof: ready\n"
 HEADER = struct.Struct("!?Q")  # before each answer: whether it tells of a failure, and its length
@@ -44,9 +42,7 @@ class TraceJobs:
         with ExitStack() as open_file:
             file = open_file.enter_context(open(raw_trace, "rb"))
             shutil.rmtree(os.path.dirname(raw_trace), ignore_errors=True)
-            with without_gc():
-                trace = OpenTrace(TraceSource(file))
-            profile = msgspec.json.encode(summarise(trace.attribution))
+            trace, profile = _analysed(file)
             self._trace, self._open_file = trace, open_file.pop_all()
         return profile
 
@@ -59,9 +55,21 @@ class TraceJobs:
         return b""
 
 
+def _analysed(file: IO[bytes]) -> tuple["OpenTrace", bytes]:
+    # This process starts with the first window. Importing all this then would take a core from its steps.
+    import msgspec
+
+    from lt_modprof.analysis.summary import summarise
+    from lt_modprof.export.open_trace import OpenTrace
+    from lt_modprof.trace.content import TraceSource
+
+    with without_gc():
+        trace = OpenTrace(TraceSource(file))
+    return trace, msgspec.json.encode(summarise(trace.attribution))
+
+
 def main(parent: int, leftovers: Sequence[str]) -> None:
     """`leftovers` are globs of what to remove if the training process dies with no chance to do so."""
-    gc.freeze()  # automatic collection is off, and those after each trace need not look at the modules
     answers = os.fdopen(os.dup(1), "wb")
     for descriptor in (1, 2):  # a stray print must not get among the answers
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
@@ -74,7 +82,8 @@ def main(parent: int, leftovers: Sequence[str]) -> None:
             job, path = json.loads(line)
             _answer(jobs, job, path, answers)
             if job == "finish_trace":
-                gc.collect()
+                gc.collect()  # automatic collection is off
+                gc.freeze()  # what is left is modules, at which later ones need not look
     jobs.finish_trace(None)  # closes the raw trace, which Windows would not remove
     _clean_up_and_exit(leftovers)
 
