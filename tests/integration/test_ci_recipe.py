@@ -57,9 +57,9 @@ def test_a_push_is_kept_and_a_slow_pull_request_fails(tmp_path):
     summary.unlink()
     slow = repository.commit({"train.py": SCRIPT.format(seconds=0.1)})
     assert run_workflow(repository, "pull_request", summary) == [0, 1]
-    verdict, _, details = summary.read_text().partition("<details>")
+    verdict = summary.read_text().partition("<details>")[0]
     assert verdict.startswith("### Comparison: slower") and "block forward is up" in verdict.replace("`", "")
-    assert f"The commit differs: {good[:7]} before, {slow[:7]} after." in details
+    assert f"The commit differs: {good[:7]} before, {slow[:7]} after." in verdict
 
     saved = load(repository.folder / "new")
     assert (saved.origin.commit, saved.origin.dirty) == (slow, False) and repository.head() != slow
