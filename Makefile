@@ -82,7 +82,7 @@ check-gpu:
 	$(PYTHON) benchmarks/gpu_check
 
 check-gpusim: $(GPUSIM_VENV)/.installed
-	GPUSIM_CUPTI_LAUNCH_US=5 $(ON_GPUSIM) benchmarks/gpu_check --seconds 900
+	GPUSIM_CUPTI_LAUNCH_US=5 $(ON_GPUSIM) benchmarks/gpu_check --seconds 900 $(CHECK_CASES)
 
 node_modules/.installed: package.json
 	npm install --no-audit --no-fund --no-package-lock
