@@ -75,7 +75,8 @@ def main():
     minutes = parser.parse_args().minutes
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     cases = [(epochs, is_profiled, minutes) for epochs in EPOCHS for is_profiled in (True, False)]
-    with ProcessPoolExecutor(len(cases), multiprocessing.get_context("spawn")) as pool:
+    # A pair at a time: four fits crowd two cores, and the changes in step time then open further windows.
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         fits = list(pool.map(fit, *zip(*cases, strict=True)))
     rows = []
     for epochs, ours, control in zip(EPOCHS, fits[::2], fits[1::2], strict=True):
