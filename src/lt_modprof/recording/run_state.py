@@ -83,7 +83,7 @@ class RunState:
 
 
 def _load_baseline(baseline: object) -> ProfileData | None:
-    if isinstance(baseline, ProfileData):
+    if baseline is not None and isinstance(baseline, late.api.Profile):  # None must import nothing
         return baseline
     path = optional_path("baseline", baseline)
     try:
