@@ -16,7 +16,6 @@ from lt_modprof import Alert, load
 from lt_modprof.options import Options
 from lt_modprof.recording import delivery, late
 from lt_modprof.recording.pipeline import window_files
-from lt_modprof.recording.pipeline.window_files import WindowFiles
 from lt_modprof.recording.session import Session
 
 WALL, OVERHEAD = "modprof/step/wall_ms", "modprof/overhead_ms"
@@ -63,13 +62,13 @@ def test_findings_are_computed_and_profiles_written_once_for_each_window(tmp_pat
         calls["findings", profile.run.step] += 1
         return find(profile)
 
-    def write_profile(files, run):
-        calls["written", run.step] += 1
-        write(files, run)
+    def encode_profile(profile, compressed):
+        calls["written", profile.run.step] += 1
+        return encode(profile, compressed)
 
-    calls, find, write = Counter(), late.findings.with_findings, WindowFiles._write_profile
+    calls, find, encode = Counter(), late.findings.with_findings, window_files.encode_profile
     monkeypatch.setattr(late.findings, "with_findings", with_findings)
-    monkeypatch.setattr(WindowFiles, "_write_profile", write_profile)
+    monkeypatch.setattr(window_files, "encode_profile", encode_profile)
     monkeypatch.setattr(window_files, "_PROFILE_DELAY_S", 60)  # however busy the machine is
     monkeypatch.setattr(delivery, "_EARLY_LOG_AFTER_S", -1)
     run = trained(tmp_path, [20, 20], rules=[Alert("*", increase_pct=20)])
@@ -100,6 +99,19 @@ def test_the_last_profile_is_on_disk_while_the_run_is_still_ending(tmp_path, mon
     monkeypatch.setattr(Session, "close", close)
     trained(tmp_path, [20])
     assert seen == [pytest.approx(STEP_MS)]
+
+
+def test_only_the_newest_profile_waits_in_memory(tmp_path, monkeypatch):
+    def close(*arguments):
+        until(lambda: len(list(tmp_path.rglob("*.modprof.json.gz"))) >= 3)
+        seen.append(len(list(tmp_path.rglob("*.modprof.json.gz"))))
+        original(*arguments)
+
+    seen, original = [], Session.close
+    monkeypatch.setattr(window_files, "_PROFILE_DELAY_S", 3600)
+    monkeypatch.setattr(Session, "close", close)
+    trained(tmp_path, [20] * 4)
+    assert seen == [3]
 
 
 def test_ctrl_c_while_an_error_is_looked_at_still_closes_everything(tmp_path, monkeypatch):

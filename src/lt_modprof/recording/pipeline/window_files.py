@@ -53,7 +53,8 @@ class WindowFiles:
         self._stems: dict[Run, str] = {}
         self._kept: deque[str] | None = None  # only this run's traces: another may share the folder
         self._waiting: set[IO[bytes]] = set()
-        self._held: dict[Run, tuple[float, ProfileData]] = {}  # each until that time. The writer's own
+        self._held: tuple[Run, ProfileData] | None = None  # only the writer touches it
+        self._held_until = 0.0
         self._cancelled = False
 
     def run_id(self) -> str:
@@ -87,8 +88,8 @@ class WindowFiles:
         self._jobs.put(partial(self._write_trace, run, trace, is_raw))
 
     def add_profile(self, profile: ProfileData, run: Run) -> None:
-        """It is held for a moment, since a run that ends now gives it again, with the whole budget."""
-        self._jobs.put(partial(self._held.update, {run: (monotonic() + _PROFILE_DELAY_S, profile)}))
+        """The newest is held for a moment: a run that ends now gives it again, with the whole budget."""
+        self._jobs.put(partial(self._hold, run, profile))
 
     def start(self) -> None:
         self._writer = self._writer or self._background.start("write files", self._write_in_order)
@@ -107,19 +108,17 @@ class WindowFiles:
     def _write_in_order(self) -> None:
         for job in iter(self._next_job, None):
             self._run(job)
-        for run in list(self._held):
-            self._run(partial(self._write_profile, run))
+        self._run(self._write_held)
         self._remove_scratch()
 
     def _next_job(self) -> Callable[[], None] | None:
         """What has been added comes first, so that it can replace a profile that is held."""
-        if not self._held:
+        if self._held is None:
             return self._jobs.get()
-        run = min(self._held, key=lambda each: self._held[each][0])
         try:
-            return self._jobs.get(timeout=max(self._held[run][0] - monotonic(), 0))
+            return self._jobs.get(timeout=max(self._held_until - monotonic(), 0))
         except Empty:
-            return partial(self._write_profile, run)
+            return self._write_held
 
     def _run(self, job: Callable[[], None]) -> None:
         with self._background.noting_failure(f"write to {self.dirpath()}"), suppress(_CancelledError):
@@ -158,8 +157,15 @@ class WindowFiles:
                 found += layout.traces_of(folder, identity.id, run.stage, run.rank)
         return found
 
-    def _write_profile(self, run: Run) -> None:
-        _, profile = self._held.pop(run)
+    def _hold(self, run: Run, profile: ProfileData) -> None:
+        if self._held is not None and self._held[0] != run:
+            self._run(self._write_held)
+        self._held, self._held_until = (run, profile), monotonic() + _PROFILE_DELAY_S
+
+    def _write_held(self) -> None:
+        if self._held is None:
+            return
+        (run, profile), self._held = self._held, None
         with self._writing(run, layout.PROFILE_SUFFIX) as file:
             file.write(encode_profile(profile, compressed=True))
 
