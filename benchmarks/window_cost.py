@@ -1,11 +1,10 @@
-"""The wall time that one window (1/1/3) adds to `fit`, for us and for the alternatives.
+"""The wall time that one window adds to `fit`, for us and for the alternatives. timed_fit.py has the method.
 
-Subtracting two whole fits drowns the answer in the machine's noise. So each fit is its own control: its
-length, less its number of batches times a steady batch, less the same figure for fits with no profiler.
-That misses whatever slows all later batches, as Lightning's profiler does, so the plain difference is
-shown too. Contenders take turns, and each ratio is of two fits of one round.
+Contenders take turns, and each ratio is of two fits of one round. The plain difference of two whole fits is
+far noisier, but it also holds what slows later steps: the worker on a shared core, or Lightning's profiler.
 
 With `--device cuda` under tools/gpusim/run, the host's work is real, and CUPTI's own cost is missing.
+For several ranks, start it with torchrun. Rank 0 records, and the figures are its own.
 """
 
 import argparse
@@ -13,13 +12,8 @@ import compileall
 import contextlib
 import gc
 import gzip
-import io
 import os
-import resource
 import tempfile
-import time
-from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -28,34 +22,23 @@ import torch
 from common import QUIET_TRAINER, show, silence_lightning
 from lightning.pytorch.profilers import PyTorchProfiler
 from paired import device_name, in_turn, with_interval
-from torch import nn
-from torch.utils.data import DataLoader
+from timed_fit import Encoder, timed_fit
 from window_phases import PHASES, timed_phases
 
 import lt_modprof
 from lt_modprof import ModuleProfiler
 
-SCHEDULE = {"wait": 1, "warmup": 1, "active": 3}
-BATCHES = 50
-WINDOW_END = sum(SCHEDULE.values())
-SLOW_ROUNDS = 6  # for the two contenders that take seconds, and whose ratios need fewer
+SCHEDULE = {"wait": 4, "warmup": 1, "active": 3}
+PROFILED = range(SCHEDULE["wait"], sum(SCHEDULE.values()))
+BATCHES = 16
+# The rest of an epoch, in which the worker analyses the window. As a pause, it adds no noise.
+LATER_STEP_S = 0.1
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-class Encoder(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
-        self.ends = []
-
-    def training_step(self, batch):
-        return self.encoder(batch).square().mean()
-
-    def on_train_batch_end(self, *_):
-        self.ends.append(time.perf_counter())
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
+class EncoderWithPauses(Encoder):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.step_s = LATER_STEP_S if batch_idx >= PROFILED.stop else 0.0
 
 
 class BareProfiler(lightning.Callback):
@@ -102,11 +85,11 @@ class BareProfiler(lightning.Callback):
         del self.profiler
 
 
-CONTROL, OURS, BARE = "No profiler", "ModuleProfiler", "Bare torch.profiler, no analysis"
+CONTROL, OURS, BARE = "No profiler", "ModuleProfiler", "Bare torch.profiler"
 QUICK = {
     CONTROL: lambda folder: {},
     OURS: lambda folder: {"callbacks": [ModuleProfiler(folder, **SCHEDULE)]},
-    BARE: lambda folder: {"callbacks": [BareProfiler(folder)]},
+    BARE: lambda folder: {"callbacks": [BareProfiler(folder)] if RANK == 0 else []},
 }
 SLOW = {
     "torch.profiler with module ranges and key_averages()": lambda folder: {
@@ -118,73 +101,20 @@ SLOW = {
 }
 
 
-@dataclass
-class Fit:
-    times: list[float]  # its start, the end of each batch, and its end
-    logged_s: float  # the overhead that it reported itself
-    children_s: float  # CPU time
-    garbage_s: (
-        float  # of a full collection after it, which frees the events that torch's profiler still holds
-    )
-    phases: list[tuple[str, float, float]]
-
-    @property
-    def seconds(self):
-        return self.times[-1] - self.times[0]
-
-    @property
-    def steady_s(self):
-        """Of the second half, so that batches which our worker slows down do not pass for steady."""
-        return median(b - a for a, b in pairwise(self.times[BATCHES // 2 : -1]))
-
-    @property
-    def excess_s(self):
-        return self.seconds - BATCHES * self.steady_s
-
-    def breakdown(self):
-        """Its parts add up to `excess_s`."""
-        parts = {name: sum(s for phase, _, s in self.phases if phase == name) for name in PHASES}
-        for name, first, last in (
-            ("Else, until the window", 0, SCHEDULE["wait"]),
-            ("Stretch of the window's steps", SCHEDULE["wait"], WINDOW_END),
-            ("Stretch of later steps (threads, worker)", WINDOW_END, BATCHES),
-            ("Else, after the last batch", BATCHES, BATCHES + 1),
-        ):
-            began, ended = self.times[first], self.times[last]
-            timed = sum(seconds for _, end, seconds in self.phases if began < end <= ended)
-            parts[name] = ended - began - (min(last, BATCHES) - first) * self.steady_s - timed
-        return parts | {
-            "All": self.excess_s,
-            "Not counted: the worker's CPU time": self.children_s,
-            "Not counted: garbage left for later": self.garbage_s,
-        }
-
-
 def fit(name, options, check=False):
+    """The fit, and with `--breakdown` the seconds of each phase."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        contextlib.redirect_stdout(io.StringIO()),
-        timed_phases() if options.breakdown else contextlib.nullcontext([]) as phases,
+        timed_phases() if options.breakdown else contextlib.nullcontext({}) as phases,
     ):
-        trainer = lightning.Trainer(
-            accelerator=options.device, **QUIET_TRAINER, **(QUICK | SLOW)[name](folder)
-        )
-        model, data = Encoder(), DataLoader(torch.randn(BATCHES * 4, 16, 32), batch_size=4)
+        settings = QUIET_TRAINER | {"devices": RANKS} | (QUICK | SLOW)[name](folder)
+        trainer = lightning.Trainer(accelerator=options.device, **settings)
+        model = EncoderWithPauses(PROFILED.__contains__, compiled=options.compile)
         gc.collect()
-        children_s, began = children_seconds(), time.perf_counter()
-        trainer.fit(model, data)
-        times = [began, *model.ends, time.perf_counter()]
-        if options.breakdown:
-            gc.collect()
-        garbage_s = time.perf_counter() - times[-1]
-        if name != CONTROL:
+        timed = timed_fit(trainer, model, BATCHES)
+        if name != CONTROL and RANK == 0:
             check_trace(name, folder, options.device, read=check)
-    logged_s = float(trainer.callback_metrics.get("modprof/overhead_ms", 0)) / 1e3
-    return Fit(times, logged_s, children_seconds() - children_s, garbage_s, phases)
-
-
-def children_seconds():
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    return timed, phases
 
 
 def check_trace(name, folder, device, read):
@@ -192,49 +122,53 @@ def check_trace(name, folder, device, read):
     (path,) = Path(folder).rglob("*.pt.trace.json.gz" if name == OURS else "*.pt.trace.json")
     if read:
         content = gzip.decompress(path.read_bytes()) if name == OURS else path.read_bytes()
-        if (b'"cat": "kernel"' if device == "cuda" else b"aten::addmm") not in content:
+        if (b'"cat": "kernel"' if device == "cuda" else b"aten::add") not in content:
             raise SystemExit(f"{name} recorded no work on {device}")
 
 
 def show_costs(title, rounds):
-    control_s = median(each[CONTROL].excess_s for each in rounds)
+    fits = [{name: timed for name, (timed, _) in each.items()} for each in rounds]
+    controls = [each[CONTROL] for each in fits if CONTROL in each]
+    control_s, whole_s = (median(getattr(each, key) for each in controls) for key in ("excess_s", "seconds"))
     rows = []
     for name in (OURS, BARE, *SLOW):
-        if own := [each for each in rounds if name in each]:
+        if own := [each for each in fits if name in each]:
             added = [(each[name].excess_s - control_s, each[OURS].excess_s - control_s) for each in own]
             rows.append(
                 [
                     name,
                     len(own),
                     with_interval([1e3 * this for this, _ in added], 0, " ms"),
-                    "" if name == OURS else with_interval([ours / this for this, ours in added], 3, "x"),
-                    with_interval(
-                        [1e3 * (each[name].seconds - each[CONTROL].seconds) for each in own], 0, " ms"
-                    ),
+                    "" if name == OURS else with_interval([ours / this for this, ours in added], 2, "x"),
+                    with_interval([1e3 * (each[name].seconds - whole_s) for each in own], 0, " ms"),
                 ]
             )
-    logged = with_interval([1e3 * each[OURS].logged_s for each in rounds], 0, " ms")
-    rows.append(["modprof/overhead_ms, as logged", len(rounds), logged, "", ""])
     show(title, ["", "Rounds", "Added to fit", "Ours / this", "Plain difference"], rows)
-    steady_ms = 1e3 * median(each[CONTROL].steady_s for each in rounds)
-    print(f"\nMedians, each with its 95% interval. A steady batch takes {steady_ms:.1f} ms.")
+    worker_ms = 1e3 * median(each[OURS].children_s for each in fits)
+    print(f"\nMedians, each with its 95% interval. The worker takes {worker_ms:.0f} ms of CPU time.")
 
 
 def show_breakdown(title, rounds):
-    parts = {name: [each[name].breakdown() for each in rounds] for name in QUICK}
+    def parts(timed, phases):
+        named = {name: phases.get(name, 0.0) for name in PHASES}
+        named |= {"Stretch of the window's steps": timed.stretch_s, "Other threads": timed.threads_s}
+        return named | {"The rest": timed.excess_s - sum(named.values()), "All": timed.excess_s}
 
     def added(name, part):
-        control_s = median(each[part] for each in parts[CONTROL])
-        return f"{1e3 * (median(each[part] for each in parts[name]) - control_s):.1f}"
+        control_s = median(each[part] for each in by_name[CONTROL])
+        return f"{1e3 * (median(each[part] for each in by_name[name]) - control_s):.1f}"
 
-    rows = [[part, added(OURS, part), added(BARE, part)] for part in parts[OURS][0]]
+    by_name = {name: [parts(*each[name]) for each in rounds if name in each] for name in QUICK}
+    rows = [[part, added(OURS, part), added(BARE, part)] for part in by_name[OURS][0]]
     show(title, [f"Median ms of {len(rounds)} rounds", "Ours", "Bare"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--compile", action="store_true", help="each layer, with torch.compile")
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--slow-rounds", type=int, default=0, help="of the contenders that take seconds")
     parser.add_argument("--breakdown", action="store_true", help="our phases beside bare torch.profiler's")
     options = parser.parse_args()
     silence_lightning()
@@ -242,15 +176,21 @@ def main():
     torch.set_num_threads(1)
     # As pip does on installing. A checkout may have no bytecode, and each worker would then compile it all.
     compileall.compile_dir(Path(lt_modprof.__file__).parent, quiet=2)
-    slow = [] if options.breakdown else list(SLOW)
-    for name in (*QUICK, *slow):  # what a process pays once: imports, and setting up Kineto
-        fit(name, options, check=True)
+    for name in (*QUICK, *SLOW) if options.slow_rounds else QUICK:
+        fit(name, options, check=True)  # what a process pays once: imports, and setting up Kineto
     rounds = []
     for number in range(options.rounds):
-        has_slow = number * SLOW_ROUNDS % options.rounds < SLOW_ROUNDS
-        rounds.append({name: fit(name, options) for name in in_turn(QUICK, number) + slow * has_slow})
-    title = f"One window on {device_name(options.device)}"
-    (show_breakdown if options.breakdown else show_costs)(title, rounds)
+        names = in_turn([OURS, BARE], number)
+        if number % 3 == 0:  # it varies little
+            names.append(CONTROL)
+        if number < options.slow_rounds:
+            names += SLOW
+        rounds.append({name: fit(name, options) for name in names})
+    if RANK == 0:
+        title = f"One window on {device_name(options.device)}, {RANKS} rank(s), compiled: {options.compile}"
+        show_costs(title, rounds)
+        if options.breakdown:
+            show_breakdown(title, rounds)
 
 
 if __name__ == "__main__":

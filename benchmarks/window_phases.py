@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -21,14 +22,14 @@ TORCH = torch.profiler.profile
 PHASES = {
     "Setting up the run": [(ModuleProfiler, "setup"), (ModuleProfiler, "on_train_start")],
     "Planning, and walking the model": [(Recorder, "_open_requested_window"), (WindowRunner, "begin_step")],
-    "Starting threads": [(Pipeline, "prepare"), (Pipeline, "submit")],
+    "Starting threads and the worker": [(Pipeline, "prepare"), (Pipeline, "announce"), (Pipeline, "submit")],
     "torch: prepare and start": [(TORCH, "prepare_trace"), (TORCH, "start_trace")],
     "torch: stop": [(TORCH, "stop_trace")],
     "torch: export": [(TORCH, "export_chrome_trace")],
     "Describing the window": [(StageCapture, "export"), (ProfilerRun, "close")],
     "Freeing torch's events": [(Recorder, "end_window")],
     "Waiting for the analysis": [(Pipeline, "wait_for")],
-    "Findings and metrics": [(Delivery, "settle"), (Delivery, "close")],
+    "Findings and metrics": [(Delivery, "settle"), (Delivery, "_log_draft"), (Delivery, "close")],
     "Waiting for files and the worker's end": [
         (Pipeline, "finish_analyses"),
         (Pipeline, "finish_files"),
@@ -40,8 +41,8 @@ PHASES = {
 
 @contextmanager
 def timed_phases():
-    """Yields a list that fills with (phase, its end, its seconds)."""
-    calls, inner, thread = [], [0.0], threading.get_ident()
+    """Yields each phase's seconds, which grow."""
+    seconds, inner, thread = Counter(), [0.0], threading.get_ident()
 
     def timed(phase, method):
         def call(*args, **kwargs):
@@ -53,7 +54,7 @@ def timed_phases():
                 return method(*args, **kwargs)
             finally:
                 now = time.perf_counter()
-                calls.append((phase, now, now - began - inner.pop()))
+                seconds[phase] += now - began - inner.pop()
                 inner[-1] += now - began
 
         return call
@@ -62,4 +63,4 @@ def timed_phases():
         for phase, methods in PHASES.items():
             for owner, name in methods:
                 patches.enter_context(mock.patch.object(owner, name, timed(phase, getattr(owner, name))))
-        yield calls
+        yield seconds
