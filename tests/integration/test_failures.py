@@ -92,7 +92,7 @@ def sabotage(monkeypatch, code):
 def test_a_worker_that_is_killed_leaves_the_raw_trace(tmp_path, monkeypatch):
     sabotage(
         monkeypatch,
-        "import os, lt_modprof.recording.pipeline.worker_main as w; "
+        "import os, lt_modprof.recording.pipeline.trace_jobs as w; "
         "w.TraceJobs.analyse = lambda *_: os.kill(os.getpid(), 9)",
     )
     assert survives(tmp_path, "ended with status -9") is None
@@ -181,8 +181,17 @@ def test_the_worker_has_low_priority_and_leaves_signals_to_the_trainer(tmp_path)
         seen.append(pid)
 
     seen = []
-    fit(tmp_path, callbacks=[At(look)], trainer={"max_epochs": 2})
+    fit(tmp_path, callbacks=[At(look, 9)], trainer={"max_epochs": 2})
     assert seen[0] == seen[1]
+
+
+def test_the_worker_takes_no_core_from_the_first_windows_steps(tmp_path):
+    def look(trainer, model):
+        has_worker.append(worker_process(trainer.callbacks[0]) is not None)
+
+    has_worker = []
+    profiler, _ = fit(tmp_path, callbacks=[At(look, 7)])
+    assert (profiler.last_profile.run.step, profiler.last_profile.steps, has_worker) == (5, 3, [False])
 
 
 def test_corrupt_traces_are_kept_and_profiling_gives_up_after_three(tmp_path, monkeypatch):

@@ -40,8 +40,8 @@ def stall_in_mid_copy():
 
 
 def stall_in_analysis():
-    code = "import time, lt_modprof.recording.pipeline.worker_main as w; "
-    code += "w._analysed = lambda _: time.sleep(600)"
+    code = "import time, lt_modprof.recording.pipeline.trace_jobs as w; "
+    code += "w.OpenTrace = lambda _: time.sleep(600)"
     worker._PROGRAM = worker._PROGRAM.replace("from lt_", f"{code}; from lt_")
     ask = worker.Worker._ask
 

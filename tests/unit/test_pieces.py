@@ -16,7 +16,7 @@ from lt_modprof import load
 from lt_modprof.analysis.summary import summarise
 from lt_modprof.errors import InputError
 from lt_modprof.export.open_trace import OpenTrace
-from lt_modprof.recording.pipeline.worker_main import TraceJobs
+from lt_modprof.recording.pipeline.trace_jobs import TraceJobs
 from lt_modprof.trace import content, pieces
 from lt_modprof.trace.content import TraceSource
 from lt_modprof.trace.pieces import TraceFile

@@ -45,12 +45,14 @@ class BatchMeter:
 
     def _full_size(self, batch_sampler: BatchSampler) -> int:
         """A data set may have fewer items than a batch has room for. Its length may be slow to get."""
-        if batch_sampler not in self._items:
+        items = self._items.get(batch_sampler)
+        if items is None:
             try:
-                self._items[batch_sampler] = len(batch_sampler.sampler)  # type: ignore[arg-type]
+                items = len(batch_sampler.sampler)  # type: ignore[arg-type]
             except Exception:  # a stream has none
-                self._items[batch_sampler] = 0
-        return min(batch_sampler.batch_size, self._items[batch_sampler] or batch_sampler.batch_size)
+                items = 0
+            self._items[batch_sampler] = items
+        return min(batch_sampler.batch_size, items or batch_sampler.batch_size)
 
 
 class SampleCounter:

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
+from operator import attrgetter
 from typing import Literal, Protocol, TypeVar, get_args
 
 from msgspec.structs import asdict, astuple, replace
@@ -82,6 +84,11 @@ def _last_segment(module: FoldableModule) -> str:
 
 def fold(modules: Sequence[ModuleRow]) -> list[ModuleRow]:
     """One summed row for each group, parents first."""
+    return list(_folded(tuple(modules)))
+
+
+@lru_cache(maxsize=1)  # metrics, findings, status and the summary each ask for the same window's
+def _folded(modules: tuple[ModuleRow, ...]) -> list[ModuleRow]:
     groups = {row.name: row.group for row in modules}
     members: dict[str, list[ModuleRow]] = defaultdict(list)
     for row in modules:
@@ -105,7 +112,7 @@ def sum_rows(rows: Sequence[ModuleRow], scale: float = 1.0) -> ModuleRow:
         return tuple(sum(column) * scale for column in zip(*table, strict=False))
 
     def total(name: str) -> float | None:
-        values = [value for row in rows if (value := getattr(row, name)) is not None]
+        values = [value for value in map(attrgetter(name), rows) if value is not None]
         return sum(values) * scale if values else None
 
     sums = {name: total(name) for name in _SUMMED}

@@ -161,6 +161,7 @@ class WindowRunner:
                 f"{'with' if window.stepped[0] else 'without'} it, so its cost is not spread over them."
             )
         weights = tuple(step_weights(window.stepped, cycle, window.repeat, run.step or 0))
+        self._pipeline.start_worker()
         with self._pipeline.files.temporary_path() as path:
             window.run = self._capture.export(path, run, weights, self._deadline.is_hurried)
         window.raw_trace = path

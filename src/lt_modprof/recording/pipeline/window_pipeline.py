@@ -74,10 +74,13 @@ class Pipeline:
             self.background.start("reach the other ranks", partial(self._identity.announce, self.channel))
 
     def prepare(self) -> None:
-        """So that the worker is ready when the window ends."""
+        """A window begins."""
         late.import_all()
         self.files.start()
-        self.background.start("start the worker process", self._analyser.warm_up)
+
+    def start_worker(self) -> None:
+        """Call before the export, which holds the GIL. Any sooner, it would take a core from the steps."""
+        self.background.call("start the worker process", self._analyser.warm_up, 0.1)
 
     def announce(self, window: Window) -> None:
         """Tells the other ranks that it has ended. Before the export, which is long and holds the GIL."""

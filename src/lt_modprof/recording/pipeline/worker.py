@@ -37,7 +37,7 @@ class Worker:
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
         self._leftovers: list[Callable[[], list[str]]] = []
-        self._in_this_process = worker_main.TraceJobs() if _is_frozen() else None
+        self._in_this_process = worker_main.new_jobs() if _is_frozen() else None
         self._lock = threading.RLock()
         self._is_ready = False
         self._is_closed = False

@@ -13,68 +13,31 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import IO, TYPE_CHECKING, NoReturn
 
-from lt_modprof.analysis.collector import without_gc
 from lt_modprof.errors import describe
 
 if TYPE_CHECKING:
-    from lt_modprof.export.open_trace import OpenTrace
+    from lt_modprof.recording.pipeline.trace_jobs import TraceJobs
 
 READY = b"modprof: ready\n"
 HEADER = struct.Struct("!?Q")  # before each answer: whether it tells of a failure, and its length
 
 
-class TraceJobs:
-    """Holds one trace between the two jobs, which share its attribution."""
+def new_jobs() -> "TraceJobs":
+    from lt_modprof.recording.pipeline.trace_jobs import TraceJobs
 
-    def __init__(self) -> None:
-        self._trace: OpenTrace | None = None
-        self._open_file = ExitStack()
-
-    def analyse(self, raw_trace: str) -> bytes:
-        """Returns the profile as JSON. It removes the trace's folder at once, so that no kill leaves it.
-
-        The open file stays readable. Windows removes no open file, so there that is left to the trainer.
-        """
-        self.finish_trace(None)
-        with ExitStack() as open_file:
-            file = open_file.enter_context(open(raw_trace, "rb"))
-            shutil.rmtree(os.path.dirname(raw_trace), ignore_errors=True)
-            trace, profile = _analysed(file)
-            self._trace, self._open_file = trace, open_file.pop_all()
-        return profile
-
-    def finish_trace(self, target: str | None) -> bytes:
-        trace, self._trace = self._trace, None
-        with self._open_file:
-            if trace is not None and target is not None:
-                with open(target, "wb") as file:
-                    trace.write_for_tensorboard(file)
-        return b""
-
-
-def _analysed(file: IO[bytes]) -> tuple["OpenTrace", bytes]:
-    # This process starts with the first window. Importing all this then would take a core from its steps.
-    import msgspec
-
-    from lt_modprof.analysis.summary import summarise
-    from lt_modprof.export.open_trace import OpenTrace
-    from lt_modprof.trace.content import TraceSource
-
-    with without_gc():
-        trace = OpenTrace(TraceSource(file))
-    return trace, msgspec.json.encode(summarise(trace.attribution))
+    return TraceJobs()
 
 
 def main(parent: int, leftovers: Sequence[str]) -> None:
     """`leftovers` are globs of what to remove if the training process dies with no chance to do so."""
     answers = os.fdopen(os.dup(1), "wb")
+    threading.Thread(target=_watch, args=(parent, leftovers), daemon=True).start()
+    jobs = new_jobs()  # while the trainer can still read why an import fails
     for descriptor in (1, 2):  # a stray print must not get among the answers
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    threading.Thread(target=_watch, args=(parent, leftovers), daemon=True).start()
-    jobs = TraceJobs()
     with suppress(OSError):
         answers.write(READY)
         answers.flush()
@@ -88,7 +51,7 @@ def main(parent: int, leftovers: Sequence[str]) -> None:
     _clean_up_and_exit(leftovers)
 
 
-def _answer(jobs: TraceJobs, job: str, path: str | None, answers: IO[bytes]) -> None:
+def _answer(jobs: "TraceJobs", job: str, path: str | None, answers: IO[bytes]) -> None:
     failed = False
     try:
         content = getattr(jobs, job)(path)
