@@ -22,7 +22,11 @@ TORCH = torch.profiler.profile
 PHASES = {
     "Setting up the run": [(ModuleProfiler, "setup"), (ModuleProfiler, "on_train_start")],
     "Planning, and walking the model": [(Recorder, "_open_requested_window"), (WindowRunner, "begin_step")],
-    "Starting threads and the worker": [(Pipeline, "prepare"), (Pipeline, "start_worker"), (Pipeline, "submit")],
+    "Starting threads and the worker": [
+        (Pipeline, "prepare"),
+        (Pipeline, "start_worker"),
+        (Pipeline, "submit"),
+    ],
     "torch: prepare and start": [(TORCH, "prepare_trace"), (TORCH, "start_trace")],
     "torch: stop": [(TORCH, "stop_trace")],
     "torch: export": [(TORCH, "export_chrome_trace")],

@@ -1,9 +1,9 @@
 """Records a release's fixtures: ModuleProfiler on the SIMULATED GPU. No time in them is a real GPU's.
 
-    PYTHONPATH=tests/support tools/gpusim/run .venv-gpusim/bin/python tests/formats/record.py 0.2.0
+    PYTHONPATH=tests/support tools/gpusim/run .venv-gpusim/bin/python tests/formats/record.py 0.3.0
 
-Run it once for each release that adds to a format, and never for one that is out. A CPU's profile has
-other fields: that fixture is the saved profile of `examples/slow_block.py`.
+Run it once for each release that adds to a format, and never for one that is out. A profile of
+several ranks on a CPU has other fields, and record_job.py records that.
 """
 
 import gzip
@@ -43,6 +43,27 @@ class Wide(nn.Module):
         return x
 
 
+class Head(nn.Linear):
+    def project(self, x):
+        return x @ self.weight.T
+
+
+class Student(Model):
+    """It prepares its batches, has a teacher outside the model, and never calls its head."""
+
+    def __init__(self, net):
+        super().__init__(net)
+        self.head = Head(WIDTH, WIDTH, bias=False)
+        self.teachers = [nn.Linear(WIDTH, WIDTH).cuda().requires_grad_(False)]
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        sleep_ms(3)
+        return batch
+
+    def training_step(self, batch):
+        return self.head.project(self.net(batch)).sum() + self.teachers[0](batch).sum()
+
+
 class Averaging(lightning.Callback):
     def on_train_batch_end(self, *_):
         sleep_ms(2)
@@ -54,7 +75,7 @@ def record(name, first_ms, second_ms, width):
     batches = [torch.ones(3 if index else 2, WIDTH).pin_memory() for index in range(12)]  # one recompile
     compiled = torch.compile(blocks(1))
     wide = [Wide() for _ in range(width)]
-    model = Model(nn.Sequential(compiled, Busy(first_ms, 4), nn.Sequential(Busy(second_ms, 4)), *wide))
+    model = Student(nn.Sequential(compiled, Busy(first_ms, 4), nn.Sequential(Busy(second_ms, 4)), *wide))
     options = {"wait": 2, "warmup": 1, "active": 2, "profile_memory": True, "with_flops": True}
     return fit_on_gpu(name, model, DataLoader(batches, batch_size=None), callbacks=[Averaging()], **options)[
         0

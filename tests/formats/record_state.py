@@ -1,6 +1,6 @@
 """Records a release's fixture of the callback's state: two stages on a CPU, with an alert in progress.
 
-    .venv/bin/python tests/formats/record_state.py 0.2.0
+    .venv/bin/python tests/formats/record_state.py 0.3.0
 
 Run it once for each release that adds to that format, and never for one that is out.
 """
@@ -43,8 +43,10 @@ class Slowing(lightning.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
+torch.set_num_threads(1)  # or on few cores its windows count as disturbed
 with tempfile.TemporaryDirectory() as folder:
-    profiler = ModuleProfiler(folder, stages=("train", "validate"), alerts=[Alert("*", increase_pct=50)])
+    dirpath = f"{folder}/version_3/modprof"  # the state remembers a logger's versions
+    profiler = ModuleProfiler(dirpath, stages=("train", "validate"), alerts=[Alert("*", increase_pct=50)])
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     batches = torch.utils.data.DataLoader(torch.ones(40, 4), batch_size=2)
     lightning.Trainer(accelerator="cpu", max_epochs=4, callbacks=[profiler], **quiet).fit(

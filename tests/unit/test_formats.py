@@ -9,7 +9,7 @@ import pytest
 from built_runs import history_of_every_kind
 from training import owners_of, rows
 
-from lt_modprof import ModuleProfiler, diff, load
+from lt_modprof import ModuleProfiler, cli, diff, load
 from lt_modprof.profiles import job_status, schema
 from lt_modprof.recording import monitor
 from lt_modprof.regression.diff import COMPARISON_VERSION
@@ -17,6 +17,7 @@ from lt_modprof.regression.history.history_data import HISTORY_VERSION, HistoryD
 from lt_modprof.trace import metadata
 
 FORMATS = Path(__file__).parents[1] / "formats"
+RELEASES = ("0.2.0", "0.3.0")  # whose fixtures are named after them
 
 
 def holds(read, stored):
@@ -32,16 +33,31 @@ def stored_in(name):
     return json.loads(gzip.decompress((FORMATS / f"{name}.json.gz").read_bytes()))
 
 
-@pytest.mark.parametrize(
-    "name", ["profile-v1-cpu", "profile-v1-cuda-ranks", "profile-v1-0.2.0", "profile-v1-0.2.0-cpu"]
-)
+@pytest.mark.parametrize("name", ["cpu", "cuda-ranks", "0.2.0", "0.2.0-cpu", "0.3.0", "0.3.0-job"])
 def test_saved_profile_version_1(name):
-    assert holds(load(FORMATS / f"{name}.json.gz").to_dict(), stored_in(name))
+    assert holds(load(FORMATS / f"profile-v1-{name}.json.gz").to_dict(), stored_in(f"profile-v1-{name}"))
 
 
-def test_trace_of_release_0_2_0():
+def test_what_release_0_3_0_knew_of_a_job_is_reported(capsys):
+    assert cli.main(["report", str(FORMATS / "profile-v1-0.3.0-job.json.gz")]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "since step 120" in text
+    assert "at step 400, waiting for rank 1 (forward of 1)" in text
+    assert "* straggler" in text
+
+
+def test_the_trace_of_release_0_3_0_keeps_modules_outside_the_model_and_uncalled_ones():
+    result = load(FORMATS / "trace-v1-0.3.0.json.gz")
+    assert "teachers.0" in owners_of(result, "aten::linear")
+    assert owners_of(result, "aten::matmul") == {"head"}
+    assert result.preparation_hook == "on_after_batch_transfer"
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_trace_of_a_release(release):
     """It still gives what that release saved for the same window, but for what only the run knew."""
-    result, saved = load(FORMATS / "trace-v1-0.2.0.json.gz").to_dict(), stored_in("profile-v1-0.2.0")
+    result = load(FORMATS / f"trace-v1-{release}.json.gz").to_dict()
+    saved = stored_in(f"profile-v1-{release}")
     for name in ("run", "totals", "modules", "step_rows", "operators", "ranges", "callbacks", "memory_peak"):
         assert saved[name] and holds(result[name], saved[name]), name
     assert any(row["fused_ms"] for row in result["modules"])
@@ -69,12 +85,14 @@ def test_callback_state_version_1():
     assert holds(state, stored)
 
 
-def test_callback_state_of_release_0_2_0():
+@pytest.mark.parametrize("release", RELEASES)
+def test_callback_state_of_a_release(release):
     def with_open_baselines(state):
         stages = {name: with_open_baselines(each) for name, each in state.get("stages", {}).items()}
         return state | {"baseline": [json.loads(text) for text in state["baseline"]], "stages": stages}
 
-    stored, profiler = stored_in("callback-state-v1-0.2.0"), ModuleProfiler(stages=("train", "validate"))
+    stored = stored_in(f"callback-state-v1-{release}")
+    profiler = ModuleProfiler(stages=("train", "validate"))
     profiler.load_state_dict(stored)
     assert all(stored.values()) and stored["stages"]["validate"]["baseline"]
     state = json.loads(json.dumps(profiler.state_dict()))
@@ -98,7 +116,10 @@ COMPARED = ("profile-v1-compared-before", "profile-v1-compared-after")
     [
         (1, "comparison-v1", COMPARED),
         (2, "comparison-v2", COMPARED),
-        (2, "comparison-v2-0.2.0", ("profile-before-v1-0.2.0", "profile-v1-0.2.0")),
+        *(
+            (2, f"comparison-v2-{each}", (f"profile-before-v1-{each}", f"profile-v1-{each}"))
+            for each in RELEASES
+        ),
     ],
 )
 def test_comparison(version, name, sides):
