@@ -1,4 +1,4 @@
-"""`lt-modprof report`."""
+"""`lt-modprof report`. What only one format needs is imported when that is asked for."""
 
 import argparse
 import re
@@ -13,10 +13,9 @@ from msgspec.structs import replace
 from lt_modprof.analysis.profile_reader import Progress, load_path
 from lt_modprof.cli import arguments, output
 from lt_modprof.errors import InputError
-from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.redaction import without_secrets
-from lt_modprof.reporters import markdown, text
+from lt_modprof.reporters import text
 from lt_modprof.reporters.folded_stacks import folded_stacks
 from lt_modprof.reporters.sections.job_words import state_sentence
 from lt_modprof.reporters.sections.module_choice import costliest_match, selected_modules
@@ -116,11 +115,13 @@ def _report(profile: ProfileData, options: argparse.Namespace, choice: WindowCho
     if options.format == "text":
         return text.with_notes(_text(profile, options), notes)
     if options.format == "markdown":
+        from lt_modprof.reporters import markdown
+
         return markdown.profile_markdown(profile, options.top, notes, grouping)
     if options.format == "stacks":
         return folded_stacks(profile, options.weight)
     if options.format == "html":
-        from lt_modprof.reporters import html  # Jinja2 is slow to import
+        from lt_modprof.reporters import html
 
         chosen = None if options.module is None else costliest_match(profile, options.module)
         return html.report_html(profile, options.path, chosen, notes, grouping, choice.window)
@@ -136,6 +137,8 @@ def _report(profile: ProfileData, options: argparse.Namespace, choice: WindowCho
 
 def _convert_traces(options: argparse.Namespace, progress: Progress, notes: list[str]) -> str:
     """Returns the folder, or the command that opens it."""
+    from lt_modprof.export.open_trace import OpenTrace
+
     if not options.output:
         raise InputError(f"--format {options.format} needs -o FOLDER")
     if options.output == output.STANDARD_OUTPUT:
