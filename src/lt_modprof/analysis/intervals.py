@@ -1,20 +1,33 @@
 """Nesting of spans, and arithmetic on sets of time intervals."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import compress, count, starmap
 from operator import attrgetter, eq, itemgetter, sub
+from typing import Any
 
+from lt_modprof.errors import InputError
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 
 Interval = tuple[int, int]
 start_of = attrgetter("start")
 _start, _end = itemgetter(0), itemgetter(1)
+_MAX_DEPTH = 20_000
 
 
 def _outermost_first(span: Span) -> tuple[int, int, int, str]:
     return -span.end, span.kind, span.external_id or 0, span.name
+
+
+def sort_by_start(spans: list[Span], among_equals: Callable[[Span], Any]) -> None:
+    """A full key for each span would be slow and large."""
+    spans.sort(key=start_of)
+    starts, last = [span.start for span in spans], 0
+    for first in compress(count(), map(eq, starts, starts[1:])):
+        if first >= last:
+            last = bisect_right(starts, starts[first], first)
+            spans[first:last] = sorted(spans[first:last], key=among_equals)
 
 
 def nest(spans: list[Span]) -> None:
@@ -23,12 +36,7 @@ def nest(spans: list[Span]) -> None:
     Ranges do not nest strictly. One that straddles the end of another becomes its child if it lies
     mostly inside, and its successor otherwise; either way one of the two loses the overlap.
     """
-    spans.sort(key=start_of)
-    starts, last = list(map(start_of, spans)), 0
-    for first in compress(count(), map(eq, starts, starts[1:])):  # a full key for all would be slow and large
-        if first >= last:
-            last = bisect_right(starts, starts[first], first)
-            spans[first:last] = sorted(spans[first:last], key=_outermost_first)
+    sort_by_start(spans, _outermost_first)
     parent: Span | None = None
     for span in spans:
         start, end = span.start, span.end
@@ -43,11 +51,37 @@ def nest(spans: list[Span]) -> None:
                 if parent.parent is not None:
                     parent.parent.self_ns += inside
             parent = parent.parent
-        span.self_ns = end - start
+        span.self_ns = ns = end - start
         if parent is not None:
             span.parent = parent
-            parent.self_ns -= end - start
+            parent.self_ns -= ns
         parent = span
+    _check_depth(spans)
+
+
+def _check_depth(nested: list[Span]) -> None:
+    """Freeing a span frees its parent by recursion in C, so a far deeper chain would crash the process."""
+    for sample in nested[_MAX_DEPTH::_MAX_DEPTH]:  # a chain of twice the limit cannot miss them all
+        if len(_open_around(sample)) > _MAX_DEPTH:
+            for span in nested:
+                span.parent = None
+            raise InputError(f"its events lie more than {_MAX_DEPTH:,} deep inside one another")
+
+
+def _open_around(span: Span | None) -> list[Span]:
+    """Itself first."""
+    chain = []
+    while span is not None:
+        chain.append(span)
+        span = span.parent
+    return chain
+
+
+def during(nested: list[Span], interval: Interval) -> list[Span]:
+    """All spans that touch an interval, and maybe a few that ended before it."""
+    first = bisect_left(nested, interval[0], key=start_of)
+    last = bisect_right(nested, interval[1], key=start_of)
+    return _open_around(nested[first - 1] if first else None) + nested[first:last]
 
 
 def enclosing(span: Span, *kinds: Kind) -> Span | None:
@@ -69,6 +103,10 @@ def innermost(nested: list[Span], time: int) -> tuple[Span | None, int | None]:
     return span, since
 
 
+def times_of(spans: Iterable[Span]) -> list[Interval]:
+    return [(span.start, span.end) for span in spans]
+
+
 def union(intervals: Iterable[Interval]) -> list[Interval]:
     ordered = sorted(intervals, key=_start)
     if not ordered:
@@ -88,21 +126,29 @@ def length(intervals: Iterable[Interval]) -> int:
     return -sum(starmap(sub, intervals))
 
 
-def length_within(intervals: list[Interval], bounds: Interval) -> int:
-    """Of a union."""
+def within(intervals: list[Interval], bounds: Interval) -> list[Interval]:
+    """The parts of a union that lie inside the bounds."""
     start, end = bounds
     inside = intervals[bisect_right(intervals, start, key=_end) : bisect_left(intervals, end, key=_start)]
-    if not inside:
-        return 0
-    return length(inside) - max(start - inside[0][0], 0) - max(inside[-1][1] - end, 0)
+    if not inside or start >= end:
+        return []
+    inside[0] = max(inside[0][0], start), inside[0][1]
+    inside[-1] = inside[-1][0], min(inside[-1][1], end)
+    return inside
+
+
+def length_within(intervals: list[Interval], bounds: Interval) -> int:
+    return length(within(intervals, bounds))
 
 
 def subtract(intervals: list[Interval], holes: list[Interval]) -> list[Interval]:
     """Both arguments are unions."""
     left: list[Interval] = []
     hole_count = len(holes)
-    index = max(bisect_right(holes, intervals[0]) - 2, 0) if intervals else 0
+    index = 0
     for start, end in intervals:
+        if index < hole_count and holes[index][1] < start:
+            index = bisect_left(holes, start, index, key=_end)
         while index < hole_count:
             hole_start, hole_end = holes[index]
             if hole_start >= end:

@@ -17,7 +17,7 @@ from lt_modprof.analysis.gpu.kernel_kinds import kind_rows
 from lt_modprof.analysis.gpu.start_ups import find_start_ups
 from lt_modprof.analysis.gpu.syncs import find_waits, sync_rows
 from lt_modprof.analysis.gpu.timeline import gpu_timeline
-from lt_modprof.analysis.intervals import union
+from lt_modprof.analysis.intervals import times_of, union
 from lt_modprof.analysis.memory.module_memory import with_memory
 from lt_modprof.analysis.step.batch_stretches import BatchStretches
 from lt_modprof.analysis.step.preparation import with_preparation
@@ -31,7 +31,7 @@ from lt_modprof.analysis.tables.module_rows import module_rows, uncalled_modules
 from lt_modprof.analysis.tables.operator_rows import OperatorTable
 from lt_modprof.analysis.tables.range_rows import UserRanges
 from lt_modprof.profiles.schema import Breakdown, ProfileData, StepRow, Totals, counts_as
-from lt_modprof.trace.names import Kind, is_graph_launch
+from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 
 _PHASES = ("forward", "backward", "optimizer", "communication", "data", "other")
@@ -46,24 +46,22 @@ def summarise(attribution: Attribution) -> ProfileData:
     stacks = Stacks(attribution, ranges.spans)
     efficiency = Efficiency(attribution)
     operators = OperatorTable(attribution, stacks, ranges, efficiency.flops())
-    runtime = attribution.of_kind(Kind.RUNTIME)
-    waits = find_waits(attribution, stacks, runtime, timeline)
+    waits = find_waits(attribution, stacks, timeline)
     syncs = sync_rows(attribution, waits)
-    start_ups, one_offs = find_start_ups(attribution, runtime, timeline.idle if timeline else [])
+    start_ups, one_offs = find_start_ups(attribution, timeline.idle if timeline else [])
     batch = BatchStretches(attribution)
-    evidence = GpuEvidence(attribution, timeline, batch, runtime, waits, one_offs) if timeline else None
+    evidence = GpuEvidence(attribution, timeline, batch, waits, one_offs) if timeline else None
 
     host_wall = [end - start for start, end in steps.bounds]
     wall = timeline.wall_ns if timeline else host_wall
     cpu = _series(attribution, lambda owner: owner.cpu_ns, at_least=host_wall)
     cuda = _series(attribution, lambda owner: owner.cuda_ns)
     data_wait = steps.spread(batch.fetching) if batch.fetching else None
-    in_flight = [span for span in attribution.timed if span.owner.phase == "communication"]
-    in_flight += attribution.collectives
+    in_flight = attribution.communicating + attribution.collectives
     totals = Totals(
         wall_ms=steps.mean_ms(wall),
         data_wait_ms=steps.mean_ms(data_wait) if data_wait else None,
-        communication_ms=steps.mean_ms(steps.spread(union((span.start, span.end) for span in in_flight))),
+        communication_ms=steps.mean_ms(steps.spread(union(times_of(in_flight)))),
         exposed_communication_ms=steps.mean_ms(cpu["communication_ms"]),
         cpu=_breakdown(cpu, steps.mean),
         cpu_account=host_account(attribution, batch),
@@ -150,10 +148,11 @@ def _charge_owners(attribution: Attribution) -> None:
         if span.share is not None and span.share.modules:
             span.owner.fused_cpu_ns += span.self_ns * weights[span.step]
     for event in attribution.launched:
-        event.owner.cuda_ns[event.step] += event.end - event.start
-        event.owner.kernels += weights[event.step] * (event.share.part if event.share else 1)
-        if event.share is not None and event.share.modules:
-            event.owner.fused_cuda_ns += (event.end - event.start) * weights[event.step]
+        owner, step, share = event.owner, event.step, event.share
+        owner.cuda_ns[step] += event.self_ns
+        owner.kernels += weights[step] if share is None else weights[step] * share.part
+        if share is not None and share.modules:
+            owner.fused_cuda_ns += event.self_ns * weights[step]
 
 
 def _series(
@@ -191,14 +190,15 @@ def _may_hide_optimizer(attribution: Attribution) -> bool:
 
 
 def _per_step(attribution: Attribution, calls: list[Span]) -> float:
-    return round(fsum(attribution.steps.weights[call.step] for call in calls if call.owner is not None), 6)
+    weights = attribution.steps.weights
+    return round(fsum([weights[call.step] for call in calls if call.owner is not None]), 6)
 
 
 def _graph_ms(attribution: Attribution) -> float:
     """The work replayed from graphs that belong to no module or phase."""
-    replays = {
-        call for call in attribution.launches.made if call.operator is None and is_graph_launch(call.name)
-    }
+    replays = {call for call in attribution.launches.graph_replays if call.operator is None}
     outside = attribution.owners.get(None, "other")
+    if not replays:
+        return 0.0
     events = (e for e in attribution.launched if e.parent in replays and e.owner is outside)
-    return to_ms(fsum((e.end - e.start) * attribution.steps.weights[e.step] for e in events))
+    return to_ms(fsum(e.self_ns * attribution.steps.weights[e.step] for e in events))

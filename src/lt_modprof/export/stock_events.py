@@ -152,7 +152,7 @@ def _additions(outline: Outline, attribution: Attribution) -> Iterator[_Json]:
             launch,
             "Runtime",
             launch.name,
-            correlation=launch.args.correlation,
+            correlation=launch.correlation,
             **{"External id": external_id},
         )
 

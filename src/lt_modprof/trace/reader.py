@@ -34,17 +34,21 @@ class KernelShare(Struct, frozen=True):
     modules: tuple[str | None, ...]  # that share the kernel, if several do
 
 
-class Span(Struct, eq=False):
-    """An event with a duration. The fields from `parent` on are filled in by the analysis."""
+class Span(Struct, eq=False, gc=False):
+    """An event with a duration. The fields from `parent` on are filled in by the analysis.
+
+    Spans form no cycles. Without the collector they are smaller, and their fields much quicker to set.
+    """
 
     start: int
     end: int
     kind: Kind
     name: str
-    args: Args = NO_ARGS  # kept only with a correlation, a sequence number or shapes, to save memory
+    args: Args = NO_ARGS  # kept only where the analysis reads them, to save memory
     thread: int = -1
     position: int = -1  # in the file's event list
     external_id: int | None = None
+    correlation: int | None = None  # equal for a runtime call and the GPU events that it launched
     parent: "Span | None" = None
     self_ns: int = 0
     step: int = 0
@@ -82,10 +86,17 @@ class Trace:
     flows: dict[tuple[int, int], int] = field(default_factory=dict)
     module_types: dict[str, str] = field(default_factory=dict)
     has_module_paths: bool = False  # as opposed to torch's labels (`Linear_3`), or no modules
+    # These three save the analysis from walking all spans to find a few, or none.
+    names: set[str] = field(default_factory=set)  # of the spans on `threads`, and maybe others
+    numbered: list[Span] = field(default_factory=list)  # those with autograd's numbers, in the file's order
+    has_shapes: bool = False
 
     @property
     def steps(self) -> list[Span]:
         return self.by_kind[Kind.STEP]
+
+    def numbered_of(self, kind: Kind) -> list[Span]:
+        return [span for span in self.numbered if span.kind is kind]
 
 
 def read_trace(pieces: Iterator[Piece]) -> Trace:
@@ -206,13 +217,15 @@ class _Sorter:
             kind, name, of_kind, is_hosts, least_us = known[category].get(event.name) or self._learn(event)
             if duration < least_us:
                 continue
-            external_id = args.external_id
-            if args.dims:
-                args = self._with_own_texts(args)
-            elif args.correlation is None and args.sequence is None:
-                args = NO_ARGS
             end = start + floor(duration * 1000.0 + 0.5)
-            span = Span(start, end, kind, name, args, thread, position, external_id)
+            span = Span(start, end, kind, name, NO_ARGS, thread, position, args.external_id, args.correlation)
+            if args.sequence is not None:
+                span.args = args
+                trace.numbered.append(span)
+            if args.dims:
+                span.args = self._with_own_texts(args)
+            elif args.copy_kind is not None:
+                span.args = args
             of_kind.append(span)
             if is_hosts:
                 of_thread.append(span)
@@ -222,6 +235,7 @@ class _Sorter:
 
     def finish(self) -> set[str]:
         """Returns the events' categories."""
+        self._trace.has_shapes = bool(self._texts)
         starts = self._flow_starts
         self._trace.flows = {end: starts[flow] for flow, end in self._flow_ends.items() if flow in starts}
         return {category or "" for category in self._known}
@@ -232,6 +246,8 @@ class _Sorter:
         least_us = _NEGLIGIBLE_US if kind is Kind.RUNTIME and names.is_bookkeeping(name) else 0.0
         found = kind, name, self._trace.by_kind[kind], kind in _HOST_KINDS, least_us
         self._known[event.cat][event.name] = found
+        if kind in _HOST_KINDS:
+            self._trace.names.add(name)
         return found
 
     def _add_instant(self, event: Event, args: Args, start: int, thread: int) -> None:
@@ -272,17 +288,18 @@ def _choose_module_ranges(trace: Trace) -> None:
         span.name, module_type = names.module_of(span.kind, span.name)
         span.kind = Kind.MODULE
         trace.module_types[span.name] = module_type
+    trace.names.update(trace.module_types)
 
 
 def _name_copies(trace: Trace) -> None:
     """ROCm makes small copies with a kernel, and then calls them DtoD. Their calls tell the direction."""
-    calls = (call for call in trace.by_kind[Kind.RUNTIME] if call.name.startswith("hipMemcpy"))
-    true_names = {call.args.correlation: names.copy_made_by(call.name, call.args.copy_kind) for call in calls}
-    true_names.pop(None, None)
-    if not true_names:
+    if not any(name.startswith("hipMemcpy") for name in trace.names):
         return
+    calls = (call for call in trace.by_kind[Kind.RUNTIME] if call.name.startswith("hipMemcpy"))
+    true_names = {call.correlation: names.copy_made_by(call.name, call.args.copy_kind) for call in calls}
+    true_names.pop(None, None)
     for event in trace.by_kind[Kind.GPU]:
-        name = true_names.get(event.args.correlation)
+        name = true_names.get(event.correlation)
         if name and event.name.startswith("Memcpy DtoD"):
             event.name = name
 

@@ -40,11 +40,11 @@ def operators_with_backward(trace: Trace) -> list[Span]:
     """An optimizer's operators carry the next node's number too, but only the last with a number made it."""
     last: dict[tuple[int, int | None], Span] = {}
     wanted = {node.args.sequence for node in trace.by_kind[Kind.NODE]}
-    for span in trace.by_kind[Kind.OPERATOR]:
+    for span in trace.numbered_of(Kind.OPERATOR):
         key = span.thread, span.args.sequence
         if span.args.forward_thread:
             wanted.add(span.args.sequence)
-        elif key[1] is not None and (key not in last or span.start > last[key].start):
+        elif key not in last or span.start > last[key].start:
             last[key] = span
     return [_outermost(span) for (_, number), span in last.items() if number in wanted]
 

@@ -1,6 +1,7 @@
 """Gives every host event, and through its launch every GPU event, exactly one owner."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -19,7 +20,7 @@ from lt_modprof.analysis.attribution.owners import Owner, Owners
 from lt_modprof.analysis.attribution.ranges_across_steps import cut_at_steps
 from lt_modprof.analysis.attribution.steps import Steps, find_steps
 from lt_modprof.analysis.attribution.uncalled_modules import modules_by_parameters
-from lt_modprof.analysis.intervals import enclosing, innermost, nest, start_of, union
+from lt_modprof.analysis.intervals import enclosing, innermost, nest, sort_by_start, start_of, union
 from lt_modprof.profiles.schema import ROOT, Phase
 from lt_modprof.trace.names import Kind, callback_of, is_collective_kernel, is_compiled_shell, is_graph_launch
 from lt_modprof.trace.reader import Span, Trace
@@ -43,7 +44,8 @@ class Attribution:
     launches: Launches
     spans: list[Span]  # every host event, in order of start
     timed: list[Span]  # those whose self time is CPU time of a step
-    launched: list[Span]  # GPU events; `parent` is the launch
+    gpu_events: list[Span]  # all of the trace's, in order of start
+    launched: list[Span]  # those of the steps; `parent` is the launch, and `self_ns` the duration
     unlaunched: list[Span]  # GPU events whose launch is not in the trace
     collectives: list[Span]  # communication that ran on background threads of the host
     calls_on_other_threads: dict[str, float]  # per step, by module
@@ -56,8 +58,15 @@ class Attribution:
         return bool(self.launched)
 
     @cached_property
-    def span_names(self) -> set[str]:
-        return {span.name for span in self.spans}
+    def communicating(self) -> list[Span]:
+        """Of the timed spans."""
+        owner = self.owners.all.get((None, "communication", None))
+        return [span for span in self.timed if span.owner is owner] if owner else []
+
+    def named(self, is_wanted: Callable[[str], object]) -> Iterator[Span]:
+        """Of `spans`."""
+        names = set(filter(is_wanted, self.trace.names))
+        return (span for span in (self.spans if names else ()) if span.name in names)
 
     def on_other_threads(self) -> list[Span]:
         """Operators, and what they ran, of threads that neither train nor run backward nor communicate."""
@@ -103,7 +112,9 @@ def attribute(trace: Trace) -> Attribution:
         spans = steps.counted(spans)
         owners, other_threads, graphs = _assign_owners(trace, steps, spans)
     timed, collectives = _place_on_timeline(trace, steps, owners, spans)
-    launched, unlaunched = _join_gpu_events(trace, owners, launches.by_correlation)
+    gpu_events = list(trace.by_kind[Kind.GPU])
+    sort_by_start(gpu_events, attrgetter("end", "name"))
+    launched, unlaunched = _own_gpu_events(trace, owners, launches, gpu_events)
     timed, launched = graphs.cut_host_kernels(timed), graphs.cut_gpu_kernels(launched)
     return Attribution(
         trace,
@@ -112,6 +123,7 @@ def attribute(trace: Trace) -> Attribution:
         launches,
         spans,
         timed,
+        gpu_events,
         launched,
         unlaunched,
         collectives,
@@ -165,6 +177,7 @@ class _Assigner:
         self._is_training = trace.run.stage == "train"
         self._ours = trace.metadata is not None
         self._forwards = ForwardIndex(trace, steps.main_thread)
+        self._shells = set(filter(is_compiled_shell, trace.names))
         self._outside = owners.get(None, "other")
         self._previous_nodes: dict[Span | None, Span] = {}
         self._recomputed = recomputed_modules(trace)
@@ -176,8 +189,10 @@ class _Assigner:
     def assign(self, spans: list[Span]) -> None:
         operator_kind, runtime_kind, outside = Kind.OPERATOR, Kind.RUNTIME, self._outside
         recomputed, node_kind, compile_kind = self._recomputed, Kind.NODE, Kind.COMPILE
-        shells = set(filter(is_compiled_shell, {span.name for span in spans}))
-        step, next_starts = 0, [*(start for start, _ in self._steps.bounds[1:]), inf]
+        shells = self._shells
+        by_parameters = self._by_parameters
+        step, next_starts = 0, [start for start, _ in self._steps.bounds[1:]]
+        next_starts.append(spans[-1].start + 1 if spans else 0)
         for span in spans:
             while span.start >= next_starts[step]:
                 step += 1
@@ -199,8 +214,8 @@ class _Assigner:
                         owner, operator = self._owners.get(caller, "recompute"), None
                 if owner is outside:
                     owner = self._owner_of_loose(span)
-                if span in self._by_parameters and owner.phase == "forward" and not owner.module:
-                    call = self._owners.enter(owner.call, self._by_parameters[span])
+                if by_parameters and span in by_parameters and owner.phase == "forward" and not owner.module:
+                    call = self._owners.enter(owner.call, by_parameters[span])
                     owner = self._owners.get(call, "forward")
             elif kind is runtime_kind:
                 if parent is None:
@@ -211,11 +226,12 @@ class _Assigner:
                     owner = self._owner_of_loose(span)
             else:
                 inherited, owner = owner, self._owner_of_range(span, owner)
-                if owner is not inherited or kind is Kind.NODE or kind is Kind.MODULE:
+                if owner is not inherited or kind is node_kind or kind is Kind.MODULE:
                     operator = None
             if shells and operator is not None and operator.name in shells and span.name not in shells:
                 operator = None
-            span.owner, span.operator = owner, operator
+            span.owner = owner
+            span.operator = operator
 
     def _owner_of_loose(self, span: Span) -> Owner:
         """Of work outside all modules and phases."""
@@ -229,19 +245,19 @@ class _Assigner:
         return self._outside if is_whole_step and self._is_training else inherited
 
     def _owner_of_range(self, span: Span, inherited: Owner) -> Owner:
+        if phase := _PHASE_OF_RANGE.get(span.kind):
+            return self._owners.get(None, phase)
         if span.kind is Kind.NODE:
             return self._owner_of_node(span)
         if span.kind is Kind.MODULE:
             if inherited.phase == "backward":
                 return self._owners.get(self._owners.reenter(span.name), "recompute")
-            phase: Phase = "recompute" if inherited.phase == "recompute" else "forward"
+            phase = "recompute" if inherited.phase == "recompute" else "forward"
             return self._owners.get(self._owners.enter(inherited.call, span.name), phase)
         if span.kind is Kind.GRAPH or span.kind is Kind.SITE:
             return self._graphs.owner_of(span, inherited)
         if span.kind is Kind.CALLBACK:
             return self._owners.get(None, "other", callback_of(span.name))
-        if span.kind in _PHASE_OF_RANGE:
-            return self._owners.get(None, _PHASE_OF_RANGE[span.kind])
         return inherited
 
     def _owner_of_node(self, node: Span) -> Owner:
@@ -310,23 +326,24 @@ def _place_on_timeline(
     return timed, collectives
 
 
-def _join_gpu_events(
-    trace: Trace, owners: Owners, launches: dict[int | None, Span]
+def _own_gpu_events(
+    trace: Trace, owners: Owners, launches: Launches, events: list[Span]
 ) -> tuple[list[Span], list[Span]]:
     communication, other = owners.get(None, "communication"), owners.get(None, "other")
-    collective_names = set(filter(is_collective_kernel, {event.name for event in trace.by_kind[Kind.GPU]}))
+    collective_names = set(filter(is_collective_kernel, {event.name for event in events}))
     launched: list[Span] = []
     unlaunched: list[Span] = []
     # We do not wait for earlier steps' work, and know that it belongs to none of ours. Ids only grow.
     has_earlier_work = trace.metadata is not None and trace.metadata.gpu_lag_ms is not None
-    first_id = min(filter(None, launches), default=0) if has_earlier_work else -inf
-    for event in sorted(trace.by_kind[Kind.GPU], key=attrgetter("start", "end", "name")):
-        launch = launches.get(event.args.correlation)
+    first_id = min(filter(None, launches.by_correlation), default=0) if has_earlier_work else -inf
+    for event in events:
+        launch = event.parent
         if launch is None:
-            if (event.args.correlation or inf) >= first_id:
+            if (event.correlation or inf) >= first_id:
                 unlaunched.append(event)
         elif launch.owner is not None:  # else it was launched outside the whole steps
-            event.parent, event.step = launch, launch.step
+            event.step = launch.step
+            event.self_ns = event.end - event.start
             if event.name in collective_names:
                 event.owner = communication
             elif launch.owner.phase == "preparation" and event.name.startswith("Memcpy HtoD"):

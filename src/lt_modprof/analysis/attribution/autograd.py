@@ -34,7 +34,7 @@ class ForwardIndex:
         wanted: dict[int, set[int]] = defaultdict(set)
         self._threads: dict[int, int] = {}
         for kind in (Kind.NODE, Kind.OPERATOR):
-            for span in trace.by_kind[kind]:
+            for span in trace.numbered_of(kind):
                 number = span.args.sequence
                 if number is None or number < 0:
                     continue

@@ -231,7 +231,7 @@ def _cut(kernel: Span, operator: str, weights: _Weights, calls: int = 1) -> list
     modules = tuple(dict.fromkeys(owner.module for owner in weights))
     pieces = []
     for owner, part, start, end in zip(weights, parts, [kernel.start, *ends], ends, strict=False):
-        piece = Span(start, end, kernel.kind, kernel.name, kernel.args, kernel.thread, kernel.position)
+        piece = Span(start, end, kernel.kind, kernel.name, thread=kernel.thread)
         piece.parent, piece.self_ns, piece.step, piece.owner = kernel.parent, end - start, kernel.step, owner
         piece.share = KernelShare(operator, calls, part, modules if len(modules) > 1 else ())
         if kernel.doubt_ns is not None:

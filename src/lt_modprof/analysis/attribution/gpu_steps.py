@@ -21,9 +21,9 @@ def whole_gpu_steps(trace: Trace, steps: Steps, launches: Launches, lost: LostRe
     """Leave out the steps that lost too much, unless the rest would not stand for a mean step."""
     if not trace.by_kind[Kind.GPU] or not launches.runtime:
         return steps
-    steps = replace(steps, gpu_bounds=_gpu_bounds(trace, steps, launches))
+    steps = replace(steps, gpu_bounds=_gpu_bounds(trace, steps))
     doubt_ns = _doubt_by_step(steps, lost)
-    work_ns = _work_by_step(trace, steps, launches) if any(doubt_ns) else doubt_ns
+    work_ns = _work_by_step(trace, steps) if any(doubt_ns) else doubt_ns
     cut_off = _cut_off(trace, steps, launches)
     damaged = cut_off | {step for step in range(len(steps)) if not is_sure(work_ns[step], doubt_ns[step])}
     if not damaged:
@@ -59,10 +59,10 @@ def _doubt_by_step(steps: Steps, lost: LostRecords) -> list[int]:
     return by_step
 
 
-def _work_by_step(trace: Trace, steps: Steps, launches: Launches) -> list[int]:
+def _work_by_step(trace: Trace, steps: Steps) -> list[int]:
     by_step = [0] * len(steps)
     for event in trace.by_kind[Kind.GPU]:
-        launch = launches.by_correlation.get(event.args.correlation)
+        launch = event.parent
         if launch is not None and launch.owner is not None:
             by_step[launch.step] += event.end - event.start
     return by_step
@@ -78,12 +78,12 @@ def _cut_off(trace: Trace, steps: Steps, launches: Launches) -> set[int]:
     return {index for index, (_, end) in enumerate(steps.bounds) if end > last.end}
 
 
-def _gpu_bounds(trace: Trace, steps: Steps, launches: Launches) -> list[Interval]:
+def _gpu_bounds(trace: Trace, steps: Steps) -> list[Interval]:
     """A step begins when host and GPU have both left the one before, and ends when both have left it."""
     work: list[list[Span]] = [[] for _ in steps.bounds]
     backlog = [steps.bounds[0][0]] * (len(steps) + 1)  # when the GPU ended what came between two steps
     for event in trace.by_kind[Kind.GPU]:
-        launch = launches.by_correlation.get(event.args.correlation)
+        launch = event.parent
         if launch is not None and launch.owner is not None:
             work[launch.step].append(event)
         elif launch is not None and not trace.metadata:
@@ -92,11 +92,11 @@ def _gpu_bounds(trace: Trace, steps: Steps, launches: Launches) -> list[Interval
     if trace.metadata:
         done = _after_measured_lag(trace, steps.bounds[0][0], work[0])
     else:
-        done = _after_visible_lag(trace, steps.bounds[0][0], work, launches)
+        done = _after_visible_lag(trace, steps.bounds[0][0], work)
     bounds = []
     for (start, end), events, earlier in zip(steps.bounds, work, backlog, strict=False):
         done = max(done, earlier)
-        bounds.append((max(start, done), max(end, done, *(event.end for event in events))))
+        bounds.append((max(start, done), max(end, done, *[event.end for event in events])))
         done = bounds[-1][1]
     return bounds
 
@@ -109,18 +109,19 @@ def _after_measured_lag(trace: Trace, host_start: int, work: list[Span]) -> int:
     return min(done, _first_on_main_stream(work).start) if work else done
 
 
-def _after_visible_lag(trace: Trace, host_start: int, work: list[list[Span]], launches: Launches) -> int:
+def _after_visible_lag(trace: Trace, host_start: int, work: list[list[Span]]) -> int:
     """The same in another tool's trace, where it shows in what the first step's kernels queued behind."""
 
     def queued(event: Span) -> int:
-        return launches.by_correlation[event.args.correlation].end
+        assert event.parent is not None
+        return event.parent.end
 
     if not work[0]:
         return host_start
-    done, first_id = host_start, min(event.args.correlation or 0 for event in work[0])  # ids only grow
-    earlier = [event.end for event in trace.by_kind[Kind.GPU] if 0 < (event.args.correlation or 0) < first_id]
+    done, first_id = host_start, min(event.correlation or 0 for event in work[0])  # ids only grow
+    earlier = [event.end for event in trace.by_kind[Kind.GPU] if 0 < (event.correlation or 0) < first_id]
     last = max(earlier, default=host_start)
-    if any(queued(event) + _LATENCY_NS < last <= event.start for event in work[0]):
+    if earlier and any(queued(event) + _LATENCY_NS < last <= event.start for event in work[0]):
         done = last
     # That work need not be in the trace. But what holds up the second step too is a part of each step.
     first = _first_on_main_stream(work[0])

@@ -1,23 +1,27 @@
 """Which runtime calls should have GPU work in the trace, and which of them lack it."""
 
+from collections.abc import Callable
 from functools import cached_property
 from math import inf
 
 from lt_modprof.analysis.intervals import Interval, start_of
-from lt_modprof.trace.names import Kind
+from lt_modprof.trace.names import Kind, is_graph_launch
 from lt_modprof.trace.reader import Span, Trace
 
 
 class Launches:
-    """Of the whole trace. Its threads must be nested already."""
+    """Of the whole trace, whose threads must be nested already. A call becomes its GPU events' parent."""
 
     def __init__(self, trace: Trace) -> None:
         self.runtime = sorted(trace.by_kind[Kind.RUNTIME], key=start_of)
-        self.by_correlation = {call.args.correlation: call for call in self.runtime}
+        self.by_correlation = {call.correlation: call for call in self.runtime}
         self.by_correlation.pop(None, None)
-        names = {call.name for call in self.runtime}
+        self._recorded = list(trace.by_kind[Kind.GPU])
+        for event in self._recorded:
+            event.parent = self.by_correlation.get(event.correlation)
+        self._names = names = {call.name for call in self.runtime}
         launching, queueing = set(filter(is_launch, names)), set(filter(_queues_work, names))
-        answered = {self.by_correlation.get(event.args.correlation) for event in trace.by_kind[Kind.GPU]}
+        answered = {event.parent for event in self._recorded}
         silent = [call for call in self.runtime if call.name in queueing and call not in answered]
         if silent:  # a runtime call around the driver's is answered too
             around = {call.parent for call in answered if call}
@@ -28,15 +32,23 @@ class Launches:
         # Copies and memsets are among these, though some of them leave no event even in a whole trace.
         self.silent = [call for call in silent if call not in captured and not _is_nested(call)]
         self.made = [call for call in self.runtime if call.name in launching and call not in captured]
+        graphs = set(filter(is_graph_launch, launching))
+        self.graph_replays = [call for call in self.made if call.name in graphs] if graphs else []
         self.lost = [call for call in self.silent if call.name in launching]
-        self._recorded = list(trace.by_kind[Kind.GPU])
+
+    def named(self, is_wanted: Callable[[str], object]) -> list[Span]:
+        """Calls within the steps, in order of start."""
+        names = set(filter(is_wanted, self._names))
+        if not names:
+            return []
+        return [call for call in self.runtime if call.name in names and call.owner is not None]
 
     @cached_property
     def work(self) -> dict[Span, list[Span]]:
         """Each call's recorded events, in order of start. Those of a driver's call go to the runtime's."""
         work: dict[Span, list[Span]] = {}
         for event in sorted(self._recorded, key=start_of):
-            if call := self.by_correlation.get(event.args.correlation):
+            if call := event.parent:
                 outer = call.parent if call.parent and _is_nested(call) else call
                 work.setdefault(outer, []).append(event)
         return work

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from lt_modprof.analysis.findings.gain import Cause, finding, gains, place
 from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.gpu.allocation_calls import only_fill_the_cache, repeated_frees
-from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.gpu.syncs import vendor_library
+from lt_modprof.analysis.intervals import times_of
 from lt_modprof.profiles.labels import figure
 from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf
 from lt_modprof.trace.reader import Span

@@ -19,8 +19,10 @@ _MATH = "aten::_scaled_dot_product_attention_math"
 
 
 def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
-    operators = evidence.attribution.trace.by_kind[Kind.OPERATOR]
-    calls = [span for span in operators if span.name == _MATH and span.owner is not None]
+    trace = evidence.attribution.trace
+    if _MATH not in trace.names:
+        return
+    calls = [span for span in trace.by_kind[Kind.OPERATOR] if span.name == _MATH and span.owner is not None]
     if not calls:
         return
     # A fused kernel keeps only the products, and does not upcast them as the fallback does.

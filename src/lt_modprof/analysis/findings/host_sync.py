@@ -10,9 +10,10 @@ from lt_modprof.analysis.findings.incomplete_trace import has_unrecorded_work
 from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.findings.same_code import SameCode, places
 from lt_modprof.analysis.gpu.allocation_calls import only_fill_the_cache
-from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
 from lt_modprof.analysis.gpu.syncs import NAN_FILTER, Wait
+from lt_modprof.analysis.intervals import times_of
 from lt_modprof.profiles.labels import figure
 from lt_modprof.profiles.schema import Finding, ProfileData, WhatIf
 

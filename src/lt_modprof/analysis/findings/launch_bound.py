@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.findings.gain import Cause, finding, gains
 from lt_modprof.analysis.findings.rule import Rule
-from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence, times_of
+from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.analysis.gpu.replay import Fix
-from lt_modprof.analysis.intervals import subtract, union
+from lt_modprof.analysis.intervals import subtract, times_of, union
 from lt_modprof.profiles.schema import Finding, Phase, ProfileData, WhatIf
-from lt_modprof.trace.names import is_compiled_shell, is_graph_launch
+from lt_modprof.trace.names import is_compiled_shell
 
 CODE = "launch-bound"
 MIN_SHARE = 0.2
@@ -59,13 +59,13 @@ def causes(profile: ProfileData, evidence: GpuEvidence) -> Iterator[Cause]:
 
 
 def _advice(profile: ProfileData, evidence: GpuEvidence) -> str:
-    if any(map(is_graph_launch, {call.name for call in evidence.attribution.launches.made})):
+    if evidence.attribution.launches.graph_replays:
         return "Capture more of the step in CUDA graphs, or try a larger batch."
     if profile.run.eager:
         return "Compiled code ran eagerly in this window, so go by one in which it does not."
     is_compiled = (
         any(row.compiled for row in profile.modules)
-        or any(map(is_compiled_shell, evidence.attribution.span_names))
+        or any(evidence.attribution.named(is_compiled_shell))
         or any(part.name.startswith("triton_") for row in profile.operators for part in row.kernels)
     )
     if is_compiled:

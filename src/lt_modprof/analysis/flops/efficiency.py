@@ -49,7 +49,8 @@ class Efficiency:
         self._peaks = peaks_of(attribution.trace.run.gpu) if attribution.on_gpu else None
         self._counted: dict[Span, _Counted] = {}
         self._uncounted_ns: Counter[str | None] = Counter()  # of matrix products, by module
-        if any(span.args.dims for span in attribution.trace.by_kind[Kind.OPERATOR]):
+        trace = attribution.trace
+        if trace.has_shapes and any(span.args.dims for span in trace.by_kind[Kind.OPERATOR]):
             self._count()
 
     def flops(self) -> Iterator[tuple[Span, float]]:

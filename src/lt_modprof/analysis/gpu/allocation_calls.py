@@ -3,14 +3,14 @@
 import re
 from collections import Counter
 
+from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.trace.reader import Span
 
 _ALLOCATION = re.compile(r"(cuda|hip|cu)\w*(Malloc|Alloc|Free|Mem(Create|Map|Unmap|Release|SetAccess))")
 
 
-def allocation_calls(runtime: list[Span]) -> list[Span]:
-    names = set(filter(_ALLOCATION.match, {call.name for call in runtime}))
-    return [call for call in runtime if call.name in names] if names else []
+def allocation_calls(attribution: Attribution) -> list[Span]:
+    return attribution.launches.named(_ALLOCATION.match)
 
 
 def repeated_frees(calls: list[Span], steps: int) -> list[Span]:

@@ -26,7 +26,8 @@ def with_doubts(attribution: Attribution, profile: ProfileData) -> ProfileData:
     if not attribution.on_gpu:
         return profile
     weights = attribution.steps.weights
-    estimates = [event for event in attribution.launched if event.doubt_ns is not None]
+    candidates = attribution.launched if attribution.lost.estimates else []
+    estimates = [event for event in candidates if event.doubt_ns is not None]
     estimated: dict[str | None, float] = defaultdict(float)
     lost = list(_of_unknown_work(attribution))
     for event in estimates:

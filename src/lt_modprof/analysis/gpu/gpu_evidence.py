@@ -16,7 +16,7 @@ from lt_modprof.analysis.gpu.idle import IdlePiece, charge_idle
 from lt_modprof.analysis.gpu.kernel_kinds import events_by_kind
 from lt_modprof.analysis.gpu.syncs import Wait
 from lt_modprof.analysis.gpu.timeline import GpuTimeline
-from lt_modprof.analysis.intervals import Interval, start_of, union
+from lt_modprof.analysis.intervals import Interval, start_of, times_of, union
 from lt_modprof.analysis.step.batch_stretches import BatchStretches
 from lt_modprof.profiles.folding import group_names
 from lt_modprof.trace.names import OWN_WORK_RANGE, Kind
@@ -33,7 +33,6 @@ class GpuEvidence:
         attribution: Attribution,
         timeline: GpuTimeline,
         batch: BatchStretches,
-        runtime: list[Span],
         waits: list[Wait],
         one_offs: list[Interval],
     ) -> None:
@@ -43,7 +42,7 @@ class GpuEvidence:
         self.host = HostTimeline(attribution)
         self.by_kind = events_by_kind(attribution)
         self.buffer_broadcasts = find_buffer_broadcasts(attribution)
-        self.allocations = allocation_calls(runtime)
+        self.allocations = allocation_calls(attribution)
         own_work = [span for span in attribution.of_kind(Kind.RANGE) if span.name == OWN_WORK_RANGE]
         self.idle = charge_idle(
             attribution,
@@ -102,7 +101,3 @@ def called_operator(event: Span) -> Span | None:
     operator = event.parent.operator if event.parent else None
     operator = operator.forward or operator if operator else None
     return operator.operator or operator if operator else None
-
-
-def times_of(spans: Iterable[Span]) -> list[Interval]:
-    return [(span.start, span.end) for span in spans]

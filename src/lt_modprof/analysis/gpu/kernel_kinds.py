@@ -88,7 +88,7 @@ def kind_rows(by_kind: dict[KernelKind, list[Span]], weights: list[float]) -> tu
         for event in events:
             weight = weights[event.step]
             calls += weight if event.share is None else weight * event.share.part
-            ns += (event.end - event.start) * weight
+            ns += event.self_ns * weight
         if events:
             rows.append(KindRow(kind=kind, calls=round(calls, 6), ms=to_ms(ns)))
     return tuple(sorted(rows, key=lambda row: -row.ms))

@@ -17,7 +17,7 @@ _START_UP_NS = 5_000_000
 
 
 def find_start_ups(
-    attribution: Attribution, runtime: list[Span], idle: list[Interval]
+    attribution: Attribution, idle: list[Interval]
 ) -> tuple[tuple[StartUp, ...], list[Interval]]:
     """Also when they happened."""
     found: list[tuple[int, StartUp, Interval]] = []  # with the step
@@ -32,9 +32,8 @@ def find_start_ups(
         if end - start >= _START_UP_NS:
             capture = StartUp(module=None, op="CUDA graph capture", duration_ms=to_ms(end - start))
             found.append((attribution.steps.index(start), capture, (start, end)))
-    slow = {
-        call for call in runtime if call.end - call.start >= _START_UP_NS and _START_UP_CALL.search(call.name)
-    }
+    slow = [call for call in attribution.launches.runtime if call.end - call.start >= _START_UP_NS]
+    slow = [call for call in slow if call.owner is not None and _START_UP_CALL.search(call.name)]
     kernel_ns: dict[Span | None, int] = defaultdict(int)
     if slow:
         for event in attribution.launched:
@@ -54,7 +53,7 @@ def find_start_ups(
     most = max(len(attribution.steps) // 2, 1)  # what comes back in most steps is no one-off
     one_offs = [(each, time) for _, each, time in found if steps_with[each.module, each.op] <= most]
     start_ups, times = [each for each, _ in one_offs], [time for _, time in one_offs]
-    allocations = allocation_calls(runtime) if idle else []
+    allocations = allocation_calls(attribution) if idle else []
     if only_fill_the_cache(allocations, len(attribution.steps)):
         filling = subtract(union((call.start, call.end) for call in allocations), union(times))
         # While the GPU is busy, they hold nothing up.

@@ -51,10 +51,8 @@ class Wait:
         return _culprit(self.span)
 
 
-def find_waits(
-    attribution: Attribution, stacks: Stacks, runtime: list[Span], timeline: GpuTimeline | None
-) -> list[Wait]:
-    waits = _blocking_calls(attribution, runtime)
+def find_waits(attribution: Attribution, stacks: Stacks, timeline: GpuTimeline | None) -> list[Wait]:
+    waits = _blocking_calls(attribution)
     libraries = _Libraries(attribution)
     for wait in waits:
         span = wait.span
@@ -95,17 +93,19 @@ def sync_rows(attribution: Attribution, waits: list[Wait]) -> tuple[Sync, ...]:
     return tuple(sorted(syncs, key=lambda sync: -sync.blocked_ms))
 
 
-def _blocking_calls(attribution: Attribution, runtime: list[Span]) -> list[Wait]:
+def _blocking_calls(attribution: Attribution) -> list[Wait]:
     """Only blocking runtime calls count: `aten::item` on a CPU tensor makes none."""
-    blocking_names = set(filter(names.is_blocking_call, {call.name for call in runtime}))
+    blocking = set(attribution.launches.named(names.is_blocking_call))
     # Despite its name, an asynchronous copy into pageable memory returns only when it is done.
     copies = [event for event in attribution.launched if event.name.startswith("Memcpy")]
-    pageable = {e.parent for e in copies if "Pageable" in e.name and "DtoH" in e.name}
+    blocking.update(e.parent for e in copies if e.parent and "Pageable" in e.name and "DtoH" in e.name)
     waits: dict[Span, Wait] = {}
     copying: dict[Span | None, list[Span]] = defaultdict(list)
     first_free: Span | None = None  # one `empty_cache()` frees many blocks, and only the first has to wait
-    for call in runtime:
-        if call.name in blocking_names or call in pageable:
+    for call in attribution.launches.runtime:
+        if call.owner is None:
+            continue
+        if call in blocking:
             span = call.parent if call.operator and call.parent else call
             if "Free" in call.name:
                 same_run = first_free is not None and first_free.parent is call.parent

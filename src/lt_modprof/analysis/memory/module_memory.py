@@ -78,7 +78,7 @@ def _saved(attribution: Attribution, blocks: Sequence[MemoryBlock]) -> _Column:
         for module in _modules_at_and_above(call):
             saved[module] += size
     # A CUDA graph's memory is allocated once, when it is captured.
-    replays = {span.owner.call for span in attribution.of_kind(Kind.RUNTIME) if is_graph_launch(span.name)}
+    replays = {span.owner.call for span in attribution.launches.named(is_graph_launch)}
     unknown = {module for call in replays for module in _modules_at_and_above(call)}
     return {module: size for module, size in saved.items() if module not in unknown}
 

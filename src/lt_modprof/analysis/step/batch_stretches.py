@@ -31,7 +31,7 @@ class BatchStretches:
         launches = set(self.preparing_spans)
         self.preparing_events = [
             event
-            for event in attribution.launched
+            for event in (attribution.launched if launches else ())
             if event.parent in launches and event.owner.phase not in ("data", "communication")
         ]
 

@@ -1,15 +1,15 @@
 """Splits the profiled step's wall time into an account, on the host's clock and on the GPU's."""
 
 from collections import defaultdict
-from operator import sub
+from itertools import zip_longest
+from operator import add, sub
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.attribution.steps import to_ms
 from lt_modprof.analysis.gpu.timeline import GpuTimeline
-from lt_modprof.analysis.intervals import Interval, length_within, union
+from lt_modprof.analysis.intervals import Interval, length_within, subtract, times_of, union
 from lt_modprof.analysis.step.batch_stretches import BatchStretches
 from lt_modprof.profiles.schema import PART_OF_CAUSE, Account, IdleRow, Phase
-from lt_modprof.trace.names import Kind
 
 _PART_OF_PHASE: dict[Phase, str] = {
     "forward": "forward_ms",
@@ -66,19 +66,30 @@ def gpu_account(
 
 
 def _busy_ms(attribution: Attribution, batch: BatchStretches, timeline: GpuTimeline) -> dict[str, float]:
-    preparing, launched = set(batch.preparing_events), attribution.launched
-    times: dict[str, list[Interval]] = defaultdict(list)
-    for event in launched:
+    steps, preparing, launched = timeline.steps, set(batch.preparing_events), attribution.launched
+    ownerless = times_of(event for event in attribution.gpu_events if event.owner is None)
+    # Most events overlap no other, and so need no arithmetic on intervals.
+    alone_ns = {part: [0] * len(steps) for part in _PRECEDENCE}
+    overlapping: dict[str, list[Interval]] = defaultdict(list)
+    busy_until = steps.bounds[0][0]
+    for event, following in zip_longest(launched, launched[1:]):
         part = "preparation_ms" if event in preparing else _PART_OF_PHASE[event.owner.phase]
-        times[part].append((event.start, event.end))
-    recorded = attribution.trace.by_kind[Kind.GPU]
-    ownerless = [(event.start, event.end) for event in recorded if event.owner is None]
+        start, end = event.start, event.end
+        is_alone = busy_until <= start and (following is None or end <= following.start)
+        if is_alone and start >= steps.bounds[event.step][0]:
+            alone_ns[part][event.step] += event.self_ns
+        else:
+            overlapping[part].append((start, end))
+        if end > busy_until:
+            busy_until = end
     parts: dict[str, float] = defaultdict(float)
-    steps, taken = timeline.steps, list[Interval]()
-    taken_ns = [0] * len(steps)
-    for part, intervals in [*((part, times[part]) for part in _PRECEDENCE), ("other_ms", ownerless)]:
-        if intervals:
-            taken = union(taken + intervals)
-            before_ns, taken_ns = taken_ns, [length_within(taken, bounds) for bounds in steps.bounds]
-            parts[part] += steps.mean_ms(list(map(sub, taken_ns, before_ns)))
+    taken, taken_ns = list[Interval](), [0] * len(steps)
+    for part in _PRECEDENCE:
+        taken = union(taken + overlapping[part])
+        before_ns, taken_ns = taken_ns, [length_within(taken, bounds) for bounds in steps.bounds]
+        added_ns = map(sub, taken_ns, before_ns)
+        parts[part] = steps.mean_ms(list(map(add, added_ns, alone_ns[part])))
+    if ownerless:
+        left = subtract(union(ownerless), union(times_of(launched)))
+        parts["other_ms"] += steps.mean_ms([length_within(left, bounds) for bounds in steps.bounds])
     return parts

@@ -11,13 +11,21 @@ from typing import NamedTuple
 from lt_modprof.analysis.attribution.after_backward import operators_with_backward
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.gpu.timeline import GpuTimeline
-from lt_modprof.analysis.intervals import Interval, intersect, start_of, subtract, union
+from lt_modprof.analysis.intervals import Interval, during, intersect, start_of, subtract, union
 from lt_modprof.profiles.schema import HostPause
 from lt_modprof.trace.names import Kind, is_compiled_shell, is_graph_launch
 from lt_modprof.trace.reader import Span
 
 _MODEL_OPERATOR = re.compile(r"aten::(linear|matmul|(add|b)?mm|conv(\dd|olution)|embedding)$")
-_NOT_LOADING = (Kind.MODULE, Kind.OPTIMIZER, Kind.COMPILE, Kind.CALLBACK, Kind.PREPARATION, Kind.TRANSFER)
+_NOT_LOADING = (
+    Kind.MODULE,
+    Kind.OPTIMIZER,
+    Kind.COMPILE,
+    Kind.CALLBACK,
+    Kind.PREPARATION,
+    Kind.TRANSFER,
+    Kind.RUNTIME,
+)
 
 
 class Pauses(NamedTuple):
@@ -33,13 +41,13 @@ def find_pauses(attribution: Attribution) -> Pauses | None:
     if not forward:
         return None
     nodes = list(map(start_of, attribution.of_kind(Kind.NODE)))
-    known = _known_work(attribution)
     before_forward, before_backward = [], []
     for step in attribution.steps.bounds:
         work = intersect([step], forward)
         if work:
             before_forward.append((step[0], work[0][0]))
             before_backward += _before_each_backward(work, nodes, step[1])
+    known = _known_work(attribution, before_forward + before_backward)
     return Pauses(subtract(before_forward, known), subtract(before_backward, known))
 
 
@@ -58,11 +66,16 @@ def _forward_work(attribution: Attribution) -> list[Span]:
     calls = attribution.of_kind(Kind.MODULE)
     work = [span for span in calls if span.owner.phase == "forward" and infos[span.name].in_model]
     work += operators_with_backward(trace)
-    names = attribution.span_names
-    signs = {name for name in names if is_compiled_shell(name) or is_graph_launch(name)}
-    if not work or not calls:  # frozen layers get no backward
-        signs |= set(filter(_MODEL_OPERATOR.match, names))
-    work += [span for span in attribution.spans if span.name in signs]
+    has_other_signs = bool(work and calls)
+
+    def is_sign(name: str) -> bool:
+        if is_compiled_shell(name) or is_graph_launch(name):
+            return True
+        return (
+            not has_other_signs and _MODEL_OPERATOR.match(name) is not None
+        )  # frozen layers get no backward
+
+    work += attribution.named(is_sign)
     return [
         span
         for span in work
@@ -72,11 +85,15 @@ def _forward_work(attribution: Attribution) -> list[Span]:
     ]
 
 
-def _known_work(attribution: Attribution) -> list[Interval]:
-    spans = [span for kind in (*_NOT_LOADING, Kind.NODE, Kind.RUNTIME) for span in attribution.of_kind(kind)]
-    spans += [span for span in attribution.timed if span.owner.phase == "communication"]
+def _known_work(attribution: Attribution, pauses: list[Interval]) -> list[Interval]:
+    """It is complete only during the pauses."""
     main_thread = attribution.steps.main_thread
-    return union((s.start, s.end) for s in spans if s.thread == main_thread or s.kind is Kind.NODE)
+    main = attribution.trace.threads[main_thread]
+    nearby = [span for pause in pauses for span in during(main, pause)]
+    spans = [span for span in nearby if span.kind in _NOT_LOADING and span.owner is not None]
+    spans += [span for span in attribution.communicating if span.thread == main_thread]
+    spans += attribution.of_kind(Kind.NODE)
+    return union([(span.start, span.end) for span in spans])
 
 
 def _before_each_backward(forward: list[Interval], nodes: list[int], step_end: int) -> list[Interval]:

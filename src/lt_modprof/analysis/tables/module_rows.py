@@ -128,5 +128,4 @@ def _compiled_modules(attribution: Attribution) -> set[str | None]:
     """Those that ran compiled code themselves, which also finds a `torch.compile` of a plain function."""
     if not attribution.owners.calls:
         return set()
-    regions = set(filter(is_compiled_region, attribution.span_names))
-    return {span.owner.module for span in attribution.spans if span.name in regions} if regions else set()
+    return {span.owner.module for span in attribution.named(is_compiled_region)}

@@ -12,8 +12,7 @@ from lt_modprof.analysis.attribution.lost_records.graph_replays import lost_in_r
 from lt_modprof.analysis.attribution.lost_records.streams import Streams
 from lt_modprof.analysis.attribution.lost_records.twins import Twins
 from lt_modprof.analysis.attribution.steps import Steps
-from lt_modprof.trace.document import Args
-from lt_modprof.trace.names import Kind, is_graph_launch
+from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span, Trace
 
 _UNKNOWN_NAME = "(lost record)"
@@ -30,8 +29,7 @@ def find_lost_records(trace: Trace, steps: Steps, launches: Launches) -> LostRec
     """The launches of these steps must have their owners."""
     found = LostRecords()
     silent = [call for call in launches.silent if call.owner is not None]
-    graph_names = set(filter(is_graph_launch, {call.name for call in launches.made}))
-    replays = [call for call in launches.made if call.name in graph_names and call.owner is not None]
+    replays = [call for call in launches.graph_replays if call.owner is not None]
     if not trace.by_kind[Kind.GPU] or not (silent or replays):
         return found
     replays = [call for call in replays if call in launches.work]
@@ -43,10 +41,11 @@ def find_lost_records(trace: Trace, steps: Steps, launches: Launches) -> LostRec
     losses += [loss for call in replays for loss in lost_in_replay(call, twins, streams)]
     by_launch: dict[Span, list[Span]] = defaultdict(list)
     for loss, start, ns, doubt_ns in estimate(losses, streams):
-        if loss.launch.args.correlation is None or not (ns or loss.twins):
+        if loss.launch.correlation is None or not (ns or loss.twins):
             found.unknown_ns[loss.launch] += ns + doubt_ns
             continue
         event = _event(loss, start, ns, doubt_ns)
+        event.parent = launches.by_correlation[event.correlation]
         found.estimates.append(event)
         by_launch[loss.launch].append(event)
     for call in replays:
@@ -57,7 +56,6 @@ def find_lost_records(trace: Trace, steps: Steps, launches: Launches) -> LostRec
 
 def _event(loss: Loss, start: int, ns: int, doubt_ns: int) -> Span:
     name = loss.twins[0].name if loss.twins else _UNKNOWN_NAME
-    args = Args(correlation=loss.launch.args.correlation)
-    return Span(
-        start, start + ns, Kind.GPU, name, args, loss.stream, step=loss.launch.step, doubt_ns=doubt_ns
-    )
+    event = Span(start, start + ns, Kind.GPU, name, thread=loss.stream, correlation=loss.launch.correlation)
+    event.step, event.doubt_ns = loss.launch.step, doubt_ns
+    return event
