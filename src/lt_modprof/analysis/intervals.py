@@ -4,13 +4,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from itertools import compress, count, starmap
 from operator import attrgetter, eq, itemgetter, sub
-from typing import Any
+from typing import Any, TypeVar
 
 from lt_modprof.errors import InputError
 from lt_modprof.trace.names import Kind
-from lt_modprof.trace.reader import Span
+from lt_modprof.trace.reader import MemoryEvent, Span
 
 Interval = tuple[int, int]
+Timed = TypeVar("Timed", Span, MemoryEvent)
 start_of = attrgetter("start")
 _start, _end = itemgetter(0), itemgetter(1)
 _MAX_DEPTH = 20_000
@@ -20,7 +21,7 @@ def _outermost_first(span: Span) -> tuple[int, int, int, str]:
     return -span.end, span.kind, span.external_id or 0, span.name
 
 
-def sort_by_start(spans: list[Span], among_equals: Callable[[Span], Any]) -> None:
+def sort_by_start(spans: list[Timed], among_equals: Callable[[Timed], Any]) -> None:
     """A full key for each span would be slow and large."""
     spans.sort(key=start_of)
     starts, last = [span.start for span in spans], 0

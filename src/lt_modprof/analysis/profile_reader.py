@@ -8,7 +8,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution.attribute import attribute
-from lt_modprof.analysis.collector import without_gc
+from lt_modprof.analysis.collector import keep_for_exit, without_gc
 from lt_modprof.analysis.findings import with_account, with_findings
 from lt_modprof.analysis.job_reader import job_of, with_job
 from lt_modprof.analysis.summary import summarise
@@ -48,11 +48,14 @@ def load_file(path: str, max_bytes: int = DEFAULT_MAX_BYTES, progress: Progress 
     name = filesystem.shown_name(path)
     with reading(path):
         progress(f"reading {name}")
+        keep_for_exit(None)  # never two traces at once
         found = TraceFile(TraceSource(path, max_bytes)).read(_trace_or_profile)
         if not isinstance(found, Trace):
             return with_account(found)
         progress(f"analysing {found.event_count:,} events of {name}")
-        return with_findings(summarise(attribute(found)))
+        attribution = attribute(found)
+        keep_for_exit(attribution)
+        return with_findings(summarise(attribution))
 
 
 def load_saved(path: str, max_bytes: int = DEFAULT_MAX_BYTES) -> ProfileData:

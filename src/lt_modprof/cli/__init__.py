@@ -8,6 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from lt_modprof.analysis.collector import leave_freeing_to_exit
 from lt_modprof.errors import InputError, describe, traceback_of
 from lt_modprof.redaction import remember_secrets, without_secrets
 
@@ -24,6 +25,7 @@ _COMMANDS = {
 def run() -> None:
     """As a process of its own, which need not spend a tenth of its time on collecting garbage."""
     gc.disable()
+    leave_freeing_to_exit()
     status = main()
     gc.freeze()
     sys.exit(status)

@@ -5,18 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TypeVar
 
 from lt_modprof.analysis.attribution.inferred_steps import infer_steps
-from lt_modprof.analysis.intervals import Interval, start_of
+from lt_modprof.analysis.intervals import Interval, Timed, start_of
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.schema import ROOT, StepSource
 from lt_modprof.trace.names import STEP_PREFIX, Kind
-from lt_modprof.trace.reader import MemoryEvent, Span, Trace
+from lt_modprof.trace.reader import Span, Trace
 
 NS_PER_MS = 1e6
 _STUB_SHARE = 0.1
-_Timed = TypeVar("_Timed", Span, MemoryEvent)
 
 
 def to_ms(ns: float) -> float:
@@ -46,7 +44,7 @@ class Steps:
         """The step that holds a time, or the nearest one."""
         return bisect_right(self._later_starts, time)
 
-    def counted(self, spans: list[_Timed]) -> list[_Timed]:
+    def counted(self, spans: list[Timed]) -> list[Timed]:
         """Of spans in order of start, those that belong to a step."""
         if not self.exact:
             return spans
@@ -119,7 +117,7 @@ def _without_stubs(trace: Trace, bounds: list[Interval]) -> list[Interval]:
     counts = [Counter[Kind]() for _ in bounds]
     telling = (Kind.MODULE, Kind.NODE, Kind.OPERATOR)
     for kind in telling:
-        times = sorted(map(start_of, trace.by_kind[kind]))
+        times = sorted([span.start for span in trace.by_kind[kind]])
         edges = [0, *(bisect_left(times, start) for start in starts), len(times)]
         for count, (first, last) in zip(counts, pairwise(edges), strict=True):
             count[kind] = last - first

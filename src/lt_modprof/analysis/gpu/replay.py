@@ -28,7 +28,7 @@ class Fix:
 
     def kernel_ms(self, weights: Sequence[float]) -> float:
         """The GPU's work that it takes away, per step."""
-        gone = ((e.end - e.start) * (1 - share) * weights[e.step] for e, share in self.events.items())
+        gone = [event.self_ns * (1 - share) * weights[event.step] for event, share in self.events.items()]
         return to_ms(sum(gone))
 
 
@@ -75,7 +75,7 @@ class StepReplay:
         graph = self._graph
         busy, back = graph.busy_ns.copy(), graph.back.copy()
         for event, share in fix.events.items():
-            index, left_ns = graph.index.get(event), int((event.end - event.start) * share)
+            index, left_ns = graph.index.get(event), int(event.self_ns * share)
             if index is not None and left_ns < busy[index]:
                 busy[index] = left_ns
         # A gain from shorter kernels is an upper bound, and any other must not promise too much.
@@ -102,13 +102,15 @@ class StepReplay:
         whole, in_part = [], dict[int, int]()
         for start, end in gone:
             first, last = bisect_right(ends, start), bisect_left(starts, end) - 1
+            if last < first:
+                continue
             if last - first > 1:
                 whole.append((first + 1, last))
-            at_the_edges = (first, last) if first < last else range(first, last + 1)
-            for index in at_the_edges:
-                ns = min(ends[index], end) - max(starts[index], start)
-                if ns > 0:
-                    in_part[index] = in_part.get(index, 0) + ns
+            for index in (first, last) if first < last else (first,):
+                until = ends[index] if ends[index] < end else end
+                since = starts[index] if starts[index] > start else start
+                if until > since:
+                    in_part[index] = in_part.get(index, 0) + until - since
         return whole, in_part
 
     def _run(self, host_ns: list[int], busy_ns: list[int], backs: list[int]) -> float:

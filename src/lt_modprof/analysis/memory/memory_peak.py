@@ -18,19 +18,20 @@ def highest_event(events: Sequence[MemoryEvent]) -> MemoryEvent:
     return max(reversed(events), key=attrgetter("total_allocated"))
 
 
+def blocks_that_bear_on(highest: MemoryEvent, blocks: Sequence[MemoryBlock]) -> list[MemoryBlock]:
+    """Those in use at the peak, and those that outlast the window."""
+    return [block for block in blocks if block.born <= highest.start < block.freed or block.freed == inf]
+
+
 def find_peak(
-    attribution: Attribution,
-    events: Sequence[MemoryEvent],
-    blocks: Sequence[MemoryBlock],
-    state: ModelState | None,
+    attribution: Attribution, highest: MemoryEvent, blocks: Sequence[MemoryBlock], state: ModelState | None
 ) -> MemoryPeak | None:
-    highest = highest_event(events)
     if not (total := highest.total_allocated):
         return None
     running, _ = innermost(attribution.trace.threads[highest.thread], highest.start)
     owner = running.owner if running and running.owner else attribution.owners.get(None, "other")
     device, now = highest.device_index, highest.start
-    unfreed = [block for block in blocks if block.device == device and block.freed > now]
+    unfreed = [block for block in blocks_that_bear_on(highest, blocks) if block.device == device]
     parts = Counter[MemoryKind]()
     for block in unfreed:
         if block.born <= now and (kind := _kind(block)) != "earlier":

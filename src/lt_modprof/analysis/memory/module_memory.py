@@ -11,10 +11,11 @@ from lt_modprof.analysis.memory.allocations import (
     MemoryBlock,
     find_blocks,
     forward_calls_around,
+    locate_blocks,
     memory_events,
 )
 from lt_modprof.analysis.memory.checkpointing import checkpoint_options
-from lt_modprof.analysis.memory.memory_peak import find_peak
+from lt_modprof.analysis.memory.memory_peak import blocks_that_bear_on, find_peak, highest_event
 from lt_modprof.profiles.schema import ProfileData
 from lt_modprof.trace.metadata import ModelState
 from lt_modprof.trace.names import Kind, is_graph_launch
@@ -35,10 +36,13 @@ def with_memory(attribution: Attribution, profile: ProfileData) -> ProfileData:
             del columns["gradient_bytes"]
     events = memory_events(attribution)
     if counted := attribution.steps.counted(events):
-        blocks = find_blocks(attribution, events)
+        blocks, highest = find_blocks(events), highest_event(counted)
+        if not profile.modules:
+            blocks = blocks_that_bear_on(highest, blocks)
+        locate_blocks(attribution, blocks)
         columns |= _forward_columns(attribution, blocks)
         columns["saved_bytes"] = _saved(attribution, blocks)
-        if peak := find_peak(attribution, counted, blocks, state):
+        if peak := find_peak(attribution, highest, blocks, state):
             options = checkpoint_options(attribution, counted, blocks, profile.modules)
             profile = replace(profile, memory_peak=replace(peak, checkpointing=options))
     if not columns:

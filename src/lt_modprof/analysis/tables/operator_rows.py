@@ -1,8 +1,9 @@
 """Each module's operators, with the inner operators and kernels they ran."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable
+
+from msgspec import Struct, field
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.attribution.autograd import maker_of, node_name
@@ -18,6 +19,8 @@ from lt_modprof.trace.reader import Span
 _Key = tuple[
     str | None, Phase, str, bytes, str | None, str | None, tuple[str | None, ...], Chain, Callback | None
 ]
+_Details = tuple[bytes, str | None, Chain]  # shapes, source and ranges, which few traces have
+_NO_DETAILS: _Details = (b"", None, ())
 _Parts = dict[str, list[float]]  # name: [calls, ns]
 
 
@@ -25,8 +28,7 @@ def _parts() -> _Parts:
     return defaultdict(lambda: [0.0, 0.0])
 
 
-@dataclass(slots=True)
-class _OperatorSums:
+class _OperatorSums(Struct, gc=False):
     calls: float = 0.0
     own_ns: float = 0.0
     flops: float = 0.0
@@ -49,12 +51,18 @@ class OperatorTable:
         self._tallies: dict[_Key, _OperatorSums] = defaultdict(_OperatorSums)
         self._beside: dict[_Key, _OperatorSums] = defaultdict(lambda: _OperatorSums(other_thread=True))
         self._tally_of: dict[Span, _OperatorSums] = {}
+        self._tally_of_alike: dict[Hashable, _OperatorSums] = {}
+        self._weights = attribution.steps.weights
+        self._has_details = attribution.trace.has_shapes or stacks.recorded or bool(ranges.spans)
         beside = attribution.on_other_threads()
         self._elsewhere = set(beside)
-        self._add_host_time([*attribution.timed, *beside])
+        self._add_host_time(attribution.timed)
+        self._add_host_time(beside)
         self._add_kernels()
         for span, count in flops:
-            self._tally(span.operator or span).flops += count * attribution.steps.weights[span.step]
+            operator = span.operator or span
+            tally = self._tally_of.get(operator) or self._add_call(operator)
+            tally.flops += count * self._weights[span.step]
 
     def rows(self) -> tuple[OperatorRow, ...]:
         on_gpu = self._attribution.on_gpu
@@ -91,58 +99,74 @@ class OperatorTable:
         ]
         return tuple(sorted(rows, key=lambda row: (-row.ms, -row.cpu_ms, row.name, row.module or "")))
 
-    def _tally(self, operator: Span) -> _OperatorSums:
-        """Counts the call too, the first time an operator is seen."""
-        if operator in self._tally_of:
-            return self._tally_of[operator]
-        (forward, forward_name), owner = maker_of(operator), operator.owner
-        dims = (forward or operator).args.dims
+    def _add_call(self, operator: Span) -> _OperatorSums:
+        """Once for each operator. A row's key is slow to make, so alike operators share that work."""
+        forward = operator.forward
+        likeness = (
+            operator.owner,
+            operator.name,
+            forward and forward.name,
+            operator.share and operator.share.modules,
+            operator in self._elsewhere,
+            self._details(operator) if self._has_details else _NO_DETAILS,
+        )
+        tally = self._tally_of_alike.get(likeness)
+        if tally is None:
+            tally = self._tally_of_alike[likeness] = self._tally_for(operator, likeness[-1])
+        self._tally_of[operator] = tally
+        tally.calls += self._weights[operator.step]
+        return tally
+
+    def _details(self, operator: Span) -> _Details:
+        forward = maker_of(operator)[0] if operator.forward else None
+        dims = bytes((forward or operator).args.dims)
+        return dims, self._stacks.source(operator), self._ranges.around(operator)
+
+    def _tally_for(self, operator: Span, details: _Details) -> _OperatorSums:
+        (dims, source, ranges), owner = details, operator.owner
         key = (
             owner.module,
             owner.phase,
             node_name(operator),
-            bytes(dims).translate(None, b" \t\r\n") if dims else b"",
-            self._stacks.source(operator) if self._stacks.recorded else None,
-            forward_name,
+            dims.translate(None, b" \t\r\n"),
+            source,
+            maker_of(operator)[1],
             operator.share.modules if operator.share else (),
-            self._ranges.around(operator),
+            ranges,
             owner.callback,
         )
-        tally = self._tally_of[operator] = (self._beside if operator in self._elsewhere else self._tallies)[
-            key
-        ]
-        tally.calls += self._attribution.steps.weights[operator.step]
-        return tally
+        return self._beside[key] if operator in self._elsewhere else self._tallies[key]
 
     def _add_host_time(self, spans: list[Span]) -> None:
-        weights, tally_of, first_operator_kind = self._attribution.steps.weights, self._tally_of, Kind.NODE
+        weights, tally_of, first_operator_kind = self._weights, self._tally_of, Kind.NODE
         for span in spans:
-            weight = weights[span.step]
-            if span.operator is not None:
-                part = (tally_of.get(span.operator) or self._tally(span.operator)).inner[span.name]
+            operator, weight = span.operator, weights[span.step]
+            if operator is not None:
+                part = (tally_of.get(operator) or self._add_call(operator)).inner[span.name]
                 part[0] += weight
                 part[1] += span.self_ns * weight
             elif span.kind >= first_operator_kind:
-                self._tally(span).own_ns += span.self_ns * weight
+                tally = tally_of.get(span) or self._add_call(span)
+                tally.own_ns += span.self_ns * weight
 
     def _add_kernels(self) -> None:
-        weights = self._attribution.steps.weights
+        weights, tally_of = self._weights, self._tally_of
         for event in self._attribution.launched:
             launch = event.parent
             assert launch is not None
-            owner, share = event.owner, event.share
+            owner, share, weight = event.owner, event.share, weights[event.step]
             if owner is launch.owner and launch.operator is not None and share is None:
-                tally = self._tally(launch.operator)
+                tally = tally_of.get(launch.operator) or self._add_call(launch.operator)
             else:  # a kernel that no operator launched, as in a CUDA graph, goes by its own name
                 name = share.operator if share else node_name(launch.operator or event)
                 source = self._stacks.source(launch)
                 fuses = share.modules if share else ()
                 around = self._ranges.around(launch), owner.callback
                 tally = self._tallies[(owner.module, owner.phase, name, b"", source, None, fuses, *around)]
-                tally.calls += weights[event.step] * (share.calls if share else 1)
+                tally.calls += weight * (share.calls if share else 1)
             part = tally.kernels[event.name]
-            part[0] += weights[event.step] * (share.part if share else 1)
-            part[1] += (event.end - event.start) * weights[event.step]
+            part[0] += weight if share is None else weight * share.part
+            part[1] += event.self_ns * weight
 
 
 def _part_rows(parts: _Parts, leave_out: str | None = None) -> tuple[Part, ...]:
