@@ -1,7 +1,6 @@
 """The range names we write, and what each event name in a trace means."""
 
 import re
-from enum import IntEnum
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
@@ -33,32 +32,39 @@ WORKER_ITEMS = "(fetch items)"
 WORKER_COLLATE = "(collate)"
 
 
-class Kind(IntEnum):
-    """Of two host events that cover the same time, the lower kind is the outer one."""
+class Kind(int):
+    """Of two host events that cover the same time, the lower kind is the outer one.
 
-    STEP = 0
-    OPTIMIZER = 1
-    BACKWARD = 2
-    FETCH = 3
-    TRANSFER = 4
-    PREPARATION = 5  # the user's own code between the fetch and the step
-    CALLBACK = 6  # or a logger
-    VALIDATION = 7
-    MODULE = 8
-    LIGHTNING_MODULE = 9
-    TORCH_MODULE = 10
-    RANGE = 11  # anyone's record_function
-    COMPILE = 12
-    GRAPH = 13  # a call of a compiled graph
-    SITE = 14  # a statement in it
-    NODE = 15
-    COMMUNICATION = 16
-    OPERATOR = 17
-    RUNTIME = 18
-    FRAME = 19
-    GPU = 20
-    RECORDING = 21  # the time for which the profiler ran
-    IGNORED = 22
+    It is no enum: before Python 3.12, looking up an enum's members took a tenth of a window's analysis.
+    """
+
+    STEP: "Kind"
+    OPTIMIZER: "Kind"
+    BACKWARD: "Kind"
+    FETCH: "Kind"
+    TRANSFER: "Kind"
+    PREPARATION: "Kind"  # the user's own code between the fetch and the step
+    CALLBACK: "Kind"  # or a logger
+    VALIDATION: "Kind"
+    MODULE: "Kind"
+    LIGHTNING_MODULE: "Kind"
+    TORCH_MODULE: "Kind"
+    RANGE: "Kind"  # anyone's record_function
+    COMPILE: "Kind"
+    GRAPH: "Kind"  # a call of a compiled graph
+    SITE: "Kind"  # a statement in it
+    NODE: "Kind"
+    COMMUNICATION: "Kind"
+    OPERATOR: "Kind"
+    RUNTIME: "Kind"
+    FRAME: "Kind"
+    GPU: "Kind"
+    RECORDING: "Kind"  # the time for which the profiler ran
+    IGNORED: "Kind"
+
+
+for _number, _name in enumerate(Kind.__annotations__):
+    setattr(Kind, _name, Kind(_number))
 
 
 _GPU_CATEGORIES = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}

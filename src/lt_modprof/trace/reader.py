@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import chain
 from math import floor
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from lt_modprof.errors import InputError, NotATrace
@@ -20,7 +19,6 @@ from lt_modprof.trace.names import Kind
 NO_ARGS = Args()
 # Past this many microseconds a float no longer holds every nanosecond.
 _FLOAT_LIMIT_US = 2**43
-_HOST_KINDS = frozenset(kind for kind in Kind if Kind.STEP < kind <= Kind.RUNTIME)
 _NEGLIGIBLE_US = 10.0  # shorter bookkeeping calls stay in their operator's own time
 _MODULE_KINDS_BEST_FIRST = (Kind.MODULE, Kind.LIGHTNING_MODULE, Kind.TORCH_MODULE)
 
@@ -71,8 +69,7 @@ class MemoryEvent(Struct, gc=False, eq=False):
     device_index: int | None
 
 
-@dataclass
-class Trace:
+class Trace(Struct):
     run: Run
     metadata: metadata.Metadata | None
     origin_us: int = 0  # the file's `ts` at our time zero
@@ -244,9 +241,10 @@ class _Sorter:
         name = event.name or ""
         kind = names.classify(event.cat or "", name)
         least_us = _NEGLIGIBLE_US if kind is Kind.RUNTIME and names.is_bookkeeping(name) else 0.0
-        found = kind, name, self._trace.by_kind[kind], kind in _HOST_KINDS, least_us
+        is_hosts = Kind.STEP < kind <= Kind.RUNTIME
+        found = kind, name, self._trace.by_kind[kind], is_hosts, least_us
         self._known[event.cat][event.name] = found
-        if kind in _HOST_KINDS:
+        if is_hosts:
             self._trace.names.add(name)
         return found
 
@@ -308,7 +306,7 @@ def _promote_bare_nodes(trace: Trace) -> None:
     if trace.by_kind[Kind.NODE]:
         return
     operators = trace.by_kind[Kind.OPERATOR]
-    bare = set(filter(names.is_bare_node, {span.name for span in operators}))
+    bare = set(filter(names.is_bare_node, trace.names))
     trace.by_kind[Kind.NODE] = [span for span in operators if span.name in bare]
     trace.by_kind[Kind.OPERATOR] = [span for span in operators if span.name not in bare]
     for span in trace.by_kind[Kind.NODE]:

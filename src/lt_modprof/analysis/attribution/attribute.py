@@ -2,11 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from math import inf
 from operator import attrgetter
+
+from msgspec import Struct
 
 from lt_modprof.analysis.attribution.after_backward import AfterBackward
 from lt_modprof.analysis.attribution.autograd import ForwardIndex
@@ -36,8 +37,7 @@ _PHASE_OF_RANGE: dict[Kind, Phase] = {
 }
 
 
-@dataclass
-class Attribution:
+class Attribution(Struct, dict=True):
     trace: Trace
     steps: Steps
     owners: Owners

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, takewhile
 from typing import TypeVar
+
+from msgspec import Struct
 
 from lt_modprof.analysis.attribution.graph_kernels import possible_sites
 from lt_modprof.analysis.attribution.owners import Call, Owner, Owners
@@ -19,8 +20,7 @@ _Weights = dict[Owner, float]
 _T = TypeVar("_T")
 
 
-@dataclass(eq=False)
-class _GraphCall:
+class _GraphCall(Struct, eq=False):
     graph: Graph
     region: Owner
     members: Sequence[Call | None] = ()  # none if the graph is opaque

@@ -1,6 +1,6 @@
 """Who can be charged for time: a module as reached through its callers, in one phase."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from lt_modprof.profiles.schema import ROOT, CallbackKind, Phase
 from lt_modprof.trace.metadata import ModuleInfo
@@ -9,8 +9,7 @@ from lt_modprof.trace.reader import Trace
 Callback = tuple[CallbackKind, str]
 
 
-@dataclass(eq=False, slots=True)
-class Call:
+class Call(Struct, eq=False):
     """A module under one chain of callers. A shared module has one for each place it is called from."""
 
     module: str
@@ -19,8 +18,7 @@ class Call:
     recursive: bool  # the same module is further up, and already counts this time as its own
 
 
-@dataclass(eq=False, slots=True)
-class Owner:
+class Owner(Struct, eq=False, gc=False):
     call: Call | None
     module: str | None  # that of the call
     phase: Phase
@@ -34,8 +32,7 @@ class Owner:
     fused_cuda_ns: float = 0.0
 
 
-@dataclass
-class Owners:
+class Owners(Struct):
     """Makes each call and each owner once."""
 
     step_count: int

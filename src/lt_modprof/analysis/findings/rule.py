@@ -1,15 +1,15 @@
 """All that is known of one kind of finding."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from lt_modprof.analysis.findings.gain import Cause
 from lt_modprof.analysis.gpu.gpu_evidence import GpuEvidence
 from lt_modprof.profiles.schema import Finding, ProfileData
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rule:
+class Rule(Struct, frozen=True, kw_only=True):
     code: str
     # Words the findings. It reads only the profile, so it can run again once ranks or the clock are added.
     find: Callable[[ProfileData], Iterable[Finding]]

@@ -3,9 +3,9 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution.attribute import Attribution
@@ -27,15 +27,13 @@ _MAX_UNCOUNTED_SHARE = 0.02  # of the time of all matrix products
 _MODEL_PHASES = ("forward", "backward")
 
 
-@dataclass(slots=True)
-class _Counted:
+class _Counted(Struct):
     work: OperatorWork
     ns: int = 0
     has_tf32_kernel: bool = False
 
 
-@dataclass(slots=True)
-class _Sum:
+class _Sum(Struct):
     flops: float = 0.0
     moved_bytes: float = 0.0
     ns: float = 0.0

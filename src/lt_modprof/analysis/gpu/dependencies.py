@@ -2,13 +2,14 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from msgspec import Struct
+
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.gpu.syncs import Wait
-from lt_modprof.analysis.intervals import enclosing, start_of
+from lt_modprof.analysis.intervals import enclosing
 from lt_modprof.trace.names import Kind
 from lt_modprof.trace.reader import Span
 
@@ -23,8 +24,7 @@ _SAMPLE_EVERY = 32
 _COLUMNS = 6
 
 
-@dataclass
-class Dependencies:
+class Dependencies(Struct):
     """A node for each GPU event, blocking call and end of a step, in the order in which the host got there.
 
     The threads form one line, since the training thread waits while autograd's runs. Each list is a column.
@@ -76,8 +76,8 @@ class _Builder:
     def build(self) -> Dependencies:
         # A call's events come before the call itself, where it waits for them.
         spans = [*self._attribution.launched, *self._blocking]
-        calls = [*map(attrgetter("parent"), self._attribution.launched), *self._blocking]
-        starts = list(map(start_of, calls))
+        calls = [event.parent or event for event in self._attribution.launched] + list(self._blocking)
+        starts = [call.start for call in calls]
         order = sorted(range(len(spans)), key=starts.__getitem__)
         step_ends = []
         for step, bounds in enumerate(self._attribution.steps.bounds):
@@ -136,7 +136,9 @@ class _Builder:
                 if other is not None and (is_collective or since is None or other.end > since):
                     if not is_collective and other.end <= ready:
                         self._unsure.append(count - 1)
-                    ready, back = max(ready, other.end), count - 1 - index[other]
+                    if other.end > ready:
+                        ready = other.end
+                    back = count - 1 - index[other]
             started[stream] = start
             if ready < floor <= start:
                 ready = floor

@@ -2,8 +2,9 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.attribution.gpu_steps import STALL_NS
@@ -28,8 +29,7 @@ class IdlePiece(NamedTuple):
     cause: IdleCause
 
 
-@dataclass
-class Idle:
+class Idle(Struct):
     rows: tuple[IdleRow, ...]  # they add up to the step's idle time
     long_gaps: list[IdlePiece]
 

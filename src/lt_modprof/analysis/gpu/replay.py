@@ -2,9 +2,10 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from operator import mul, sub
+
+from msgspec import Struct, field
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.attribution.steps import to_ms
@@ -18,8 +19,7 @@ from lt_modprof.trace.reader import Span
 _EVENT_COSTS_NS = (0, 2_000, 5_000, 12_000, 30_000, 10**15)
 
 
-@dataclass
-class Fix:
+class Fix(Struct):
     """What would be different."""
 
     host: Sequence[Interval] = ()  # the host's work in these times is gone

@@ -3,10 +3,11 @@
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from math import fsum
+
+from msgspec import Struct, field
 
 from lt_modprof.analysis.attribution.attribute import Attribution
 from lt_modprof.analysis.attribution.autograd import node_name
@@ -29,8 +30,7 @@ NAN_FILTER = "Hugging Face's check for NaN"
 _NAN_FILTER_OPERATORS = ["aten::isnan", "aten::is_nonzero", "aten::isinf", "aten::is_nonzero", "aten::add"]
 
 
-@dataclass(eq=False)
-class Wait:
+class Wait(Struct, eq=False):
     span: Span  # the operator that waited, or the call itself
     calls: list[Span] = field(default_factory=list)  # those that blocked
     blocked_ns: int = 0

@@ -4,7 +4,8 @@ twins.py and graph_replays.py find what is missing, and durations.py how long it
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from lt_modprof.analysis.attribution.launches import Launches
 from lt_modprof.analysis.attribution.lost_records.durations import Loss, estimate
@@ -18,8 +19,7 @@ from lt_modprof.trace.reader import Span, Trace
 _UNKNOWN_NAME = "(lost record)"
 
 
-@dataclass
-class LostRecords:
+class LostRecords(Struct):
     estimates: list[Span] = field(default_factory=list)  # GPU events, each with its `doubt_ns`
     # By launch: how long it may have kept the GPU busy with work of which nothing is known.
     unknown_ns: Counter[Span] = field(default_factory=Counter)

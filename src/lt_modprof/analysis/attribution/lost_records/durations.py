@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from lt_modprof.analysis.attribution.lost_records.streams import MAX_LATENCY_NS, Gap, Streams
 from lt_modprof.trace.names import is_collective_kernel
@@ -13,8 +14,7 @@ from lt_modprof.trace.reader import Span
 Limits = tuple[float, float]  # of a duration, in ns
 
 
-@dataclass(eq=False)
-class Loss:
+class Loss(Struct, eq=False):
     """One GPU event that ran, and is not in the trace."""
 
     launch: Span

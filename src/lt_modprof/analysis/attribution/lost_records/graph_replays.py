@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from math import inf
+
+from msgspec import Struct, field
 
 from lt_modprof.analysis.attribution.lost_records.durations import Loss
 from lt_modprof.analysis.attribution.lost_records.streams import MAX_LATENCY_NS, Streams
@@ -15,8 +16,7 @@ from lt_modprof.trace.reader import Span
 _FITS = 0.5  # of a kernel's time in another replay: a shorter gap did not hold it
 
 
-@dataclass
-class _Match:
+class _Match(Struct):
     """Of two replays' events on one stream."""
 
     # The other's events that we lack, by the place of our event that follows them.
