@@ -232,6 +232,14 @@ def test_nesting_deeper_than_the_recursion_limit(tmp_path):
     assert trace.load(tmp_path).phases.forward_ms == 10_000
 
 
+def test_nesting_so_deep_that_freeing_it_could_crash_is_refused(tmp_path):
+    event = '{"ph": "X", "cat": "cpu_op", "name": "aten::deep", "pid": 1, "tid": 1, "ts": %d, "dur": %d}'
+    events = ",".join(event % (depth + 1, 90_000 - 2 * depth) for depth in range(40_001))
+    (tmp_path / "deep.json").write_text(f"[{events}]")
+    with pytest.raises(ValueError, match="more than 20,000 deep"):
+        load(tmp_path / "deep.json")
+
+
 def test_only_equal_numbered_siblings_fold(tmp_path):
     times = dict.fromkeys(["l.0.fc", "l.1.fc", "l.2.fc", "m.0", "m.1", "m.2", "m.3", "fc1", "fc2"], (1, 2))
     trace = training_trace([times])

@@ -1,5 +1,6 @@
 """Where the command line writes, and how it fails."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -8,8 +9,11 @@ import pytest
 from builder import training_trace
 
 from lt_modprof import cli, load
+from lt_modprof.analysis import collector, profile_reader
 from lt_modprof.cli import main
+from lt_modprof.reporters.text.terminal import RULE, table
 from lt_modprof.storage import filesystem
+from lt_modprof.trace.reader import Trace, read_trace
 
 COMMAND = [sys.executable, "-m", "lt_modprof", "report"]
 
@@ -112,3 +116,35 @@ def test_no_format_passes_terminal_escapes_through(trace, capsys, form):
     assert main(["report", "one", "--format", form]) == 0
     printed = capsys.readouterr().out
     assert "[2J" in printed and not {"\x1b", "\x9b"} & set(printed)
+
+
+def test_a_table_lines_up_wide_characters():
+    drawn = table(["name", "ms"], [("\u7f16\u7801\u5668\u5c42", "1"), RULE, ("e\u0301", "22")])
+    assert drawn.split("\n") == [
+        "name        ms",
+        "--------  ----",
+        "\u7f16\u7801\u5668\u5c42     1",
+        "--------  ----",
+        "e\u0301           22",
+    ]
+
+
+@pytest.mark.parametrize(("is_program", "kept"), [(True, 1), (False, 0)])
+def test_only_the_program_keeps_a_trace_and_never_two(trace, monkeypatch, is_program, kept):
+    def traces():
+        return sum(type(each) is Trace for each in gc.get_objects())
+
+    def read_alone(pieces):
+        assert traces() == before
+        return read_trace(pieces)
+
+    gc.collect()
+    before = traces()
+    monkeypatch.setattr(profile_reader, "read_trace", read_alone)
+    monkeypatch.setattr(collector, "_kept", None)
+    if is_program:
+        collector.leave_freeing_to_exit()
+    with collector.without_gc():
+        load(trace)
+        load(trace)
+        assert traces() == before + kept

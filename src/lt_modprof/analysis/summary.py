@@ -197,8 +197,8 @@ def _per_step(attribution: Attribution, calls: list[Span]) -> float:
 def _graph_ms(attribution: Attribution) -> float:
     """The work replayed from graphs that belong to no module or phase."""
     replays = {call for call in attribution.launches.graph_replays if call.operator is None}
-    outside = attribution.owners.get(None, "other")
     if not replays:
         return 0.0
+    outside = attribution.owners.get(None, "other")
     events = (e for e in attribution.launched if e.parent in replays and e.owner is outside)
     return to_ms(fsum(e.self_ns * attribution.steps.weights[e.step] for e in events))

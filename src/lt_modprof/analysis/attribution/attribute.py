@@ -59,12 +59,12 @@ class Attribution(Struct, dict=True):
 
     @cached_property
     def communicating(self) -> list[Span]:
-        """Of the timed spans."""
+        """The timed spans that are communication."""
         owner = self.owners.all.get((None, "communication", None))
         return [span for span in self.timed if span.owner is owner] if owner else []
 
     def named(self, is_wanted: Callable[[str], object]) -> Iterator[Span]:
-        """Of `spans`."""
+        """The host events with such a name. If the trace has no such name, none is looked at."""
         names = set(filter(is_wanted, self.trace.names))
         return (span for span in (self.spans if names else ()) if span.name in names)
 
@@ -189,10 +189,8 @@ class _Assigner:
     def assign(self, spans: list[Span]) -> None:
         operator_kind, runtime_kind, outside = Kind.OPERATOR, Kind.RUNTIME, self._outside
         recomputed, node_kind, compile_kind = self._recomputed, Kind.NODE, Kind.COMPILE
-        shells = self._shells
-        by_parameters = self._by_parameters
-        step, next_starts = 0, [start for start, _ in self._steps.bounds[1:]]
-        next_starts.append(spans[-1].start + 1 if spans else 0)
+        shells, by_parameters = self._shells, self._by_parameters
+        step, next_starts = 0, [*(start for start, _ in self._steps.bounds[1:]), inf]
         for span in spans:
             while span.start >= next_starts[step]:
                 step += 1

@@ -87,7 +87,7 @@ class GpuEvidence:
         return found
 
     def ms(self, spans: Iterable[Span]) -> float:
-        """The time per step of runtime calls or GPU events."""
+        """Their time per step."""
         weights = self.attribution.steps.weights
         return to_ms(fsum([(span.end - span.start) * weights[span.step] for span in spans]))
 
