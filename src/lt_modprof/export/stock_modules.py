@@ -81,7 +81,7 @@ def _boxes_of_thread(outline: Outline, spans: list[Span]) -> Iterator[Box]:
             current.clear()
         # Inside another node (reentrant checkpointing), that node's modules are open already.
         around: set[Call] = set()
-        if span.parent and span.parent.owner.phase == "backward":
+        if span.parent and span.parent.owner and span.parent.owner.phase == "backward":
             around = set(_callers(span.parent.owner.call))
         calls = [call for call in _callers(span.owner.call) if call not in around]
         shared = 0
