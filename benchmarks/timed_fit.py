@@ -24,13 +24,13 @@ _USUAL_STEPS = 3
 
 
 class Encoder(lightning.LightningModule):
-    """`is_profiled` takes a batch's index. A step that is shorter than `step_s` is followed by a pause."""
+    """`is_profiled` takes a batch's index. `pause_s` takes that too, and how long the step has taken."""
 
-    def __init__(self, is_profiled, step_s=0.0, compiled=False):
+    def __init__(self, is_profiled, pause_s, compiled=False):
         super().__init__()
         layers = [nn.TransformerEncoderLayer(32, 4, 64, batch_first=True) for _ in range(12)]
         self.layers = nn.Sequential(*(map(torch.compile, layers) if compiled else layers))
-        self.is_profiled, self.step_s = is_profiled, step_s
+        self.is_profiled, self.pause_s = is_profiled, pause_s
         self.work_s = []
         self.own_s = 0.0  # what its steps would have taken without a profiler
         self.stretch_s = 0.0  # what the profiled ones took beyond that
@@ -49,8 +49,7 @@ class Encoder(lightning.LightningModule):
         work_s = median(self.work_s[-_USUAL_STEPS:]) if self.is_profiled(batch_idx) else paused - began
         self.work_s.append(work_s)
         self.stretch_s += paused - began - work_s
-        if work_s < self.step_s:
-            time.sleep(self.step_s - work_s)
+        time.sleep(self.pause_s(batch_idx, work_s))
         self.own_s += work_s + time.perf_counter() - paused
 
 

@@ -28,7 +28,7 @@ def fit(epochs, is_profiled, minutes):
     """The fit, and the number of its windows."""
     silence_lightning()
     torch.set_num_threads(1)
-    model = Encoder(lambda _: any_profiler_is_open(), STEP_S)
+    model = Encoder(lambda _: any_profiler_is_open(), lambda _, work_s: max(STEP_S - work_s, 0))
     with tempfile.TemporaryDirectory() as folder:
         callbacks = [ModuleProfiler(folder)] if is_profiled else []
         options = QUIET_TRAINER | {"max_epochs": epochs}

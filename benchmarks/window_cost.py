@@ -31,14 +31,12 @@ from lt_modprof import ModuleProfiler
 SCHEDULE = {"wait": 4, "warmup": 1, "active": 3}
 PROFILED = range(SCHEDULE["wait"], sum(SCHEDULE.values()))
 BATCHES = 16
-# The rest of an epoch, in which the worker analyses the window. As a pause, it adds no noise.
-LATER_STEP_S = 0.1
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-class EncoderWithPauses(Encoder):
-    def on_train_batch_start(self, batch, batch_idx):
-        self.step_s = LATER_STEP_S if batch_idx >= PROFILED.stop else 0.0
+def pause_s(batch_idx, work_s):
+    """Stands for the rest of an epoch, in which the worker analyses the window."""
+    return 0.06 * RANKS if batch_idx >= PROFILED.stop else 0.0
 
 
 class BareProfiler(lightning.Callback):
@@ -109,7 +107,7 @@ def fit(name, options, check=False):
     ):
         settings = QUIET_TRAINER | {"devices": RANKS} | (QUICK | SLOW)[name](folder)
         trainer = lightning.Trainer(accelerator=options.device, **settings)
-        model = EncoderWithPauses(PROFILED.__contains__, compiled=options.compile)
+        model = Encoder(PROFILED.__contains__, pause_s, compiled=options.compile)
         gc.collect()
         timed = timed_fit(trainer, model, BATCHES)
         if name != CONTROL and RANK == 0:
