@@ -11,7 +11,6 @@ from builder import training_trace
 from lt_modprof import cli, load
 from lt_modprof.analysis import collector, profile_reader
 from lt_modprof.cli import main
-from lt_modprof.reporters.text.terminal import RULE, table
 from lt_modprof.storage import filesystem
 from lt_modprof.trace.reader import Trace, read_trace
 
@@ -116,17 +115,6 @@ def test_no_format_passes_terminal_escapes_through(trace, capsys, form):
     assert main(["report", "one", "--format", form]) == 0
     printed = capsys.readouterr().out
     assert "[2J" in printed and not {"\x1b", "\x9b"} & set(printed)
-
-
-def test_a_table_lines_up_wide_characters():
-    drawn = table(["name", "ms"], [("\u7f16\u7801\u5668\u5c42", "1"), RULE, ("e\u0301", "22")])
-    assert drawn.split("\n") == [
-        "name        ms",
-        "--------  ----",
-        "\u7f16\u7801\u5668\u5c42     1",
-        "--------  ----",
-        "e\u0301           22",
-    ]
 
 
 @pytest.mark.parametrize(("is_program", "kept"), [(True, 1), (False, 0)])

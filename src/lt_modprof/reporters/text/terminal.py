@@ -1,45 +1,24 @@
 """Paragraphs and tables as plain text."""
 
 import textwrap
-import unicodedata
 from collections.abc import Iterable, Sequence
+
+from tabulate import SEPARATING_LINE, tabulate
 
 from lt_modprof.reporters.sections.values import printable
 
-RULE = ("-",)  # as a row, it draws a line
+RULE = (SEPARATING_LINE,)
 WIDTH = 100
-_HEADER_MARGIN = 2
 
 
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1, notes: int = 0
 ) -> str:
     """Numbers are right-aligned, between the leading text columns and the trailing notes."""
-    cells = [row if row is RULE else [printable(cell).strip() for cell in row] for row in rows]
-    widths = [_columns_taken(header) + _HEADER_MARGIN for header in headers]
-    for row in cells:
-        for index, cell in enumerate(row):
-            widths[index] = max(widths[index], _columns_taken(cell))
-    numbers = range(text_columns, len(headers) - notes) if cells else ()
-
-    def line(row: Sequence[str]) -> str:
-        if row is RULE:
-            return "  ".join("-" * width for width in widths)
-        padded = []
-        for index, cell in enumerate(row):
-            padding = " " * (widths[index] - _columns_taken(cell))
-            padded.append(padding + cell if index in numbers else cell + padding)
-        return "  ".join(padded).rstrip()
-
-    return "\n".join(map(line, [headers, RULE, *cells]))
-
-
-def _columns_taken(text: str) -> int:
-    """On a terminal, a Chinese character takes two, and an accent none."""
-    if text.isascii():
-        return len(text)
-    wide = sum(unicodedata.east_asian_width(char) in ("W", "F") for char in text)
-    return len(text) + wide - sum(unicodedata.category(char) == "Mn" for char in text)
+    cells = [list(row) if row is RULE else [printable(cell) for cell in row] for row in rows]
+    numbers = len(headers) - text_columns - notes
+    alignment = ["left"] * text_columns + ["right"] * numbers + ["left"] * notes
+    return tabulate(cells, headers, disable_numparse=True, colalign=alignment if cells else None)
 
 
 def paragraph(text: str, first: str = "") -> str:
