@@ -59,7 +59,8 @@ def measure(name, option):
             model.loss().backward()
             optimizer.step()
             session.step()
-            if step == 3:  # the worker has started, and nothing is recorded yet
+            if step == 3:  # nothing is recorded yet
+                worker.warm_up()
                 time.sleep(3)
                 pids = [os.getpid(), worker.process.pid]
                 before = list(map(peak_bytes, pids))

@@ -28,7 +28,7 @@ _FETCH_NAME = "enumerate(DataLoader)#_DataLoaderIter.__next__"
 _FIRST_ADDED_ID = 1 << 40  # far above any id of torch's, and exact in JavaScript
 _FIRST_WORKER_PID = 1 << 30
 _GZIP_LEVEL = 1
-_EVENTS_AT_ONCE = 2000
+_EVENTS_AT_ONCE = 200  # more would save no time, and each holds on to its piece of the text
 _Json = dict[str, Any]
 
 
