@@ -3,7 +3,7 @@
 The machine's noise in a few dozen steps exceeds all that a profiler adds. So the time of each unprofiled
 step is taken out as measured, and a profiled step counts with its excess over the steps just before. That
 would hide threads that take the GIL from a step, so their CPU time counts in full. The worker process
-needs another core, and is shown apart.
+needs another core, and is shown apart. Whatever else slows the inside of an unprofiled step is not seen.
 """
 
 import contextlib

@@ -1,14 +1,17 @@
-"""All that ModuleProfiler() adds to a long fit whose steps take 100 ms, with one epoch and with 20.
+"""What ModuleProfiler() adds to a long fit whose steps take 100 ms, with one epoch and with 20.
 
 A step is the encoder of timed_fit.py, which has the method, and then a pause. It counts what a process pays
-only once, too. The fit without us runs at the same time.
+only once, and our import. The fit without us runs at the same time. Our threads' CPU time is given apart,
+since they may run in the pauses, as they would while a GPU works.
 """
 
 import argparse
 import compileall
 import multiprocessing
 import os
+import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -18,26 +21,33 @@ from common import QUIET_TRAINER, show, silence_lightning
 from timed_fit import Encoder, timed_fit
 
 import lt_modprof
-from lt_modprof import ModuleProfiler
-from lt_modprof.capture.profiler_run import any_profiler_is_open
 
 STEP_S = 0.1
 
 
+def profiler_is_open(batch_idx):
+    """Only the callback may import that module, or its import would not be timed."""
+    return sys.modules["lt_modprof.capture.profiler_run"].any_profiler_is_open()
+
+
 def fit(epochs, is_profiled, minutes):
-    """The fit, and the number of its windows."""
+    """The fit, the seconds of our import, and the number of windows."""
     silence_lightning()
     torch.set_num_threads(1)
-    model = Encoder(lambda _: any_profiler_is_open(), lambda _, work_s: max(STEP_S - work_s, 0))
+    model = Encoder(
+        profiler_is_open if is_profiled else lambda _: False, lambda _, work_s: max(STEP_S - work_s, 0)
+    )
     with tempfile.TemporaryDirectory() as folder:
-        callbacks = [ModuleProfiler(folder)] if is_profiled else []
+        began = time.perf_counter()
+        callbacks = [lt_modprof.ModuleProfiler(folder)] if is_profiled else []
+        import_s = time.perf_counter() - began
         options = QUIET_TRAINER | {"max_epochs": epochs}
         trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **options)
         timed = timed_fit(trainer, model, round(minutes * 60 / STEP_S / epochs))
         windows = len(list(Path(folder).glob("*-rank0")))
     if is_profiled and windows < epochs:
         raise RuntimeError("windows were lost, which would be cheap")
-    return timed, windows
+    return timed, import_s, windows
 
 
 def main():
@@ -52,11 +62,12 @@ def main():
         # A pair at a time: four fits crowd two cores, and the changes in step time then open further windows.
         with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
             fits = [pool.submit(fit, epochs, is_profiled, options.minutes) for is_profiled in (True, False)]
-            (ours, windows), (control, _) = (each.result() for each in fits)
-        added_s, threads_s = ours.excess_s - control.excess_s, ours.threads_s - control.threads_s
-        added = f"{added_s:.2f} s ({added_s / control.seconds:.2%})"
-        rows.append([epochs, windows, added, f"{threads_s:.2f} s", f"{ours.children_s:.1f} s"])
-    headers = ["Epochs", "Windows", "Added", "Of that, our threads' CPU time", "The worker's CPU time"]
+            (ours, import_s, windows), (control, _, _) = (each.result() for each in fits)
+        threads_s = ours.threads_s - control.threads_s
+        fit_s = ours.excess_s - control.excess_s - threads_s
+        seconds = [f"{each:.2f} s" for each in (import_s, fit_s, threads_s, ours.children_s)]
+        rows.append([epochs, windows, f"{(import_s + fit_s) / control.seconds:.2%}", *seconds])
+    headers = ["Epochs", "Windows", "Added", "By the import", "To fit", "Threads' CPU", "Worker's CPU"]
     show(f"A fit of {options.minutes:g} minutes", headers, rows)
 
 
