@@ -7,6 +7,7 @@ GPUSIM_VENV ?= .venv-gpusim
 ON_GPUSIM := tools/gpusim/run $(GPUSIM_VENV)/bin/python
 # So have both ends of torch's range. uv installs each in a quarter of pip's time.
 UV := .venv-uv/bin/uv
+TWO_RANKS := -m torch.distributed.run --standalone --nproc-per-node 2
 FIREFOX ?= /usr/bin/firefox-esr
 PYTHON_newest ?= $(PYTHON)
 PYTHON_lowest ?= python3.10
@@ -96,8 +97,12 @@ lint: setup node_modules/.installed
 	npx eslint src/lt_modprof/reporters/html/static src/lt_modprof/reporters/tensorboard
 
 bench: setup $(GPUSIM_VENV)/.installed
-	$(BIN)/python benchmarks/window_cost.py
-	$(ON_GPUSIM) benchmarks/window_cost.py --device cuda
+	$(BIN)/python benchmarks/window_cost.py --breakdown --slow-rounds 6
+	$(BIN)/python benchmarks/window_cost.py --compile
+	$(BIN)/python $(TWO_RANKS) benchmarks/window_cost.py
+	$(ON_GPUSIM) benchmarks/window_cost.py --device cuda --breakdown --slow-rounds 6
+	$(ON_GPUSIM) benchmarks/window_cost.py --device cuda --compile
+	GPUSIM_DEVICES=2 $(ON_GPUSIM) $(TWO_RANKS) benchmarks/window_cost.py --device cuda
 	$(BIN)/python benchmarks/step_cost.py
 	$(ON_GPUSIM) benchmarks/step_cost.py --device cuda
 	$(BIN)/python benchmarks/straggler_cost.py
@@ -105,7 +110,7 @@ bench: setup $(GPUSIM_VENV)/.installed
 	$(BIN)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/whole_run_cost.py
 	$(BIN)/python benchmarks/window_memory.py
-	$(BIN)/python benchmarks/report_speed.py
+	$(BIN)/python benchmarks/report_speed.py --floor
 	$(BIN)/python benchmarks/large_trace.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/many_ranks.py

@@ -1,7 +1,7 @@
 """The wall time that one window adds to `fit`, for us and for the alternatives. timed_fit.py has the method.
 
-Contenders take turns, and each ratio is of two fits of one round. The plain difference of two whole fits is
-far noisier, but it also holds what slows later steps: the worker on a shared core, or Lightning's profiler.
+Contenders take turns. The plain difference of whole fits is noisier, but it also holds what slows later
+steps: the worker on a shared core, or Lightning's profiler. The epoch goes on until the worker is done.
 
 With `--device cuda` under tools/gpusim/run, the host's work is real, and CUPTI's own cost is missing.
 For several ranks, start it with torchrun. Rank 0 records, and the figures are its own.
@@ -15,13 +15,14 @@ import gzip
 import os
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import lightning
 import torch
 from common import QUIET_TRAINER, show, silence_lightning
 from lightning.pytorch.profilers import PyTorchProfiler
-from paired import device_name, in_turn, with_interval
+from paired import device_name, in_turn
+from scipy.stats import bootstrap
 from timed_fit import Encoder, timed_fit
 from window_phases import PHASES, timed_phases
 
@@ -31,6 +32,7 @@ from lt_modprof import ModuleProfiler
 SCHEDULE = {"wait": 4, "warmup": 1, "active": 3}
 PROFILED = range(SCHEDULE["wait"], sum(SCHEDULE.values()))
 BATCHES = 16
+LEAST_ROUNDS, WIDEST_INTERVAL = 30, 0.1  # it goes on until both ends lie so near the ratio
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -124,48 +126,60 @@ def check_trace(name, folder, device, read):
             raise SystemExit(f"{name} recorded no work on {device}")
 
 
+def added_ms(rounds, name, of=lambda timed, phases: timed.excess_s):
+    """In each round that has this contender."""
+    control = fmean(of(*each[CONTROL]) for each in rounds if CONTROL in each)
+    return [1e3 * (of(*each[name]) - control) for each in rounds if name in each]
+
+
+def ratio_to(name, rounds):
+    """Of our mean to its mean, with the 95% interval. Medians would jump between a shared core's speeds."""
+    theirs = added_ms(rounds, name)
+    ours = added_ms(rounds, OURS)[: len(theirs)]
+    resampled = bootstrap(
+        (ours, theirs), lambda a, b, axis: a.mean(axis) / b.mean(axis), paired=True, method="percentile"
+    )
+    return fmean(ours) / fmean(theirs), *resampled.confidence_interval
+
+
+def is_steady(rounds):
+    ratio, low, high = ratio_to(BARE, rounds)
+    verdict = [max(ratio - low, high - ratio) <= WIDEST_INTERVAL * ratio]
+    if RANKS > 1:
+        torch.distributed.broadcast_object_list(verdict)
+    return verdict[0]
+
+
 def show_costs(title, rounds):
-    fits = [{name: timed for name, (timed, _) in each.items()} for each in rounds]
-    controls = [each[CONTROL] for each in fits if CONTROL in each]
-    control_s, whole_s = (median(getattr(each, key) for each in controls) for key in ("excess_s", "seconds"))
     rows = []
-    for name in (OURS, BARE, *SLOW):
-        if own := [each for each in fits if name in each]:
-            added = [(each[name].excess_s - control_s, each[OURS].excess_s - control_s) for each in own]
-            rows.append(
-                [
-                    name,
-                    len(own),
-                    with_interval([1e3 * this for this, _ in added], 0, " ms"),
-                    "" if name == OURS else with_interval([ours / this for this, ours in added], 2, "x"),
-                    with_interval([1e3 * (each[name].seconds - whole_s) for each in own], 0, " ms"),
-                ]
-            )
-    show(title, ["", "Rounds", "Added to fit", "Ours / this", "Plain difference"], rows)
-    worker_ms = 1e3 * median(each[OURS].children_s for each in fits)
-    print(f"\nMedians, each with its 95% interval. The worker takes {worker_ms:.0f} ms of CPU time.")
+    for name in filter(rounds[0].__contains__, (OURS, BARE, *SLOW)):
+        added, plain = added_ms(rounds, name), added_ms(rounds, name, lambda timed, _: timed.seconds)
+        ratio = "" if name == OURS else "{:.2f}x ({:.2f} to {:.2f})".format(*ratio_to(name, rounds))
+        rows.append([name, len(added), f"{fmean(added):.0f} ms", ratio, f"{fmean(plain):.0f} ms"])
+    show(title, ["", "Rounds", "Mean added to fit", "Ours / this (95% interval)", "Plain difference"], rows)
+    worker_ms = fmean(added_ms(rounds, OURS, lambda timed, _: timed.children_s))
+    print(f"\nThe worker takes {worker_ms:.0f} ms of CPU time.")
 
 
 def show_breakdown(title, rounds):
-    def parts(timed, phases):
-        named = {name: phases.get(name, 0.0) for name in PHASES}
-        named |= {"Stretch of the window's steps": timed.stretch_s, "Other threads": timed.threads_s}
-        return named | {"The rest": timed.excess_s - sum(named.values()), "All": timed.excess_s}
-
-    def added(name, part):
-        control_s = median(each[part] for each in by_name[CONTROL])
-        return f"{1e3 * (median(each[part] for each in by_name[name]) - control_s):.1f}"
-
-    by_name = {name: [parts(*each[name]) for each in rounds if name in each] for name in QUICK}
-    rows = [[part, added(OURS, part), added(BARE, part)] for part in by_name[OURS][0]]
-    show(title, [f"Median ms of {len(rounds)} rounds", "Ours", "Bare"], rows)
+    parts = {name: lambda _, phases, name=name: phases[name] for name in PHASES} | {
+        "Stretch of the window's steps": lambda timed, _: timed.stretch_s,
+        "Other threads": lambda timed, _: timed.threads_s,
+        "The rest": lambda timed, phases: timed.seconds - timed.own_s - timed.stretch_s - phases.total(),
+        "All": lambda timed, _: timed.excess_s,
+    }
+    rows = [
+        [part, *(f"{fmean(added_ms(rounds, name, of)):.0f}" for name in (OURS, BARE))]
+        for part, of in parts.items()
+    ]
+    show(title, ["Mean ms", "Ours", "Bare"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--compile", action="store_true", help="each layer, with torch.compile")
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=150, help="at most")
     parser.add_argument("--slow-rounds", type=int, default=0, help="of the contenders that take seconds")
     parser.add_argument("--breakdown", action="store_true", help="our phases beside bare torch.profiler's")
     options = parser.parse_args()
@@ -184,6 +198,8 @@ def main():
         if number < options.slow_rounds:
             names += SLOW
         rounds.append({name: fit(name, options) for name in names})
+        if len(rounds) >= LEAST_ROUNDS and len(rounds) % 10 == 0 and is_steady(rounds):
+            break
     if RANK == 0:
         title = f"One window on {device_name(options.device)}, {RANKS} rank(s), compiled: {options.compile}"
         show_costs(title, rounds)
