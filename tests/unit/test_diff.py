@@ -43,6 +43,11 @@ def test_both_phases_are_named_together(tmp_path):
     assert named(tmp_path, window(), after) == ["head is up 67% (12 to 20 ms)"]
 
 
+def test_a_phase_that_adds_next_to_nothing_does_not_hide_the_other(tmp_path):
+    after = window({"head": 51}, {"head": 1.5})
+    assert named(tmp_path, window(), after) == ["head forward is up 51x (4 to 204 ms)"]
+
+
 def test_a_slowdown_spread_over_small_children_names_their_parent(tmp_path):
     base = BASE | {f"extra.part{i}": (0.2, 0.2) for i in range(20)}
     after = window({f"part{i}": 1.5 for i in range(20)}, base=base)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lt_modprof.profiles.schema import ROOT, ModuleRow, ProfileData
 from lt_modprof.regression.ancova import Array
-from lt_modprof.regression.changes import Change, Key
+from lt_modprof.regression.changes import MIN_CHANGE, Change, Key
 
 # How much of a change something more specific must hold to be named in its place.
 EXPLAINS = 0.6
@@ -159,5 +159,7 @@ def _most_telling(changes: list[Change]) -> Change:
     if not any(_size(change) >= EXPLAINS * largest for change in own):
         own = [change for change in changes if change.with_children]
     widest = max(own, key=lambda change: (change.quantity == "all", _size(change)))
-    phases = [change for change in own if change.quantity != "all"]
+    # Caches that a slow forward has left cold can slow backward too, by next to nothing.
+    least = MIN_CHANGE * _size(widest)
+    phases = [change for change in own if change.quantity != "all" and _size(change) >= least]
     return phases[0] if len(phases) == 1 and _size(phases[0]) >= EXPLAINS * _size(widest) else widest
