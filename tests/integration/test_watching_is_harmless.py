@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch import nn
 
-from lt_modprof.analysis.collector import without_gc
 from lt_modprof.capture.patches import Patches
 from lt_modprof.capture.stage_capture import StageCapture
 from lt_modprof.capture.target import Target
 from lt_modprof.capture.waits.collection_timer import CollectionTimer
+from lt_modprof.collector import without_gc
 from lt_modprof.options import Options
 from lt_modprof.recording.live import thread_stack
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 from builder import training_trace
 
-from lt_modprof import cli, load
-from lt_modprof.analysis import collector, profile_reader
+from lt_modprof import cli, collector, load
+from lt_modprof.analysis import profile_reader
 from lt_modprof.cli import main
 from lt_modprof.storage import filesystem
 from lt_modprof.trace.reader import Trace, read_trace

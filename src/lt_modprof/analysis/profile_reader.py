@@ -8,10 +8,10 @@ from itertools import chain
 from msgspec.structs import replace
 
 from lt_modprof.analysis.attribution.attribute import attribute
-from lt_modprof.analysis.collector import keep_for_exit, without_gc
 from lt_modprof.analysis.findings import with_account, with_findings
 from lt_modprof.analysis.job_reader import job_of, with_job
 from lt_modprof.analysis.summary import summarise
+from lt_modprof.collector import keep_for_exit, without_gc
 from lt_modprof.errors import InputError, NotATrace
 from lt_modprof.profiles.merging import merge
 from lt_modprof.profiles.schema import ProfileData, Run, Stage

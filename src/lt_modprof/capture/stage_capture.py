@@ -6,7 +6,6 @@ from types import FrameType
 
 from msgspec.structs import replace
 
-from lt_modprof.analysis.collector import without_gc
 from lt_modprof.capture import cupti, oom_facts
 from lt_modprof.capture.batch_size import BatchMeter
 from lt_modprof.capture.compiled.inductor import watch_compilation
@@ -28,6 +27,7 @@ from lt_modprof.capture.target import Target
 from lt_modprof.capture.torch_internals import next_sequence_number
 from lt_modprof.capture.waits.collective_calls import follow_collectives
 from lt_modprof.capture.waits.wait_timer import WaitTimer
+from lt_modprof.collector import without_gc
 from lt_modprof.errors import warn_on_failure
 from lt_modprof.options import Options
 from lt_modprof.profiles.schema import BatchSize, Phase, ProfileData, Recompiles, Run

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
-from lt_modprof.analysis.collector import leave_freeing_to_exit
+from lt_modprof.collector import leave_freeing_to_exit
 from lt_modprof.errors import InputError, describe, traceback_of
 from lt_modprof.redaction import remember_secrets, without_secrets
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from lt_modprof.analysis.attribution.attribute import attribute
-from lt_modprof.analysis.collector import without_gc
 from lt_modprof.analysis.profile_reader import reading
+from lt_modprof.collector import without_gc
 from lt_modprof.errors import InputError
 from lt_modprof.export.outline import Outline
 from lt_modprof.export.stock_events import write_plain, write_trace

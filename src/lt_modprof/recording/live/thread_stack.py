@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from lt_modprof.analysis.collector import without_gc
+from lt_modprof.collector import without_gc
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INSTALLED = f"-packages{os.sep}"

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import msgspec
 
-from lt_modprof.analysis.collector import without_gc
 from lt_modprof.analysis.summary import summarise
+from lt_modprof.collector import without_gc
 from lt_modprof.export.open_trace import OpenTrace
 from lt_modprof.trace.content import TraceSource
 

@@ -7,7 +7,7 @@ from math import expm1
 import numpy as np
 from msgspec.structs import replace
 
-from lt_modprof.analysis.collector import without_gc
+from lt_modprof.collector import without_gc
 from lt_modprof.errors import InputError
 from lt_modprof.regression.changes import Change, Key
 from lt_modprof.regression.comparison import MIN_UNCLEAR
