@@ -78,3 +78,39 @@ def test_it_goes_when_the_straggler_has(windows):
 def test_validation_is_not_given_trainings_straggler(windows):
     validating = replace(windows[0], run=replace(windows[0].run, stage="validate"))
     assert not found(at_the_end(validating, LATE))
+
+
+def with_a_hang(folder, rank, place, lead=40):
+    """Rank 1 takes `lead` ms longer in `slow`. In the second step, `rank` hangs for 3 s in `place`."""
+    for own in (0, 1):
+        hangs = iter([0, 0, 3000, 0])  # the first step is not recorded
+
+        def program(device, own=own, hangs=hangs):
+            hang = next(hangs)
+            own_hang = {place: hang} if own == rank else {}
+            device.fetch(1 + own_hang.get("data", 0))
+            for name, ms in (("slow", 10 + lead * own), ("other", 5)):
+                with device.module(name):
+                    device.kernel(ms + own_hang.get(name, 0))
+            device.all_reduce(1 + lead * (1 - own) + (0 if own == rank else hang))
+            device.join()
+            device.sync()
+
+        record(program, steps=3, rank=own, world_size=2).save(folder / f"rank{own}.json")
+    return load(folder)
+
+
+@pytest.mark.parametrize("place", ["slow", "other", "data"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_hang_in_the_window_is_no_part_of_the_usual_lead(tmp_path, rank, place):
+    (finding,) = found(at_the_end(with_a_hang(tmp_path, rank, place), LATE))
+    assert (finding.cost_ms, finding.module) == (38.0, "slow")
+    assert "It spends 40 ms more in slow" in finding.message
+
+
+@pytest.mark.parametrize("place", ["slow", "data"])
+def test_a_hang_alone_explains_nothing(tmp_path, place):
+    window = with_a_hang(tmp_path, 1, place, lead=0)
+    assert not found(window)
+    (finding,) = found(at_the_end(window, LATE))
+    assert finding.module is None and finding.message.count(" ms") == 1

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from lt_modprof.profiles.folding import costliest_first, sum_rows
 from lt_modprof.profiles.rank_names import class_tags, renamed, renaming, stage_tags
 from lt_modprof.profiles.schema import Clock, ModuleRow, ProfileData, RankRow, Recompiles, WhatIf
+from lt_modprof.profiles.stalled_step import stalled_step, usual_self_by_group
 
 _Row = TypeVar("_Row", bound=Struct)
 _Timed = tuple[float, int]  # self time, and the rank that took it
@@ -47,6 +48,7 @@ class RankSum(Struct, frozen=True):
     clocks: tuple[Clock, ...]
     slowest: dict[str, _Timed]  # by module
     slowest_in_group: dict[str, list[_Timed]]  # a few, by folded module
+    sum_in_group: dict[str, float]  # of all ranks. Like the slowest, without stalls
     uncalled: dict[str, int]  # by module: on how many of the ranks. Its row's `rank_share` counts the others
     stages: dict[str, str]  # by module, in a pipeline
     split: frozenset[str] = frozenset()  # names on which ranks did not agree
@@ -56,12 +58,15 @@ class RankSum(Struct, frozen=True):
         rank, waits = profile.run.rank, [row.phases.communication_ms for row in profile.step_rows]
         # Under gradient accumulation most steps do not communicate, and their median says nothing.
         wait_ms = median(waits) if all(waits) else profile.phases.communication_ms
+        has_stall = stalled_step(profile) is not None
+        by_group = usual_self_by_group(profile)
         return cls(
             profile,
-            (RankRow(rank=rank, totals=profile.totals, communication_wait_ms=wait_ms),),
+            (RankRow(rank=rank, totals=profile.totals, communication_wait_ms=wait_ms, has_stall=has_stall),),
             (profile.clock,) if profile.clock else (),
             {row.name: (row.times.self_ms, rank) for row in profile.modules},
-            {group: [(ms, rank)] for group, ms in _self_by_group(profile.modules).items()},
+            {group: [(ms, rank)] for group, ms in by_group.items()},
+            by_group,
             dict.fromkeys(profile.uncalled_modules, 1),
             stage_tags(profile),
         )
@@ -96,6 +101,7 @@ class RankSum(Struct, frozen=True):
             profile=renamed(self.profile, rename),
             slowest={rename(name): each for name, each in self.slowest.items()},
             slowest_in_group={rename(name): each for name, each in self.slowest_in_group.items()},
+            sum_in_group={rename(name): each for name, each in self.sum_in_group.items()},
             uncalled={rename(name): each for name, each in self.uncalled.items()},
             stages={rename(name): each for name, each in self.stages.items()},
         )
@@ -140,15 +146,15 @@ class RankSum(Struct, frozen=True):
                 replace(row, rank=_operators_rank(row.module, self.slowest, total.run.rank))
                 for row in sorted(total.operators, key=lambda row: -row.ms)
             ),
-            ranks=self._with_slow_modules(_self_by_group(modules)),
+            ranks=self._with_slow_modules(),
             missing_ranks=missing,
         )
 
-    def _with_slow_modules(self, mean_by_group: dict[str, float]) -> tuple[RankRow, ...]:
+    def _with_slow_modules(self) -> tuple[RankRow, ...]:
         worst: dict[int, tuple[str | None, float]] = defaultdict(lambda: (None, 0.0))
         for group, slowest in self.slowest_in_group.items():
             for ms, rank in slowest:
-                if (extra := ms - mean_by_group.get(group, 0.0)) > worst[rank][1]:
+                if (extra := ms - self.sum_in_group[group] / len(self.ranks)) > worst[rank][1]:
                     worst[rank] = group, extra
         return tuple(
             replace(row, slow_module=worst[row.rank][0], slow_module_extra_ms=worst[row.rank][1])
@@ -185,6 +191,7 @@ def _add(parts: list[RankSum]) -> RankSum:
     first, steps = profiles[0], min(each.steps for each in profiles)
     slowest: dict[str, _Timed] = {}
     in_group: dict[str, list[_Timed]] = defaultdict(list)
+    sum_in_group: dict[str, float] = defaultdict(float)
     uncalled: Counter[str] = Counter()
     for part in parts:
         uncalled.update(part.uncalled)
@@ -192,6 +199,7 @@ def _add(parts: list[RankSum]) -> RankSum:
             slowest[name] = min(slowest.get(name, timed), timed, key=_slowest_first)
         for group, some in part.slowest_in_group.items():
             in_group[group] += some
+            sum_in_group[group] += part.sum_in_group[group]
     stages = {stage for each in profiles for stage in each.run.pipeline_stages}
     total = replace(
         first,
@@ -232,6 +240,7 @@ def _add(parts: list[RankSum]) -> RankSum:
         tuple(clock for part in parts for clock in part.clocks),
         slowest,
         {group: sorted(some, key=_slowest_first)[:_SLOWEST_KEPT] for group, some in in_group.items()},
+        dict(sum_in_group),
         dict(uncalled),
         {name: tag for part in parts for name, tag in part.stages.items()},
         split,
@@ -283,13 +292,6 @@ def _add_what_ifs(profiles: list[ProfileData]) -> tuple[WhatIf, ...] | None:
         key=lambda row: (row.code, row.module, row.phase, row.op, row.source, row.callback),
         size=lambda row: row.size,
     )
-
-
-def _self_by_group(modules: Iterable[ModuleRow]) -> dict[str, float]:
-    times: dict[str, float] = defaultdict(float)
-    for row in modules:
-        times[row.group] += row.mean_rank_ms
-    return times
 
 
 def _mean(rows: Sequence[_Row]) -> _Row:

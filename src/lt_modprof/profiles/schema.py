@@ -581,7 +581,8 @@ class RankRow(Struct, frozen=True, kw_only=True):
     rank: int
     totals: Totals
     communication_wait_ms: float  # the median step's time in collectives
-    # The folded module that this rank spends the most extra time in, against the mean.
+    has_stall: bool = False  # `totals` include a step in which it hung
+    # The folded module that this rank spends the most extra time in, against the mean. Stalls are left out.
     slow_module: str | None = None
     slow_module_extra_ms: float = 0.0
 

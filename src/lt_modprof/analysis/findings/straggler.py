@@ -3,7 +3,7 @@
 The ranks' histories cover many steps, and need no window. Windows on several ranks add the module.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import median
 from typing import NamedTuple
 
@@ -46,11 +46,13 @@ def waited_for_ms(profile: ProfileData) -> float:
 
 def find(profile: ProfileData) -> Iterator[Finding]:
     has_windows = len(profile.ranks) > 1 and not profile.idle_is_in_doubt
+    are_means_usual = not any(row.has_stall for row in profile.ranks)
     if has_windows and (stages := stage_imbalance(profile)):
-        yield from uneven_stages.find_in(profile, stages, CODE)
+        if are_means_usual:
+            yield from uneven_stages.find_in(profile, stages, CODE)
     elif straggler := _from_histories(profile):
         yield _of_histories(profile, straggler, has_windows)
-    elif has_windows:
+    elif has_windows and are_means_usual:
         yield from _of_windows(profile)
 
 
@@ -102,9 +104,9 @@ def _of_windows(profile: ProfileData) -> Iterator[Finding]:
 def _reason(profile: ProfileData, late: RankRow, cost: float) -> _Reason | None:
     """The part of its profiled steps that explains a good share of the cost."""
     others = [row for row in profile.ranks if row is not late]
-    extra_data = _excess_ms(late, others, "data_wait")
-    extra_preparation = _excess_ms(late, others, "preparation")
-    extra_pause = _pauses_ms(late) - median(map(_pauses_ms, others))
+    extra_data = _excess_ms(late, others, lambda row: _host_ms(row, "data_wait"))
+    extra_preparation = _excess_ms(late, others, lambda row: _host_ms(row, "preparation"))
+    extra_pause = _excess_ms(late, others, _pauses_ms)
     # The mean over ranks includes the late one, which hides part of its excess.
     extra_module = late.slow_module_extra_ms * len(profile.ranks) / len(others)
     if extra_data > max(extra_module, extra_preparation, cost / 4):
@@ -125,10 +127,15 @@ def _reason(profile: ProfileData, late: RankRow, cost: float) -> _Reason | None:
     return None
 
 
-def _excess_ms(late: RankRow, others: list[RankRow], part: str) -> float:
-    """On the host's clock: the GPU of a late rank may be busy with the last collective meanwhile."""
-    times = [profiled_account(row.totals, "cpu").main_parts[part] for row in (late, *others)]
-    return times[0] - median(times[1:])
+def _excess_ms(late: RankRow, others: list[RankRow], part_ms: Callable[[RankRow], float]) -> float:
+    """As far as it is known. These parts are kept only as means, from which no stall can be taken out."""
+    usual = [part_ms(row) for row in others if not row.has_stall]
+    return part_ms(late) - median(usual) if usual and not late.has_stall else 0.0
+
+
+def _host_ms(row: RankRow, part: str) -> float:
+    """The GPU of a late rank may be busy with the last collective meanwhile."""
+    return profiled_account(row.totals, "cpu").main_parts[part]
 
 
 def _pauses_ms(row: RankRow) -> float:
