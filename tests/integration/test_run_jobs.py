@@ -172,10 +172,14 @@ def test_it_says_why_nothing_was_recorded(tmp_path, job, reason):
     assert [reason in line for line in our_lines(result)] == [True]
 
 
-def test_a_script_that_gives_up_has_failed(tmp_path):
-    result = launched(tmp_path, *script(tmp_path, LOOP, "import sys; train(3); sys.exit(4)"))
+@pytest.mark.parametrize(
+    ("job", "error"),
+    [("train(3); sys.exit(4)", "SystemExit"), ("sys.exit(train(3) or 4)", "exit status 4 of the command")],
+)
+def test_a_script_that_gives_up_has_failed(tmp_path, job, error):
+    result = launched(tmp_path, *script(tmp_path, LOOP, f"import sys; {job}"))
     ((_, status),) = job_files.find_jobs(str(tmp_path))
-    assert (result.returncode, status.state, status.error) == (4, "failed", "SystemExit")
+    assert (result.returncode, status.state, status.error, status.step) == (4, "failed", error, 3)
 
 
 def test_a_thread_that_trains_may_end_inside_the_window(tmp_path):

@@ -89,7 +89,7 @@ def test_a_job_that_runs_and_finishes(tmp_path, command):
 def test_a_job_that_failed_names_its_exception(tmp_path, command):
     FakeRun(tmp_path / "version_0/modprof", [20], crash_at=15).train()
     for name in ("status", "report"):
-        assert "The job failed at step 15, with Planted." in command(name, tmp_path)[1]
+        assert "The job failed after step 15, with Planted." in command(name, tmp_path)[1]
 
 
 class Terminated(SystemExit):
@@ -196,7 +196,7 @@ def test_the_job_writes_through_no_link(tmp_path, command):
 def test_a_job_that_failed_before_any_window_says_so_in_the_report(tmp_path, command):
     FakeRun(tmp_path, [20], crash_at=2).train()
     status, said, _ = command("report", tmp_path)
-    assert status == 2 and "no traces or saved profiles. The job failed at step 2" in said
+    assert status == 2 and "no traces or saved profiles. The job failed after step 2" in said
 
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path):

@@ -178,7 +178,7 @@ class Patch(Enum):
     SCRIPT_EXIT = Declaration(
         targets=("sys.exit",),
         lifetime="run",
-        reason="A script that gives up has failed, and at the process's exit nothing else tells.",
+        reason="It tells which rank gave up, also where a pipe hides the exit status from the launcher.",
         fallback="It is public, and always there.",
     )
 

@@ -49,9 +49,18 @@ def execute(options: argparse.Namespace) -> int:
         except OSError as error:
             _say(f"lt-modprof: cannot run {command[0]}: {error.strerror}")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+        if status:
+            _record_failure(notes_file, status)
         with suppress(Exception, KeyboardInterrupt):  # the exit status is the command's, whatever we meet
             _say(closing_report(job_notes.read(notes_file), arguments.get("top_k", Options.top_k), status))
     return launcher.exit_like(status)
+
+
+def _record_failure(notes_file: str, status: int) -> None:
+    with suppress(Exception, KeyboardInterrupt):  # the job has warned of a folder that cannot be written
+        from lt_modprof.integrations.launch.failed_command import record_failure  # it would delay the start
+
+        record_failure(job_notes.read(notes_file), status)
 
 
 def _names() -> set[str]:

@@ -43,7 +43,7 @@ class Stall(Struct, frozen=True, kw_only=True):
 
 class JobFacts(Struct, frozen=True, kw_only=True):
     state: JobState | None = None  # in the last profile of a job, and where its status was read
-    error: str | None = None  # the type of the exception with which it failed
+    error: str | None = None  # as in `RankStatus`
     step: int | None = None  # that it had reached in that state
     changes: tuple[StepTimeChange, ...] = ()
     stalls: tuple[Stall, ...] = ()

@@ -28,7 +28,7 @@ class RankStatus(Struct, frozen=True):
     epoch: int | None = None
     phase: str = ""
     since_step_s: float = 0.0
-    error: str | None = None  # the type of the exception with which it failed
+    error: str | None = None  # the type of its exception, or else a few words on how its command ended
     # While it is stalled.
     in_collective: bool | None = None  # it waits for other ranks
     module: str | None = None
@@ -121,9 +121,15 @@ class JobStatus(Struct, frozen=True, kw_only=True):
 
     @property
     def error(self) -> str | None:
-        """The others fail because one has, and then mostly in a collective, with a RuntimeError."""
         errors = [each.error for each in self.ranks if each.error]
-        return min(errors, key=lambda name: name == "RuntimeError" or name.startswith("Dist"), default=None)
+        return min(errors, key=_vagueness, default=None)
+
+
+def _vagueness(error: str) -> int:
+    """The other ranks fail because one has, mostly in a collective, and the command because they do."""
+    if " " in error:
+        return 2
+    return int(error == "RuntimeError" or error.startswith("Dist"))
 
 
 def state_of_job(ranks: tuple[RankStatus, ...]) -> JobState:

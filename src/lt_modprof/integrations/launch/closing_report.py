@@ -13,7 +13,7 @@ _NO_TRAINING = (
 
 def closing_report(notes: Sequence[Note], top_k: int, status: int) -> str:
     summaries = {note.dirpath: note.text for note in notes if note.kind == "summary"}
-    started = [note for note in notes if note.kind == "started"]
+    started = [note for note in notes if note.kind == "started" and note.rank == 0]
     if not summaries:
         summaries = {note.dirpath: text for note in started if (text := _from_files(note, top_k))}
     if summaries:

@@ -53,7 +53,9 @@ class FoundLoop:
         self._has_ended = self._has_warned = False
         self._optimizers: dict[int, weakref.ref[Optimizer]] = {}
         self._finder = StepFinder(has_fetched)
-        state = RunState.checked(options, arguments.get("alerts", ()), arguments.get("baseline"))
+        self._state = state = RunState.checked(
+            options, arguments.get("alerts", ()), arguments.get("baseline")
+        )
         dirpath = options.dirpath or settings["folder"]
         self._call = PlainCall(self._target, dirpath, options, state, pace=SPARING_PACE, began=began)
         self._call.on_fetch = partial(self._finder.hear, FETCH)
@@ -104,7 +106,7 @@ class FoundLoop:
         if self._gave_up_at == self._call.loop.step:  # else it was caught
             self._call.session.note_failure(SystemExit(1))
         self._call.session.end(getattr(sys, "last_value", None))  # the exception that ends the script
-        self._reports.ended(self._call.session, [])
+        self._reports.ended(self._call.session, self._state, [])
 
     def _noting_exit(self, original: Callable[[object], object]) -> Callable[[object], object]:
         @wraps(original)

@@ -11,8 +11,9 @@ VARIABLE = "LT_MODPROF_RUN"  # boot/sitecustomize.py reads it too
 
 class Note(NamedTuple):
     kind: Literal["started", "summary", "reason", "elsewhere"]  # the last two: why there is no summary here
-    text: str  # for "started", the run's id
+    text: str  # with `rank`, the run's id as far as that rank knows it
     dirpath: str = ""
+    rank: int | None = None  # for "started" and "elsewhere"
 
 
 def encode_settings(arguments: dict[str, Any], folder: str, notes: str) -> str:

@@ -21,22 +21,23 @@ def callbacks_arguments(settings: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class JobReports:
-    """Rank 0 speaks for all."""
+    """Rank 0 gives the summary for all."""
 
     notes_file: str
     top_k: int
 
     def started(self, session: Session, state: RunState) -> None:
-        if session.job.rank.number == 0:
-            job_notes.add(self.notes_file, Note("started", state.identity.id, session.job.dirpath))
+        job = session.job
+        job_notes.add(self.notes_file, Note("started", state.identity.id, job.dirpath, job.rank.number))
 
-    def ended(self, session: Session, log_folders: Sequence[str]) -> None:
-        if session.job.rank.number != 0:
-            job_notes.add(self.notes_file, Note("elsewhere", ""))
+    def ended(self, session: Session, state: RunState, log_folders: Sequence[str]) -> None:
+        job = session.job
+        if job.rank.number != 0:  # by now it has rank 0's id
+            job_notes.add(self.notes_file, Note("elsewhere", state.identity.id, job.dirpath, job.rank.number))
         elif session.last_profiles():
             with warn_on_failure("make the summary"):
                 text = closing_words.summary(session, self.top_k, log_folders)
-                job_notes.add(self.notes_file, Note("summary", text, session.job.dirpath))
+                job_notes.add(self.notes_file, Note("summary", text, job.dirpath))
         else:
             self.gave_up(_why_nothing(session))
 

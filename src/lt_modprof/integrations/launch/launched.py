@@ -33,4 +33,4 @@ class Launched(CallbackBase):
 
     def _conclude(self, session: Session, log_folders: Callable[[], Sequence[str]]) -> None:
         """Also after an exception: Ctrl-C is how many such runs end."""
-        self._reports.ended(session, log_folders())
+        self._reports.ended(session, self._state, log_folders())

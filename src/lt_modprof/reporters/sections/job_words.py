@@ -24,7 +24,7 @@ def state_sentence(job: JobFacts | None) -> str:
         "running": f"The job is running, at {step}.",
         "stalled": f"The job is stalled at {step}.",
         "finished": f"The job finished at {step}.",
-        "failed": f"The job failed at {step}, with {job.error}.",
+        "failed": f"The job failed after {step}, with {job.error}.",
         "silent": f"The job went silent after {step}: it was killed, is suspended, or cannot write here.",
     }[job.state]
 
