@@ -28,11 +28,40 @@ def logged(found):
     return [each.metrics.get(REGRESSION_KEY) for each in found]
 
 
-def test_disturbed_windows_raise_no_alert_however_slow():
-    found = reviews([*[window()] * 3, *[window(7, head=5)] * 4, window()])
+def test_disturbed_windows_raise_no_alert_for_what_their_waits_can_explain():
+    found = reviews([*[window()] * 3, *[window(48, head=5)] * 4, window()])
     assert not any(each.events for each in found)
     assert logged(found) == [None, 0, 0, None, None, None, None, 0]
     assert found[6].warning.endswith("The machine is too busy.")
+
+
+@pytest.mark.parametrize(("before_ms", "after_ms"), [(12, 0), (0, 12), (12, 12), (200, 0)])
+def test_a_disturbance_hides_no_change_that_is_far_larger(before_ms, after_ms):
+    found = reviews([*[window(before_ms)] * 2, *[window(after_ms, head=10)] * 2])
+    events = [(number, event) for number, each in enumerate(found) for _, event in each.events]
+    assert [(number, event.module) for number, event in events] == [(3, "head")]
+    assert (events[0][1].baseline_ms, events[0][1].value_ms) == pytest.approx((12, 120))
+    assert logged(found)[3] == (None if after_ms else pytest.approx(900))
+
+
+def test_a_parent_is_not_blamed_for_a_child_that_the_waits_excuse():
+    """Neither child's increase is beyond the waits, but their sum is."""
+    base = BASE | {"pair.a": (5, 0), "pair.b": (5, 0)}
+    calm = made([base] * 3, "cpu")
+    slow = made([at_length(100, base, a=6, b=6)] * 3, "cpu", loads=[load_of(30)] * 3)
+    assert not any(each.events for each in reviews([*[calm] * 3, *[slow] * 3]))
+
+
+def test_a_module_that_did_not_wait_with_the_others_is_no_slower_once_they_stop():
+    busy = window(60, attn=2, mlp=2, embed=2, tiny=2)
+    found = reviews([busy, busy, *[window()] * 3])
+    assert not any(each.events for each in found)
+    assert logged(found) == [None, None, None, 0, 0]
+
+
+def test_the_calmest_window_takes_a_disturbed_baselines_place():
+    windows = [window(60, head=6), window(7), window(60, head=6), *[window(7, head=3)] * 2]
+    assert [len(each.events) for each in reviews(windows)] == [0, 0, 0, 0, 1]
 
 
 def test_a_disturbed_window_neither_confirms_nor_clears_a_suspect():
@@ -55,10 +84,19 @@ def test_a_disturbed_baseline_from_a_checkpoint_makes_way():
     assert logged(reviews([window(), window()], monitor)) == [None, 0]
 
 
-@pytest.mark.parametrize(("head", "verdict"), [(1, "inconclusive"), (2.4, "inconclusive"), (2.6, "slower")])
-@pytest.mark.parametrize("busy_side", ["before", "after"])
+@pytest.mark.parametrize(
+    ("busy_side", "head", "verdict"),
+    [
+        ("before", 1, "inconclusive"),
+        ("before", 1.6, "inconclusive"),
+        ("before", 1.8, "slower"),
+        ("after", 1, "inconclusive"),
+        ("after", 2.4, "inconclusive"),
+        ("after", 2.6, "slower"),
+    ],
+)
 def test_diff_counts_only_what_the_waits_cannot_explain(head, verdict, busy_side):
-    """The head takes 12 ms, which a shared core can make 19.2, and 29.2 with the waits."""
+    """The head takes 12 ms, which a shared core can make 19.2, and 29.2 with the later side's waits."""
     result = diff(window(10 * (busy_side == "before")), window(10 * (busy_side == "after"), head=head))
     assert result.verdict == verdict
     assert result.doubts[0].startswith(f"The machine was busy {busy_side}")

@@ -421,7 +421,7 @@ class HostLoad(Struct, frozen=True, kw_only=True):
 
     cpu_ms: float  # the training thread's CPU time
     queued_ms: float | None = None  # it was ready to run, and waited for a core
-    others_queued_ms: float | None = None  # likewise the process's other threads, if torch uses several
+    others_queued_ms: float | None = None  # likewise torch's other threads, if it uses several
     # No longer measured or read. They are here so that a stored file opens whole.
     probe_ms: float | None = None
     memory_probe_ms: float | None = None
@@ -442,7 +442,7 @@ class StepRow(Struct, frozen=True, kw_only=True):
 
     @property
     def core_wait_ms(self) -> float:
-        """Summed over the process's threads, so it can exceed the step. 0 if it was not measured."""
+        """Summed over torch's threads, so it can exceed the step. 0 if it was not measured."""
         if self.host is None:
             return 0.0
         if self.host.queued_ms is None:  # not Linux: waiting cannot be told from sleeping

@@ -106,7 +106,8 @@ class Monitor:
         self._judge.remember(profile, judgement, may_join=not is_extra and self._may_join(profile))
         review = Review(metrics(profile, self._modules_to_log(profile), self.watch))
         key = key_in(profile.run.stage, REGRESSION_KEY)
-        if judgement and (worst := judgement.regression_pct) is not None:
+        # A disturbed window may prove a slowdown, but its waits would be part of the figure.
+        if judgement and not profile.was_disturbed and (worst := judgement.regression_pct) is not None:
             review.metrics[key] = self._last_regression_pct = worst
         review.shown = {**review.metrics, key: self._last_regression_pct}
         review.warning = self._warning_of_blindness(profile, judgement)
@@ -157,7 +158,9 @@ class Monitor:
     def _warning_of_blindness(self, profile: ProfileData, judgement: Judgement | None) -> str | None:
         """Whoever relies on alerts must hear when they cannot come."""
         reason = why_not_judged(profile)
-        if judgement and judgement.comparison.conditions.doubts:
+        if profile.was_disturbed:
+            reason = reason or "The machine is too busy."
+        elif judgement and judgement.comparison.conditions.doubts:
             reason = judgement.comparison.conditions.doubts[0]
         self._unjudged = self._unjudged + 1 if reason else 0
         has_blind_rule = self.can_confirm or (bool(self.rules) and profile.has_host_times_only)
@@ -169,7 +172,6 @@ class Monitor:
         return all(each.device == profile.device for each in self._judge.baseline.windows)
 
     def _baseline_for(self, profile: ProfileData) -> Sequence[ProfileData]:
-        self._judge.drop_disturbed_windows()
         given, own = self._given_baseline, self._judge.baseline.windows
         if given is not None and given.lacks_kernels:
             warn(

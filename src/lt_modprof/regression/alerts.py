@@ -124,6 +124,8 @@ def _firing(rule: Alert, judgement: Judgement) -> list[Change]:
         return slower
     # A parent is not blamed for a child that the next window may confirm.
     awaited = [each for each in over_limit(judgement.unconfirmed) if each.significant]
+    if judgement.comparison.conditions.doubts:  # nor for one whose increase alone is small enough to excuse
+        awaited += [each for each in judgement.comparison.changes["unclear"] if each.module is not None]
     culprits = judgement.comparison.tree.culprits
     unexplained = {each.module for each in culprits([*slower, *awaited])}
     return [each for each in culprits(slower) if each.module in unexplained or not each.with_children]

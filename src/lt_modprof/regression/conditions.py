@@ -55,6 +55,7 @@ class Conditions:
         self.may_all_be_slower = False
         self._all_have_changed = False  # on a CPU, alike and beyond what a slow spell explains
         self.has_new_sizes = False
+        self._was_busy_before = any(each.was_disturbed for each in samples.profiles[:-1])
         self._allow_for_sizes()
         self._allow_for_disturbance()
         self._allow_for_lost_kernels()
@@ -117,15 +118,19 @@ class Conditions:
             self.notes.append(f"Some batches' sizes lie outside those seen before ({seen}).")
 
     def _allow_for_disturbance(self) -> None:
-        """Nothing says which modules waited for a core, so any of them may hold all the waits."""
+        """Nothing says which modules waited for a core, so any of them may hold all the later waits.
+
+        Earlier waits only make an increase look smaller.
+        """
         if self._samples.device == "cpu" and not all(row.host for row in self._samples.rows):
             self.unknowns.append("the machine's load")
-        *before, after = self._samples.profiles
-        for side, profile in (("before", before[0]), ("after", after)):  # a disturbed window joins no others
-            if profile.was_disturbed:
+        after = self._samples.profiles[-1]
+        for side, was_disturbed in (("before", self._was_busy_before), ("after", after.was_disturbed)):
+            if was_disturbed:
                 self.doubts.append(f"The machine was busy {side}: other work kept the steps off their cores.")
-                self.excused_ms = max(self.excused_ms, profile.core_wait_ms)
-        if self.excused_ms:  # whoever took the core also took its cache
+        if after.was_disturbed:
+            self.excused_ms = after.core_wait_ms
+        if self._was_busy_before or after.was_disturbed:  # whoever took the core also took its cache
             self.excused_factor *= exp(SLOW_SPELL)
 
     def _allow_for_lost_kernels(self) -> None:
@@ -165,6 +170,8 @@ class Conditions:
             deviation = max(deviation, _scatter(shifts[abs(shifts) < SLOW_SPELL]))  # the rest are the code's
         self.design = _noisier(self.design, deviation)
         self.pace_factor = exp(after - before)
+        if self._was_busy_before:  # a module that did not wait cannot gain with those that did
+            self.excused_factor /= min(self.pace_factor, 1)
         if abs(self.pace_factor - 1) >= _WORTH_A_NOTE:
             self.notes.append(
                 f"Earlier times are scaled by {self.pace_factor:.2f} for the pace of the median module."

@@ -63,10 +63,6 @@ class Judge:
         self._of_new_sizes = 0  # windows in a row
         self._held_back: ProfileData | None = None  # joins the baseline if the next window clears it
 
-    def drop_disturbed_windows(self) -> None:
-        """A baseline from a checkpoint may have been chosen by other rules than today's."""
-        self.baseline = Baseline([each for each in self.baseline.windows if not each.was_disturbed])
-
     def look_at(
         self, profile: ProfileData, baseline: Sequence[ProfileData], with_clock: bool
     ) -> Judgement | None:
@@ -98,6 +94,8 @@ class Judge:
             wait = NEW_SIZES_WAIT if self.confirmed or was_slower else 1
             if may_join and self._of_new_sizes >= wait:
                 self._admit(profile, has_new_sizes=True)
+            elif may_join and self.baseline.is_disturbed and not (suspects or was_slower):
+                self._admit(profile)
             return
         # Recorded steps cannot clear what the clock saw: the slow steps may lie elsewhere in the epoch.
         unseen = {
@@ -124,6 +122,8 @@ class Judge:
         return goes_on or change.key in comparison.established
 
     def _admit(self, profile: ProfileData, has_new_sizes: bool = False) -> None:
+        if profile.was_disturbed and self.baseline.windows and not self.baseline.is_disturbed:
+            return
         self.last_good = profile
         self.baseline = self.baseline.with_window(profile, has_new_sizes)
 
@@ -144,6 +144,4 @@ def why_not_judged(profile: ProfileData) -> str | None:
         return "They lost GPU records."
     if profile.run.cold or holds_start_up(profile):
         return "They hold start-up work: raise wait."
-    if profile.was_disturbed:
-        return "The machine is too busy."
     return None
