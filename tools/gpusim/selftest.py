@@ -20,6 +20,14 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
+# torch's autograd threads free a pass after `backward()` has returned, and abort if Python is ending by then.
+PRELUDE = """
+import os, sys, gpusim, torch
+
+def leave_at_once():
+    sys.stdout.flush()
+    os._exit(0)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +55,7 @@ def in_new_process(tmp_path):
 
     def run(code, **settings):
         script = tmp_path / "script.py"
-        script.write_text("import gpusim, torch\n" + textwrap.dedent(code))
+        script.write_text(PRELUDE + textwrap.dedent(code) + '\nif __name__ == "__main__": leave_at_once()')
         environment = {**os.environ, **{name: str(value) for name, value in settings.items()}}
         done = subprocess.run(
             [sys.executable, script], env=environment, capture_output=True, text=True, timeout=300
@@ -357,6 +365,7 @@ def main(rank):
     dist.init_process_group("nccl", f"file://{{__file__}}.store", rank=rank, world_size=2, device_id=rank)
     work(rank)
     dist.destroy_process_group()
+    leave_at_once()
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, nprocs=2)
