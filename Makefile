@@ -105,6 +105,8 @@ bench: setup $(GPUSIM_VENV)/.installed
 	GPUSIM_DEVICES=2 $(ON_GPUSIM) $(TWO_RANKS) benchmarks/window_cost.py --device cuda
 	$(BIN)/python benchmarks/step_cost.py
 	$(ON_GPUSIM) benchmarks/step_cost.py --device cuda
+	$(BIN)/python benchmarks/real_step_cost.py
+	$(ON_GPUSIM) benchmarks/real_step_cost.py --device cuda
 	$(BIN)/python benchmarks/straggler_cost.py
 	$(ON_GPUSIM) benchmarks/straggler_cost.py --device cuda
 	$(BIN)/python benchmarks/run_cost.py

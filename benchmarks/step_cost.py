@@ -95,7 +95,9 @@ def measure(modules, options):
         fit(modules, lightning.Callback(), options.device, lambda empty, _: take_turns([ours, empty], batch))
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        fit(modules, ModuleProfiler(folder, every_n_epochs=2), options.device, fit_without_us)
+        # A change in the machine's pace would otherwise open a window.
+        callback = ModuleProfiler(folder, every_n_epochs=2, profile_slowdowns=False)
+        fit(modules, callback, options.device, fit_without_us)
     return row
 
 

@@ -23,13 +23,17 @@ from torch.utils.data import DataLoader
 _USUAL_STEPS = 3
 
 
+def transformer(compiled=False):
+    layers = [nn.TransformerEncoderLayer(32, 4, 64, batch_first=True) for _ in range(12)]
+    return nn.Sequential(*(map(torch.compile, layers) if compiled else layers))
+
+
 class Encoder(lightning.LightningModule):
     """`is_profiled` takes a batch's index. `pause_s` takes that too, and how long the step has taken."""
 
     def __init__(self, is_profiled, pause_s, compiled=False):
         super().__init__()
-        layers = [nn.TransformerEncoderLayer(32, 4, 64, batch_first=True) for _ in range(12)]
-        self.layers = nn.Sequential(*(map(torch.compile, layers) if compiled else layers))
+        self.layers = transformer(compiled)
         self.is_profiled, self.pause_s = is_profiled, pause_s
         self.work_s = []
         self.own_s = 0.0  # what its steps would have taken without a profiler

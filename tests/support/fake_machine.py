@@ -39,9 +39,10 @@ class FakeGpu:
     def is_empty(self):
         return True
 
-    def mark(self):
-        at = self.run.now
-        return SimpleNamespace(at=at, query=lambda: True, elapsed_time=lambda end: (end.at - at) * 1e3)
+    def mark(self, spent=None):
+        mark = spent or SimpleNamespace(query=lambda: True, elapsed_time=lambda end: (end.at - mark.at) * 1e3)
+        mark.at = self.run.now
+        return mark
 
 
 class FakeWaits(list):

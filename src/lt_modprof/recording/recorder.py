@@ -80,7 +80,7 @@ class Recorder:
     def batch_ended(self, is_last: bool) -> None:
         """The session has counted it in `step`. With `is_last`, no batch follows in this epoch."""
         parts, step = self.parts, self.step
-        if parts.clock.gpu and parts.clock.is_capturing():  # nothing has run, so this was no step
+        if parts.clock.gpu and parts.clock.gpu.is_capturing():  # nothing has run, so this was no step
             self.step -= 1
             return
         if not self._in_epoch:

@@ -56,6 +56,7 @@ class StepClock:
         self._step = Sample()
         self._marks: _Marks | None = None
         self._queued: deque[_Queued] = deque()
+        self._spent: Mark | None = None
         self._fetch_began = 0.0
         self._gpu_was_idle = True
         self._preparation_began: tuple[Sample, float, _Marks | None, Mark | None] | None = None
@@ -79,7 +80,10 @@ class StepClock:
     def start(self) -> None:
         gpu = self.gpu
         self.running, self.began, self._step = True, self._now(), Sample()
-        self._marks = None if gpu is None or gpu.is_capturing() else _Marks(gpu.mark())
+        self._marks = None
+        if gpu is not None and not gpu.is_capturing():
+            spent, self._spent = self._spent, None
+            self._marks = _Marks(gpu.mark(spent))
 
     def stop(self) -> None:
         self.running = False
@@ -99,7 +103,8 @@ class StepClock:
         self._redirect_queued(Stretch())
 
     def begin_fetch(self) -> None:
-        self._gpu_was_idle = self.gpu is None or self.is_capturing() or self.gpu.is_empty()
+        gpu = self.gpu
+        self._gpu_was_idle = gpu is None or gpu.is_capturing() or gpu.is_empty()
         self._fetch_began = self._now()
 
     def end_fetch(self) -> None:
@@ -149,7 +154,7 @@ class StepClock:
             self._keep(step, target)
         elif marks is not None:
             self._queued.append(_Queued(step, marks, self._marks.start, target))
-            self._read_finished_steps()
+            self._read_queue()
 
     def summary(self, cycle: int = 1, active: int = 3) -> Clock | None:
         """Of the steps since the last reset. `active` is the length of a window."""
@@ -162,7 +167,12 @@ class StepClock:
                 each.target = stretch
 
     def _read_finished_steps(self) -> None:
-        while self._queued and not self.is_capturing() and self._queued[0].end.query():
+        if self._queued and not self.is_capturing():
+            self._read_queue()
+
+    def _read_queue(self) -> None:
+        """Not while a graph is captured."""
+        while self._queued and self._queued[0].end.query():
             queued = self._queued.popleft()
             step, marks, start = queued.step, queued.marks, queued.marks.start
             # The loop may have changed streams, and then the marks need not be passed in order.
@@ -179,6 +189,7 @@ class StepClock:
                     continue
                 step.preparation_ms = sum(max(a.elapsed_time(b), 0.0) for a, b in marks.preparations)
             step.wall_ms = start.elapsed_time(queued.end)
+            self._spent = start  # the step that it ended was read before this one
             step.data_wait_ms = min(step.data_wait_ms, step.wall_ms)
             if step.wall_ms > 0:
                 self._keep(step, queued.target)
