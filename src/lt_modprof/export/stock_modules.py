@@ -8,7 +8,7 @@ from itertools import repeat
 from operator import neg
 
 from lt_modprof.analysis.attribution.attribute import Attribution
-from lt_modprof.analysis.attribution.owners import Call
+from lt_modprof.analysis.attribution.owners import Call, call_chain
 from lt_modprof.export.outline import Outline
 from lt_modprof.profiles.schema import Phase
 from lt_modprof.trace.names import OPERATOR_CATEGORIES, Kind
@@ -82,8 +82,8 @@ def _boxes_of_thread(outline: Outline, spans: list[Span]) -> Iterator[Box]:
         # Inside another node (reentrant checkpointing), that node's modules are open already.
         around: set[Call] = set()
         if span.parent and span.parent.owner and span.parent.owner.phase == "backward":
-            around = set(_callers(span.parent.owner.call))
-        calls = [call for call in _callers(span.owner.call) if call not in around]
+            around = set(call_chain(span.parent.owner.call))
+        calls = [call for call in reversed(call_chain(span.owner.call)) if call not in around]
         shared = 0
         while shared < min(len(calls), len(current)) and current[shared][0] is calls[shared]:
             shared += 1
@@ -93,15 +93,6 @@ def _boxes_of_thread(outline: Outline, spans: list[Span]) -> Iterator[Box]:
             yield current[-1][1]
         for _, box in current:
             box.end = outline.ends[span.position]
-
-
-def _callers(call: Call | None) -> list[Call]:
-    """Outermost first."""
-    chain = []
-    while call is not None:
-        chain.append(call)
-        call = call.caller
-    return chain[::-1]
 
 
 def _that_nest(wanted: list[Box], known: list[int], outline: Outline) -> Iterator[Box]:

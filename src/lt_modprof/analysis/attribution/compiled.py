@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from lt_modprof.analysis.attribution.graph_kernels import possible_sites
-from lt_modprof.analysis.attribution.owners import Call, Owner, Owners
+from lt_modprof.analysis.attribution.owners import Call, Owner, Owners, call_chain
 from lt_modprof.analysis.intervals import enclosing, start_of
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.schema import OpaqueReason, OpaqueRegion, Phase
@@ -98,7 +98,7 @@ class CompiledGraphs:
 
     def modules_around(self, call: Call | None) -> list[str]:
         """Those that have no range since they are inside a graph, outermost first."""
-        return [each.module for each in takewhile(self.regions.__contains__, _callers(call))][::-1]
+        return [each.module for each in takewhile(self.regions.__contains__, call_chain(call))][::-1]
 
     def opaque_regions(self, spans: Iterable[Span]) -> tuple[OpaqueRegion, ...]:
         found = dict(self._opaque)
@@ -186,9 +186,9 @@ class CompiledGraphs:
     def _common_owner(self, call: _GraphCall, owners: Iterable[Owner]) -> Owner:
         """The nearest module whose call holds them all."""
         first, *others = owners
-        chain = _callers(first.call)
+        chain = call_chain(first.call)
         for other in others:
-            around = _callers(other.call)
+            around = call_chain(other.call)
             chain = [each for each in chain if each in around]
         same_phase = chain and all(other.phase == first.phase for other in others)
         return self._owners.get(chain[0] if chain else None, first.phase if same_phase else call.region.phase)
@@ -238,15 +238,6 @@ def _cut(kernel: Span, operator: str, weights: _Weights, calls: int = 1) -> list
             piece.doubt_ns = round(kernel.doubt_ns * part)
         pieces.append(piece)
     return pieces
-
-
-def _callers(call: Call | None) -> list[Call]:
-    """Itself first."""
-    chain = []
-    while call is not None:
-        chain.append(call)
-        call = call.caller
-    return chain
 
 
 def _item(items: Sequence[_T], index: int) -> _T:

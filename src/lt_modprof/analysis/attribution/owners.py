@@ -18,6 +18,15 @@ class Call(Struct, eq=False):
     recursive: bool  # the same module is further up, and already counts this time as its own
 
 
+def call_chain(call: Call | None) -> list[Call]:
+    """Itself, its caller, and so on."""
+    chain = []
+    while call is not None:
+        chain.append(call)
+        call = call.caller
+    return chain
+
+
 class Owner(Struct, eq=False, gc=False):
     call: Call | None
     module: str | None  # that of the call
