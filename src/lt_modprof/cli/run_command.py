@@ -5,6 +5,8 @@ import json
 import os
 import sys
 import tempfile
+import threading
+import time
 from contextlib import suppress
 from dataclasses import Field, fields
 from typing import Any
@@ -17,6 +19,7 @@ from lt_modprof.redaction import without_secrets
 from lt_modprof.storage import filesystem
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as a shell has them
+_RECORDING_S = 10.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,23 +47,32 @@ def execute(options: argparse.Namespace) -> int:
         notes_file = os.path.join(folder, "notes")
         open(notes_file, "x").close()
         settings = job_notes.encode_settings(arguments, os.path.abspath("modprof"), notes_file)
+        began_at = time.time()
         try:
             status = launcher.run_command(command, settings)
         except OSError as error:
             _say(f"lt-modprof: cannot run {command[0]}: {error.strerror}")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
         if status:
-            _record_failure(notes_file, status)
+            _record_failure(notes_file, status, began_at)
         with suppress(Exception, KeyboardInterrupt):  # the exit status is the command's, whatever we meet
             _say(closing_report(job_notes.read(notes_file), arguments.get("top_k", Options.top_k), status))
     return launcher.exit_like(status)
 
 
-def _record_failure(notes_file: str, status: int) -> None:
-    with suppress(Exception, KeyboardInterrupt):  # the job has warned of a folder that cannot be written
+def _record_failure(notes_file: str, status: int, began_at: float) -> None:
+    """The job may have failed because its storage hangs, and a scheduler waits for our exit."""
+
+    def record() -> None:
+        with suppress(Exception):  # the job has warned of a folder that cannot be written
+            record_failure(job_notes.read(notes_file), status, began_at)
+
+    with suppress(Exception, KeyboardInterrupt):
         from lt_modprof.integrations.launch.failed_command import record_failure  # it would delay the start
 
-        record_failure(job_notes.read(notes_file), status)
+        thread = threading.Thread(target=record, daemon=True)
+        thread.start()
+        thread.join(_RECORDING_S)
 
 
 def _names() -> set[str]:

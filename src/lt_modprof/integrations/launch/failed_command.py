@@ -13,10 +13,10 @@ from lt_modprof.profiles.job_status import JobStatus, state_of_job
 from lt_modprof.storage import job_files
 
 
-def record_failure(notes: Sequence[Note], exit_status: int) -> None:
+def record_failure(notes: Sequence[Note], exit_status: int, began_at: float) -> None:
     """For the command's last job, and those of its ranks that the command ran. An exception says more."""
     notes = [note for note in notes if note.rank is not None]
-    found = _last_job(notes)
+    found = _last_job(notes, began_at)
     if found is None:
         return
     dirpath, status = found
@@ -33,13 +33,14 @@ def record_failure(notes: Sequence[Note], exit_status: int) -> None:
     job_files.write(job_files.status_path(dirpath, status.run_id, unexplained[0]), status)
 
 
-def _last_job(notes: Sequence[Note]) -> tuple[str, JobStatus] | None:
-    """One that only evaluates has no status."""
+def _last_job(notes: Sequence[Note], began_at: float) -> tuple[str, JobStatus] | None:
+    """One that only evaluates has no status. Earlier attempts at a resumed run have the same id."""
     for dirpath, run_id in dict.fromkeys((note.dirpath, note.text) for note in reversed(notes)):
         with suppress(InputError, OSError):
-            for _, status in job_files.jobs_in(dirpath):
-                if status.run_id == run_id:
-                    return dirpath, status
+            statuses = [status for _, status in job_files.jobs_in(dirpath)]
+            attempts = [each for each in statuses if each.run_id == run_id and each.updated_at >= began_at]
+            if attempts:
+                return dirpath, max(attempts, key=lambda each: each.started_at)
     return None
 
 
