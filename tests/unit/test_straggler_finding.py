@@ -1,13 +1,17 @@
 """One `straggler` finding, from the ranks' histories and from whatever windows there are."""
 
 import pytest
+from built_windows import made
 from device_model import record
 from msgspec.structs import replace
 
 from lt_modprof import load
 from lt_modprof.analysis.findings import with_budget
+from lt_modprof.analysis.step.stages import stage_imbalance
 from lt_modprof.profiles.job_facts import JobFacts
 from lt_modprof.profiles.late_rank import Straggler
+from lt_modprof.profiles.merging import merge
+from lt_modprof.profiles.schema import Repeat
 from lt_modprof.reporters.html.profile_view import report_view
 from lt_modprof.reporters.sections.verdict import bound_sentence, slow_rank
 
@@ -114,3 +118,32 @@ def test_a_hang_alone_explains_nothing(tmp_path, place):
     assert not found(window)
     (finding,) = found(at_the_end(window, LATE))
     assert finding.module is None and finding.message.count(" ms") == 1
+
+
+@pytest.mark.parametrize("work", ["update", "periodic"])
+def test_a_regular_long_step_is_no_hang(tmp_path, work):
+    repeat = Repeat(period=3, steps=(1,), extra_ms=200) if work == "periodic" else None
+    for rank in (0, 1):
+        is_long = iter([False, False, True, False])
+
+        def program(device, rank=rank, is_long=is_long):
+            with device.module("slow"):
+                device.kernel(10 + 40 * rank)
+            device.all_reduce(41 - 40 * rank)
+            device.join()
+            if next(is_long):
+                with device.module("generator") if repeat else device.range("Optimizer.step#Adam.step"):
+                    device.kernel(200)
+            device.sync()
+
+        record(program, rank=rank, world_size=2, step=0, repeat=repeat).save(tmp_path / f"rank{rank}.json")
+    (finding,) = found(load(tmp_path))
+    assert (finding.module, finding.cost_ms) == ("slow", pytest.approx(40, abs=0.5))
+
+
+def test_a_hang_makes_no_stage_the_slowest():
+    quick = made([{"first": (10 + hang, 10)} for hang in (0, 3000, 0)], rank=0, world_size=2)
+    slow = made([{"second": (30, 30)}] * 3, rank=1, world_size=2)
+    stages = stage_imbalance(merge([quick, slow]))
+    assert stages.slowest.rank == 1
+    assert (stages.slowest_ms, stages.quickest_ms, stages.mean_ms) == pytest.approx((60, 20, 40))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from lt_modprof.profiles.folding import costliest_first, sum_rows
 from lt_modprof.profiles.rank_names import class_tags, renamed, renaming, stage_tags
 from lt_modprof.profiles.schema import Clock, ModuleRow, ProfileData, RankRow, Recompiles, WhatIf
-from lt_modprof.profiles.stalled_step import stalled_step, usual_self_by_group
+from lt_modprof.profiles.stalled_step import stalled_work_ms, usual_self_by_group
 
 _Row = TypeVar("_Row", bound=Struct)
 _Timed = tuple[float, int]  # self time, and the rank that took it
@@ -58,11 +58,16 @@ class RankSum(Struct, frozen=True):
         rank, waits = profile.run.rank, [row.phases.communication_ms for row in profile.step_rows]
         # Under gradient accumulation most steps do not communicate, and their median says nothing.
         wait_ms = median(waits) if all(waits) else profile.phases.communication_ms
-        has_stall = stalled_step(profile) is not None
+        own = RankRow(
+            rank=rank,
+            totals=profile.totals,
+            communication_wait_ms=wait_ms,
+            stalled_work_ms=stalled_work_ms(profile),
+        )
         by_group = usual_self_by_group(profile)
         return cls(
             profile,
-            (RankRow(rank=rank, totals=profile.totals, communication_wait_ms=wait_ms, has_stall=has_stall),),
+            (own,),
             (profile.clock,) if profile.clock else (),
             {row.name: (row.times.self_ms, rank) for row in profile.modules},
             {group: [(ms, rank)] for group, ms in by_group.items()},

@@ -581,10 +581,15 @@ class RankRow(Struct, frozen=True, kw_only=True):
     rank: int
     totals: Totals
     communication_wait_ms: float  # the median step's time in collectives
-    has_stall: bool = False  # `totals` include a step in which it hung
+    # If `totals` include a step in which it hung: that hang's part of their forward, backward and optimizer.
+    stalled_work_ms: float | None = None
     # The folded module that this rank spends the most extra time in, against the mean. Stalls are left out.
     slow_module: str | None = None
     slow_module_extra_ms: float = 0.0
+
+    @property
+    def has_stall(self) -> bool:
+        return self.stalled_work_ms is not None
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -764,6 +769,11 @@ class ProfileData(Struct, frozen=True, kw_only=True):
     def was_disturbed(self) -> bool:
         """Other work took the CPU's cores away for so long that the times say little about the code."""
         return self.device == "cpu" and self.core_wait_ms > MAX_CORE_WAIT * self.totals.wall_ms
+
+    @property
+    def disturbance_ms(self) -> float:
+        """A disturbed step's waits for a core, all of which may lie in any one module."""
+        return self.core_wait_ms if self.was_disturbed else 0.0
 
     @property
     def lacks_kernels(self) -> bool:

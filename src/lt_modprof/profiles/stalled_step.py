@@ -2,25 +2,24 @@
 
 from collections import defaultdict
 
+from lt_modprof.profiles.long_step import long_step
 from lt_modprof.profiles.schema import ProfileData
-
-MIN_RATIO = 3.0
-MIN_MS = 50.0
 
 
 def stalled_step(profile: ProfileData) -> int | None:
     """Its place in the window. A wait in a collective is another rank's doing, so it does not count."""
-    rows = profile.step_rows
-    if len(rows) < 2:
+    return long_step(profile, [row.wall_ms - row.phases.communication_ms for row in profile.step_rows])
+
+
+def stalled_work_ms(profile: ProfileData) -> float | None:
+    """What a stall adds to the mean of forward, backward and optimizer together. None without a stall."""
+    place = stalled_step(profile)
+    if place is None:
         return None
-    work = [row.wall_ms - row.phases.communication_ms for row in rows]
-    usual_ms, longest_ms = sorted(work)[-2:]
-    place = work.index(longest_ms)
-    sizes = [row.batch.elements for row in rows if row.batch and row.batch.elements]
-    if len(sizes) == len(rows):  # a larger batch may take longer by the square
-        size = sizes.pop(place)
-        usual_ms *= max(size / max(sizes), 1) ** 2
-    return place if longest_ms > max(MIN_RATIO * usual_ms, usual_ms + MIN_MS) else None
+    phases = [row.phases for row in profile.step_rows]
+    work = [each.forward_ms + each.backward_ms + each.optimizer_ms for each in phases]
+    stalled_ms = work.pop(place)
+    return profile.step_rows[place].weight * max(stalled_ms - max(work), 0.0)
 
 
 def usual_self_by_group(profile: ProfileData) -> dict[str, float]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lt_modprof.analysis.step.coverage import extra_work, misses_repeat
+from lt_modprof.analysis.step.coverage import misses_repeat
 from lt_modprof.analysis.step.step_quantities import phase_quantities
+from lt_modprof.profiles.periodic_work import extra_work
 from lt_modprof.profiles.schema import ProfileData, StepRow
 from lt_modprof.regression.ancova import Array
 from lt_modprof.regression.changes import StepQuantity

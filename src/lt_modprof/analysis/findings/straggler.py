@@ -46,13 +46,11 @@ def waited_for_ms(profile: ProfileData) -> float:
 
 def find(profile: ProfileData) -> Iterator[Finding]:
     has_windows = len(profile.ranks) > 1 and not profile.idle_is_in_doubt
-    are_means_usual = not any(row.has_stall for row in profile.ranks)
     if has_windows and (stages := stage_imbalance(profile)):
-        if are_means_usual:
-            yield from uneven_stages.find_in(profile, stages, CODE)
+        yield from uneven_stages.find_in(profile, stages, CODE)
     elif straggler := _from_histories(profile):
         yield _of_histories(profile, straggler, has_windows)
-    elif has_windows and are_means_usual:
+    elif has_windows and not any(row.has_stall for row in profile.ranks):
         yield from _of_windows(profile)
 
 

@@ -6,13 +6,14 @@ from statistics import median
 from lt_modprof.analysis.findings.rule import Rule
 from lt_modprof.analysis.step import coverage
 from lt_modprof.analysis.step.odd_step import odd_step
+from lt_modprof.profiles.periodic_work import repeat_of
 from lt_modprof.profiles.schema import Finding, ProfileData
 
 CODE = "untypical-window"
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
-    repeat = coverage.repeat_of(profile)
+    repeat = repeat_of(profile)
     if repeat and coverage.misses_repeat(profile):
         loop = "training" if profile.run.stage == "train" else "the loop"
         evidence = (

@@ -2,27 +2,13 @@
 
 from statistics import fmean
 
-from lt_modprof.profiles.schema import ProfileData, Repeat
+from lt_modprof.profiles.periodic_work import extra_work, repeat_of
+from lt_modprof.profiles.schema import ProfileData
 
 SIZE_RATIO = 1.25  # between the window's mean batch and the clock's
 # Profiled steps are never quicker than others. A CPU's pace is too unsteady to go by.
 QUICKER_RATIO, QUICKER_MS = 1.5, 10.0
 _SHARE_TOLERANCE = 0.02
-
-
-def repeat_of(profile: ProfileData) -> Repeat | None:
-    return (profile.clock.repeat if profile.clock else None) or profile.run.repeat
-
-
-def extra_work(profile: ProfileData) -> list[bool]:
-    """For each recorded step, whether it has periodic work."""
-    repeat, first = repeat_of(profile), profile.run.step
-    if repeat is None or first is None:
-        return [False] * profile.steps
-    numbers = (
-        first + index if row.number is None else row.number for index, row in enumerate(profile.step_rows)
-    )
-    return [repeat.comes_in(number) for number in numbers]
 
 
 def share_with_extra_work(profile: ProfileData) -> float:

@@ -1,10 +1,8 @@
 """A recorded step that is far longer than the window's others, and start-up work as its cause."""
 
-from lt_modprof.analysis.step.coverage import extra_work
+from lt_modprof.profiles.long_step import is_far_above, long_step
 from lt_modprof.profiles.schema import ProfileData
 
-MIN_RATIO = 3.0
-MIN_MS = 50.0
 MIN_START_UP_SHARE = 0.1
 _COMES_BACK_RATIO = 1.5
 
@@ -23,24 +21,8 @@ def has_slow_first_step(profile: ProfileData) -> bool:
 
 
 def odd_step(profile: ProfileData) -> int | None:
-    """Its place in the window. A larger batch, periodic work and an update after accumulating are reasons."""
-    rows = profile.step_rows
-    if len(rows) < 2:
-        return None
-    place = max(range(len(rows)), key=lambda index: rows[index].wall_ms)
-    longest, others = rows[place], rows[:place] + rows[place + 1 :]
-    updates_alone = longest.phases.optimizer_ms and not any(row.phases.optimizer_ms for row in others)
-    if updates_alone or extra_work(profile)[place]:
-        return None
-    growth = 1.0
-    if longest.batch and all(row.batch for row in others):
-        largest = max(row.batch.elements for row in others if row.batch)
-        growth = max(longest.batch.elements / (largest or 1), 1) ** 2
-    return place if _is_far_above(longest.wall_ms, max(row.wall_ms for row in others) * growth) else None
-
-
-def _is_far_above(odd_ms: float, usual_ms: float) -> bool:
-    return odd_ms > MIN_RATIO * usual_ms and odd_ms - usual_ms > MIN_MS
+    """Its place in the window."""
+    return long_step(profile, [row.wall_ms for row in profile.step_rows])
 
 
 def _is_periodic_work(profile: ProfileData) -> bool:
@@ -53,4 +35,4 @@ def _is_periodic_work(profile: ProfileData) -> bool:
     )
     # Recording makes no step quicker, so a longer mean on the clock shows that such steps come back.
     comes_back = profile.clock is not None and profile.clock.wall_ms > _COMES_BACK_RATIO * max(later)
-    return comes_back or not _is_far_above(first - only_first, max(later))
+    return comes_back or not is_far_above(first - only_first, max(later))

@@ -9,7 +9,7 @@ _MAX_COMMON_SHARE = 0.25  # of each rank's forward and backward, in modules that
 
 
 class Imbalance(NamedTuple):
-    """In ms of forward, backward and optimizer."""
+    """In ms of forward, backward and optimizer, without stalls."""
 
     slowest: RankRow
     slowest_ms: float
@@ -38,4 +38,4 @@ def _has_different_parts(profile: ProfileData) -> bool:
 
 def _work_ms(row: RankRow) -> float:
     phases = row.totals.cuda or row.totals.cpu
-    return phases.forward_ms + phases.backward_ms + phases.optimizer_ms
+    return phases.forward_ms + phases.backward_ms + phases.optimizer_ms - (row.stalled_work_ms or 0.0)

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lt_modprof.analysis.step.coverage import extra_work, misses_repeat
+from lt_modprof.analysis.step.coverage import misses_repeat
 from lt_modprof.analysis.step.step_quantities import phase_quantities
 from lt_modprof.errors import InputError
 from lt_modprof.profiles.merging import without_details
 from lt_modprof.profiles.origin import Origin
+from lt_modprof.profiles.periodic_work import extra_work
 from lt_modprof.profiles.schema import Device, ProfileData, StepRow
 from lt_modprof.regression.ancova import Array
 from lt_modprof.regression.changes import CLOCKED, StepQuantity
@@ -118,7 +119,7 @@ class RunSampler:
             misses_repeat=misses_repeat(profile),
             clock_ms=[nan if ms is None else ms for ms in clocked],
             clock_size=log(clock.batch_elements) if clock and clock.batch_elements else nan,
-            wait_ms=profile.core_wait_ms if profile.was_disturbed else 0.0,
+            wait_ms=profile.disturbance_ms,
             wall_ms=profile.totals.wall_ms,
             load_whole=window.load_whole,
         )
