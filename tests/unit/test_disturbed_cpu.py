@@ -2,12 +2,14 @@
 
 import random
 
+import msgspec
 import pytest
 from built_windows import BASE, at_length, jittered, load_of, made
 from msgspec.structs import replace
 
 from lt_modprof import Alert, diff
 from lt_modprof.analysis.findings import with_findings
+from lt_modprof.cli import main
 from lt_modprof.profiles.schema import StartUp
 from lt_modprof.recording.monitor import Monitor
 from lt_modprof.reporters.metrics import REGRESSION_KEY
@@ -57,6 +59,26 @@ def test_a_module_that_did_not_wait_with_the_others_is_no_slower_once_they_stop(
     found = reviews([busy, busy, *[window()] * 3])
     assert not any(each.events for each in found)
     assert logged(found) == [None, None, None, 0, 0]
+
+
+def test_a_busy_baseline_is_not_scaled_down_to_make_an_increase_larger():
+    """The head did not wait with the others, and has doubled."""
+    busy, later = window(60, attn=2, mlp=2, embed=2, tiny=2), window(head=2)
+    (change,) = diff(busy, later).regressions
+    assert (change.module, change.before_ms, change.after_ms) == ("head", pytest.approx(12), 24)
+    assert logged(reviews([busy, later, later]))[-1] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(("limit_pct", "is_over"), [(90, True), (110, False)])
+def test_waits_put_no_increase_over_a_limit(tmp_path, limit_pct, is_over):
+    """The head has doubled to 24 ms, and also holds all 30 ms of waits."""
+    calm, later = window(), window(30, head=4.5)
+    monitor = Monitor(10, (), [Alert("*", increase_pct=limit_pct, action="stop")], None)
+    assert reviews([*[calm] * 3, later, later], monitor)[-1].stop == is_over
+    paths = [tmp_path / "before.json", tmp_path / "after.json"]
+    for path, profile in zip(paths, (calm, later), strict=True):
+        path.write_bytes(msgspec.json.encode(profile))
+    assert main(["diff", *map(str, paths), "--fail-above", f"{limit_pct}%"]) == is_over
 
 
 def test_the_calmest_window_takes_a_disturbed_baselines_place():

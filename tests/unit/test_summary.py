@@ -160,6 +160,4 @@ def test_a_crowded_summary_fits_one_screen_and_still_adds_up(tmp_path, length):
 def test_waits_for_a_core_are_remarked_on(queued_ms, is_told):
     profile = made([BASE] * 3, "cpu", loads=[load_of(queued_ms=queued_ms)] * 3)
     told = [line for line in summary(profile, 10).splitlines() if "busy" in line]
-    assert (
-        told == ["The machine was busy, so these times are too long and the window is not judged."] * is_told
-    )
+    assert told == ["The machine was busy, so these times are too long."] * is_told

@@ -48,7 +48,9 @@ def execute(options: argparse.Namespace) -> int:
         output.tell(notes)
     output.write(content, options.output)
     limit = options.fail_above
-    if limit is not None and any(change.increase_pct > limit for change in result.regressions):
+    if limit is not None and any(
+        change.exceeds(limit, after.disturbance_ms) for change in result.regressions
+    ):
         return output.REGRESSION
     return output.FINE
 

@@ -111,13 +111,12 @@ def still_slower(rule: Alert, suspects: Mapping[Key, Evidence]) -> set[str | Non
 
 
 def _firing(rule: Alert, judgement: Judgement) -> list[Change]:
-    """The printed figures must be above the limit too."""
+    """The printed figures must be above the limit too, and not through waits for a core."""
+    limit_pct, excused_ms = rule.increase_pct or 0, judgement.comparison.conditions.excused_ms
     above = _above(1, rule, judgement.comparison.evidence)
 
     def over_limit(changes: Iterable[Change]) -> list[Change]:
-        return [
-            each for each in changes if each.key in above and each.increase_pct > (rule.increase_pct or 0)
-        ]
+        return [each for each in changes if each.key in above and each.exceeds(limit_pct, excused_ms)]
 
     slower = over_limit(judgement.confirmed)
     if rule.module is None:

@@ -4,6 +4,7 @@ from math import inf
 from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lt_modprof.profiles.labels import figure, label
 
@@ -55,6 +56,10 @@ class Change(Struct, frozen=True, kw_only=True):
         if not self.before_ms:
             return inf if self.after_ms else 0.0
         return 100 * self.increase_ms / self.before_ms
+
+    def exceeds(self, limit_pct: float, excused_ms: float) -> bool:
+        """Even without that much of the later time."""
+        return replace(self, after_ms=max(self.after_ms - excused_ms, 0.0)).increase_pct > limit_pct
 
     @property
     def subject(self) -> str:

@@ -128,8 +128,7 @@ class Conditions:
         for side, was_disturbed in (("before", self._was_busy_before), ("after", after.was_disturbed)):
             if was_disturbed:
                 self.doubts.append(f"The machine was busy {side}: other work kept the steps off their cores.")
-        if after.was_disturbed:
-            self.excused_ms = after.core_wait_ms
+        self.excused_ms = after.disturbance_ms
         if self._was_busy_before or after.was_disturbed:  # whoever took the core also took its cache
             self.excused_factor *= exp(SLOW_SPELL)
 
@@ -158,6 +157,9 @@ class Conditions:
         largest = np.argsort(-samples.means(steady)[0])[: max(len(steady) // 2, _PACE_SERIES)]
         pace = _median_module(Fit(steady[largest], self.design).unexplained(), samples.is_after)
         pace -= self._change_in_all_modules(pace, spell) * samples.is_after
+        if self._was_busy_before:  # a module that did not wait cannot gain with those that did
+            before, after = map(float, samples.means(pace))
+            pace += max(before - after, 0) * samples.is_after
         self._add(Covariate(pace, 1, PACE_LEEWAY[samples.device]))
         before, after = map(float, samples.means(pace))
         usual = before
@@ -170,8 +172,6 @@ class Conditions:
             deviation = max(deviation, _scatter(shifts[abs(shifts) < SLOW_SPELL]))  # the rest are the code's
         self.design = _noisier(self.design, deviation)
         self.pace_factor = exp(after - before)
-        if self._was_busy_before:  # a module that did not wait cannot gain with those that did
-            self.excused_factor /= min(self.pace_factor, 1)
         if abs(self.pace_factor - 1) >= _WORTH_A_NOTE:
             self.notes.append(
                 f"Earlier times are scaled by {self.pace_factor:.2f} for the pace of the median module."

@@ -80,7 +80,7 @@ def notes(profile: ProfileData) -> list[str]:
     if profile.missing_ranks:
         found.append(f"Missing ranks: {rank_list(profile.missing_ranks)}.")
     if profile.was_disturbed:
-        found.append("The machine was busy, so these times are too long and the window is not judged.")
+        found.append("The machine was busy, so these times are too long.")
     return found
 
 
