@@ -115,6 +115,23 @@ def test_waiting_for_gloo_is_communication_and_overlap_is_not(tmp_path):
     assert (totals.cpu.backward_ms, totals.cpu.total_ms) == (11, 20)
 
 
+@pytest.mark.parametrize(
+    ("noted_end", "waited_ms"),
+    [(110, 100), (110.5, 100), (111.5, 100), (140, 100), (220, 0)],
+    ids=["in time", "in an operator", "between operators", "in the optimizer", "it did not wait"],
+)
+def test_a_wait_for_gloo_counts_though_the_end_is_noted_after_it(tmp_path, noted_end, waited_ms):
+    trace = TraceBuilder()
+    trace.step(0, 250)
+    trace.range(names.BACKWARD_RANGE, 0, 112)
+    trace.node("MmBackward0", 0, 10)
+    trace.op("aten::copy_", 110, 111)
+    trace.op("aten::add_", 112, 250)
+    trace.range("gloo:all_reduce", 4, noted_end, thread=5)
+    totals = trace.load(tmp_path).totals
+    assert (totals.exposed_communication_ms, totals.cpu.backward_ms) == (waited_ms, 112 - waited_ms)
+
+
 def test_a_collective_whose_end_is_noted_late_takes_nothing_from_the_next_step(tmp_path):
     trace = TraceBuilder()
     for start in (0, 30):

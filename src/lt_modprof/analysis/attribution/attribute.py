@@ -12,7 +12,7 @@ from msgspec import Struct
 from lt_modprof.analysis.attribution.after_backward import AfterBackward
 from lt_modprof.analysis.attribution.autograd import ForwardIndex
 from lt_modprof.analysis.attribution.compiled import CompiledGraphs
-from lt_modprof.analysis.attribution.gloo_transfers import trim_to_waits
+from lt_modprof.analysis.attribution.gloo_waits import trim_to_waits, wait_for_collective
 from lt_modprof.analysis.attribution.gpu_steps import whole_gpu_steps
 from lt_modprof.analysis.attribution.launches import Launches
 from lt_modprof.analysis.attribution.lost_records import LostRecords, find_lost_records
@@ -307,14 +307,12 @@ def _place_on_timeline(
                 waiting.self_ns = max(waiting.self_ns - (span.end - span.start), 0)
         elif span.name.startswith("gloo:"):
             collectives.append(span)
-    # The host waited for a collective if it was between operators, and stayed so until that finished.
     # gloo's thread may note its end late, when the host is in the next step and waits for nothing.
     in_flight = ((span.start, min(span.end, steps.bounds[span.step][1])) for span in collectives)
-    for start, finish in union(each for each in in_flight if each[0] < each[1]):
-        waiting, since = innermost(main, finish)
-        if waiting is not None and (waiting.kind >= Kind.NODE or waiting.operator is not None):
+    for collective in union(each for each in in_flight if each[0] < each[1]):
+        waiting, start, finish = wait_for_collective(main, *collective)
+        if start == finish:
             continue
-        start = max(start, begin if since is None else since)
         waited = finish - start if waiting is None else min(finish - start, waiting.self_ns)
         if waiting is not None:
             waiting.self_ns -= waited
