@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import tempfile
-import threading
 import time
 from contextlib import suppress
 from dataclasses import Field, fields
@@ -62,17 +61,16 @@ def execute(options: argparse.Namespace) -> int:
 
 def _record_failure(notes_file: str, status: int, began_at: float) -> None:
     """The job may have failed because its storage hangs, and a scheduler waits for our exit."""
+    with suppress(Exception, KeyboardInterrupt):
+        # Only now, since they would delay the start.
+        from lt_modprof.integrations.launch.failed_command import record_failure
+        from lt_modprof.recording.pipeline.background import Background
 
-    def record() -> None:
-        with suppress(Exception):  # the job has warned of a folder that cannot be written
+        def record() -> None:
             record_failure(job_notes.read(notes_file), status, began_at)
 
-    with suppress(Exception, KeyboardInterrupt):
-        from lt_modprof.integrations.launch.failed_command import record_failure  # it would delay the start
-
-        thread = threading.Thread(target=record, daemon=True)
-        thread.start()
-        thread.join(_RECORDING_S)
+        # Its problems go untold: the job has warned of a folder that cannot be written.
+        Background().call("record the failure", record, _RECORDING_S)
 
 
 def _names() -> set[str]:
