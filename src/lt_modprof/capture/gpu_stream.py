@@ -25,7 +25,7 @@ class GpuStream:
         return int(self._current().cuda_stream)
 
     def mark(self, spent: Mark | None = None) -> Mark:
-        """`spent` is a mark of this GPU that nobody reads again. Moving it costs a third of a new one."""
+        """`spent` is a mark of this GPU that nobody reads again. Moving it saves making a new one."""
         event = spent or torch.cuda.Event(enable_timing=True)
         event.record(self._current())
         return event
